@@ -1,0 +1,76 @@
+"""Runs the workloads and prints Markdown tables: `python -m benchmarks [group ...] [-k text]`."""
+
+import argparse
+import functools
+import importlib
+import pkgutil
+
+import torch
+
+from benchmarks import groups
+from benchmarks.harness import Memory, Speed, median_seconds, peak_mib
+
+
+@functools.cache
+def machine_rates() -> tuple[float, float]:
+    """The best rates seen here: float32 operations of a matrix product, and bytes of a copy, per second."""
+    a, product = torch.randn(2, 2048, 2048)
+    source, copy = torch.ones(2, 2**25)
+    seconds = median_seconds({"mm": lambda: torch.mm(a, a, out=product), "copy": lambda: copy.copy_(source)})
+    return 2 * 2048**3 / seconds["mm"], 2 * source.nbytes / seconds["copy"]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{float(f'{seconds * 1e3:.3g}'):g} ms"
+
+
+def speed_row(workload: Speed) -> str:
+    torch.manual_seed(0)
+    contest = workload.prepare()
+    error = contest.error(contest.ours())
+    if not error <= contest.tolerance:
+        raise SystemExit(f"{workload.name}: error {error:.3g} exceeds {contest.tolerance:.3g}")
+    seconds = median_seconds({"pairkit": contest.ours, **contest.peers})
+    ours = seconds.pop("pairkit")
+    peer = min(seconds, key=seconds.__getitem__)
+    ratio = seconds[peer] / ours
+    flop_rate, byte_rate = machine_rates()
+    limit = max(contest.flops / flop_rate, contest.bytes / byte_rate)
+    target = (
+        "" if workload.target is None else f"{workload.target:g}" + " (short)" * (ratio < workload.target)
+    )
+    cells = [workload.name, duration(ours), f"{error:.2g}", peer, duration(seconds[peer])]
+    cells += [f"{contest.error(contest.peers[peer]()):.2g}", f"{ratio:.2f}", target]
+    return "| " + " | ".join([*cells, f"{limit / ours:.0%}" if limit else ""]) + " |"
+
+
+def memory_row(workload: Memory) -> str:
+    peak = peak_mib(workload)
+    return f"| {workload.name} | {peak:.0f} | {workload.limit_mib:.0f}{' (over)' * (peak > workload.limit_mib)} |"
+
+
+TABLES = [
+    (Speed, speed_row, "Work|pairkit|Error|Fastest peer|Its time|Its error|Ratio|Target|Share of limit"),
+    (Memory, memory_row, "Work|Peak MiB|Limit"),
+]
+
+
+def main() -> None:
+    known = [module.name for module in pkgutil.iter_modules(groups.__path__)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", default=known, help=", ".join(known))
+    parser.add_argument("-k", default="", help="only workloads whose name contains this text")
+    arguments = parser.parse_args()
+    for group in arguments.groups:
+        workloads = importlib.import_module(f"{groups.__name__}.{group}").WORKLOADS
+        print(f"\n## {group}")
+        for kind, row, header in TABLES:
+            chosen = [w for w in workloads if isinstance(w, kind) and arguments.k in w.name]
+            if chosen:
+                print(f"\n| {header.replace('|', ' | ')} |\n|{'---|' * (header.count('|') + 1)}")
+            for workload in chosen:
+                print(row(workload), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+// A borrowed, strided view of a tensor's memory.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+
+namespace pairkit {
+
+enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64, kInt64 };
+
+constexpr int item_size(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 8;
+}
+
+struct Array {
+  static constexpr int kMaxDims = 64;
+
+  char* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  int dims = -1;  // -1 for an argument that was None
+  int64_t shape[kMaxDims];
+  int64_t strides[kMaxDims];  // in elements
+
+  explicit operator bool() const { return dims >= 0; }
+  // Negative dimensions count from the end, as in Python.
+  int64_t size(int dim) const { return shape[dim < 0 ? dim + dims : dim]; }
+  int64_t stride(int dim) const { return strides[dim < 0 ? dim + dims : dim]; }
+  int64_t elements() const {
+    int64_t count = 1;
+    for (int dim = 0; dim < dims; ++dim) count *= shape[dim];
+    return count;
+  }
+  bool contiguous() const {
+    int64_t expected = 1;
+    for (int dim = dims - 1; dim >= 0; expected *= shape[dim--]) {
+      if (shape[dim] > 1 && strides[dim] != expected) return false;
+    }
+    return true;
+  }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+};
+
+// Becomes a ValueError.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+
+}  // namespace pairkit

@@ -1,0 +1,34 @@
+// Uninitialised scratch memory, aligned to cache lines.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+
+namespace pairkit {
+
+template <class T>
+class Buffer {
+ public:
+  // Room for `count` elements. Growing discards the contents.
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      // Aligned by hand: aligned_alloc costs several times malloc, which small calls notice.
+      memory_.reset(new std::byte[count * sizeof(T) + kLine]);
+      data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLine - 1) & ~(kLine - 1));
+      capacity_ = count;
+    }
+    return data_;
+  }
+  T* zeroed(int64_t count) { return static_cast<T*>(std::memset(reserve(count), 0, count * sizeof(T))); }
+  T* data() const { return data_; }
+
+ private:
+  static constexpr uintptr_t kLine = 64;
+  std::unique_ptr<std::byte[]> memory_;
+  T* data_ = nullptr;
+  int64_t capacity_ = -1;
+};
+
+}  // namespace pairkit

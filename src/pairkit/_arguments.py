@@ -1,0 +1,88 @@
+"""Turns what users pass into tensors and numbers, or says what is wrong with it."""
+
+import numbers
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+# A tensor, a NumPy array, a number, or nested lists of these.
+ArrayLike: TypeAlias = Any
+
+
+def device_of(*values: ArrayLike) -> torch.device | None:
+    """The device of the first tensor among the values."""
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.device
+    return None
+
+
+def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
+    """A dense real tensor on ``device``. Tensors pass through untouched; Python floats become float64."""
+    tensor = value if isinstance(value, Tensor) else _convert(name, value, device)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
+        raise TypeError(f"{name} is a {kind} tensor; only dense tensors are accepted")
+    if tensor.dtype.is_complex or tensor.is_quantized:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; only floats, integers and booleans are accepted")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
+    return tensor
+
+
+def _convert(name: str, value: ArrayLike, device: torch.device | None) -> Tensor:
+    try:
+        if hasattr(value, "__array__"):
+            return torch.as_tensor(_shareable(name, value), device=device)
+        tensor = torch.as_tensor(value, device=device)
+        if tensor.is_floating_point():
+            return torch.as_tensor(value, dtype=torch.float64, device=device)
+        return tensor
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise TypeError(
+            f"{name} is a {type(value).__name__} that does not hold a rectangular array of numbers "
+            f"({error}); pass a tensor, a NumPy array or nested lists"
+        ) from error
+
+
+def _shareable(name: str, value: Any) -> Any:
+    """The NumPy array itself, or a copy where torch cannot view its memory."""
+    numpy = sys.modules["numpy"]
+    if isinstance(value, numpy.ma.MaskedArray) and value.mask.any():
+        raise ValueError(f"{name} has masked entries")
+    array = numpy.asarray(value)
+    viewable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if viewable and array.dtype.isnative and array.flags.writeable and array.flags.aligned:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def as_number(name: str, value: Any) -> float:
+    if isinstance(value, (float, int, numbers.Real)) or (isinstance(value, Tensor) and value.ndim == 0):
+        return float(value)
+    raise TypeError(f"{name} is {value!r}; it must be a real number")
+
+
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+
+
+def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
+    """The shape that all broadcast to, if any. ``torch.broadcast_shapes`` is slow and imports SymPy."""
+    result = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for dim in range(-len(shape), 0):
+            if shape[dim] != 1:
+                if result[dim] != 1 and result[dim] != shape[dim]:
+                    return None
+                result[dim] = shape[dim]
+    return tuple(result)

@@ -1,0 +1,1 @@
+"""What to compute, and how a call reaches a back end under each of PyTorch's modes."""

@@ -1,0 +1,51 @@
+"""Which of PyTorch's modes a call runs under. Every use of torch's private state is in this file."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+is_compiling = torch.compiler.is_compiling
+in_transform = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def in_forward_mode() -> bool:
+    """Inside ``forward_ad.dual_level`` or ``torch.func.jvp``, however deeply."""
+    return forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a compiler, tracer or dispatch mode must see each operation."""
+    return is_compiling() or _dispatch_modes() > 0 or _is_jit_tracing()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values, and nothing intercepts operations on it."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and _has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the values can be checked without a device synchronisation or a graph break."""
+    return not is_observed() and tensor.is_cpu and is_plain(tensor)
+
+
+def is_batched_cotangent(tensor: Tensor) -> bool:
+    """Whether this comes from ``autograd.grad(is_grads_batched=True)``, whose vmap takes no custom rules."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether checkpointing or offloading decides what is kept for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Rises with every in-place edit of the tensor or its views."""
+    return tensor._version

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import pairkit as pk
+from pairkit import _native
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=_native.supported())
+def isa(request, monkeypatch):
+    """Runs the test on the native kernels of each instruction set that this CPU has."""
+    monkeypatch.setattr(_native, "module", _native.load(request.param))
+    return request.param
+
+
+@pytest.fixture(params=[*_native.supported(), "torch"])
+def engine(request, monkeypatch):
+    """Runs the test on each instruction set, and on the torch back end."""
+    if request.param != "torch":
+        monkeypatch.setattr(_native, "module", _native.load(request.param))
+    with pk.backend("torch" if request.param == "torch" else "cpu"):
+        yield request.param
+
+
+@pytest.fixture
+def set_threads():
+    previous = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(previous)
+
+
+@pytest.fixture(params=[1, 2], ids=["1thread", "2threads"])
+def threads(request, set_threads):
+    set_threads(request.param)
+    return request.param
