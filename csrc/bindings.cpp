@@ -1,9 +1,11 @@
 // The extension module. It is built once per instruction set, and named after it.
 #include "base/python.h"
+#include "pairs/bind.h"
 
 #define PK_MODULE(name, variable) NB_MODULE(name, variable)
 
 PK_MODULE(PAIRKIT_ISA, module) {
   module.doc() = "pairkit's CPU kernels";
   pairkit::look_up_torch();
+  pairkit::bind_pairs(module);
 }

@@ -3,10 +3,31 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from torch import Tensor
 
-NAMES = ("cpu", "torch")
+from pairkit._backends import cpu, tensor
+from pairkit._formulas.job import Job, Operands
+
+
+class Backend(Protocol):
+    """Fills fresh, contiguous tensors. Only the "torch" back end is given empty operands."""
+
+    def forward(self, job: Job, operands: Operands, result: Tensor) -> None: ...
+
+    def backward(
+        self, job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands
+    ) -> None:
+        """Fills the gradients that are not None, each summed to its operand's shape.
+
+        `result` is forward's: always there for "logsumexp", and otherwise a hint that may be missing. The
+        gradient of a matmul's right-hand side is never asked for, as it is a matmul itself.
+        """
+
+
+_BACKENDS: dict[str, Backend] = {"cpu": cpu, "torch": tensor}
+NAMES = tuple(_BACKENDS)
 
 
 class _Forced(threading.local):
@@ -36,11 +57,23 @@ def backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
-def choose(tensor: Tensor) -> str:
-    """The name of the back end that serves this tensor's device."""
-    name = _forced.name
+def forced() -> str:
+    """The back end that this thread asked for, or "" for the device's own."""
+    return _forced.name
+
+
+def resolve(name: str, points: Tensor) -> str:
     if not name:
-        return "cpu" if tensor.is_cpu else "torch"
-    if name == "cpu" and not (tensor.is_cpu or tensor.is_meta):
-        raise ValueError(f"the 'cpu' back end was forced, but the tensors are on {tensor.device}")
+        return "cpu" if points.is_cpu else "torch"
+    if name == "cpu" and not (points.is_cpu or points.is_meta):
+        raise ValueError(f"the 'cpu' back end was forced, but the tensors are on {points.device}")
     return name
+
+
+def choose(points: Tensor) -> str:
+    """The name of the back end that serves this tensor's device."""
+    return resolve(_forced.name, points)
+
+
+def load(name: str) -> Backend:
+    return _BACKENDS[name]

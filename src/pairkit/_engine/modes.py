@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 
 is_compiling = torch.compiler.is_compiling
 in_transform = torch._C._are_functorch_transforms_active
+below_autograd = torch._C._AutoDispatchBelowAutograd
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
@@ -15,6 +16,14 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def in_forward_mode() -> bool:
     """Inside ``forward_ad.dual_level`` or ``torch.func.jvp``, however deeply."""
     return forward_ad._current_level >= 0
+
+
+def transforms_take_rules() -> bool:
+    """Whether all active ``torch.func`` transforms can use an ``autograd.Function``."""
+    kinds = torch._C._functorch.TransformType
+    return all(
+        level.key() in (kinds.Vmap, kinds.Grad) for level in torch._C._functorch.get_interpreter_stack()
+    )
 
 
 def is_observed() -> bool:

@@ -1,0 +1,159 @@
+// The backward half of a core: weighs each pair's derivative and sums over rows, columns or both. It works
+// from the differences themselves, so close pairs lose nothing, and one difference serves both sums.
+#pragma once
+
+#include "pairs/reduce.h"
+
+namespace pairkit {
+
+// Where one tile's sums go. A null pointer is a sum that nobody asked for. Each has a vector of slack at its
+// end.
+template <class T>
+struct Partials {
+  T* rows = nullptr;     // [row][feature]; overwritten
+  T* columns = nullptr;  // [feature][ld] in Layout::kAcross, else [column][feature]; added to
+  T* weights = nullptr;  // [feature]; overwritten
+};
+
+inline constexpr int kContractRows = 6;
+
+template <class C, class V>
+PK_INLINE V weight_slope(const C& core, V x, V y, V aux) {
+  if constexpr (requires { core.weight_slope(x, y, aux); }) {
+    return core.weight_slope(x, y, aux);
+  } else {
+    return core.term(x, y, aux);
+  }
+}
+
+// Most cores have no slope_y, and the negation is cheapest when it is applied to the finished sum.
+template <class C, class V>
+inline constexpr int kColumnSign = requires(C core, V v) { core.slope_y(v, v, v); } ? 1 : -1;
+
+template <class C, class V>
+PK_INLINE V column_slope(const C& core, V x, V y, V aux) {
+  if constexpr (kColumnSign<C, V> > 0) {
+    return core.slope_y(x, y, aux);
+  } else {
+    return core.slope(x, y, aux);
+  }
+}
+
+template <bool ToRows, bool ToColumns, class C, class T>
+__attribute__((noinline)) void contract_across(const C core, Tile<T>& tile, const T* pull, const T* aux,
+                                               const Partials<T> to) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  const int ld = tile.ld, end = int(round_up(tile.columns, lanes));
+  const int64_t d = tile.d;
+  const T* by_feature = tile.by_feature();
+  for (int64_t k = 0; k < d; ++k) {
+    const T* y = by_feature + k * ld;
+    const T gain = tile.weights ? C::gain * tile.weights[k] : C::gain;
+    for_row_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+      V x[Rows], row_sum[Rows] = {};
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) x[r] = splat(tile.x[first + r][k]);
+      const int begin = tile.triangle ? int(std::max<int64_t>(tile.diagonal(first), 0)) / lanes * lanes : 0;
+      for (int c = begin; c < end; c += lanes) {
+        const V column = load(y + c);
+        V column_sum{};
+        PK_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const int at = (first + r) * ld + c;
+          const V weight = load(pull + at), extra = C::has_aux ? load(aux + at) : V{};
+          if constexpr (ToRows) row_sum[r] = mul_add(weight, core.slope(x[r], column, extra), row_sum[r]);
+          if constexpr (ToColumns)
+            column_sum = mul_add(weight, column_slope(core, x[r], column, extra), column_sum);
+        }
+        if constexpr (ToColumns) {
+          T* sum = to.columns + k * ld + c;
+          store(sum, mul_add(column_sum, splat(kColumnSign<C, V> * gain), load(sum)));
+        }
+      }
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        if constexpr (ToRows) to.rows[(first + r) * d + k] = gain * sum_lanes(row_sum[r]);
+      }
+    });
+  }
+}
+
+template <class C, class T>
+void contract_weights_across(const C core, Tile<T>& tile, const T* pull, const T* aux, T* to) {
+  using V = Vec<T>;
+  const int ld = tile.ld;
+  for (int64_t k = 0; k < tile.d; ++k) {
+    const T* y = tile.by_feature() + k * ld;
+    V total{};
+    for_row_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+      V x[Rows], sum[Rows] = {};
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) x[r] = splat(tile.x[first + r][k]);
+      for (int c = 0; c < ld; c += kLanes<T>) {
+        PK_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const int at = (first + r) * ld + c;
+          const V extra = C::has_aux ? load(aux + at) : V{};
+          sum[r] = mul_add(load(pull + at), weight_slope(core, x[r], load(y + c), extra), sum[r]);
+        }
+      }
+      PK_UNROLL
+      for (int r = 1; r < Rows; ++r) sum[0] += sum[r];
+      total += sum[0];
+    });
+    to[k] = sum_lanes(total);
+  }
+}
+
+template <class C, class T>
+void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, const Partials<T> to) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  const int64_t d = tile.d;
+  if (to.rows) std::fill_n(to.rows, tile.x_count() * d, T(0));
+  if (to.weights) std::fill_n(to.weights, d, T(0));
+  for (int r = 0; r < tile.rows; ++r) {
+    for (int c = 0; c < tile.columns; ++c) {
+      const int row = tile.row_of(r, c), at = r * tile.ld + c;
+      if (tile.triangle && c < tile.diagonal(r)) continue;
+      const T *x = tile.x[row], *y = tile.y[c], *weights = tile.weights;
+      const V extra = C::has_aux ? splat(aux[at]) : V{}, weight = splat(pull[at]);
+      // `within` keeps a tail's lanes from spilling NaN into the next point's sums.
+      const auto step = [&](int64_t k, auto read, auto within) __attribute__((always_inline)) {
+        const V a = read(x + k), b = read(y + k);
+        const V scale = (weights ? weight * read(weights + k) : weight) * T(C::gain);
+        const auto add = [&](T* sum, V term) { store(sum, load(sum) + within(term)); };
+        if (to.rows) add(to.rows + row * d + k, scale * core.slope(a, b, extra));
+        if (to.columns)
+          add(to.columns + c * d + k, T(kColumnSign<C, V>) * scale * column_slope(core, a, b, extra));
+        if (to.weights) add(to.weights + k, weight * weight_slope(core, a, b, extra));
+      };
+      int64_t k = 0;
+      for (; k + lanes <= d; k += lanes)
+        step(k, [](const T* from) { return load(from); }, [](V v) { return v; });
+      if (k == d) continue;
+      step(
+          k, [&](const T* from) { return load_first(from, int(d - k)); },
+          [&](V v) { return keep(lane_numbers<V>() < T(d - k), v); });
+    }
+  }
+}
+
+// `pull` is the plane of derivatives of the loss in each pair's total, already trimmed.
+template <class C, class T>
+void contract(const C& core, Tile<T>& tile, const T* pull, const Partials<T>& to, const T* aux = nullptr) {
+  if (tile.layout != Layout::kAcross) return contract_along(core, tile, pull, aux, to);
+  if (to.rows && to.columns) {
+    contract_across<true, true>(core, tile, pull, aux, to);
+  } else if (to.rows) {
+    contract_across<true, false>(core, tile, pull, aux, to);
+  } else if (to.columns) {
+    contract_across<false, true>(core, tile, pull, aux, to);
+  }
+  if constexpr (C::takes_weights) {
+    if (to.weights) contract_weights_across(core, tile, pull, aux, to.weights);
+  }
+}
+
+}  // namespace pairkit

@@ -1,0 +1,116 @@
+// A core says how two points combine, one feature at a time:
+//   term(x, y, aux)  what a feature adds to the pair's total; 0 where both are 0, which is how tails are
+//   padded slope(x, y, aux) its derivative in x, over `gain`; the derivative in y is the negative, unless
+//   slope_y is given
+// `aux` is a number per pair from an earlier pass. Arguments are vectors.
+#pragma once
+
+#include "base/elementary.h"
+
+namespace pairkit {
+
+struct Core {
+  static constexpr int rows = 4;  // of the register tile; more than fit in the registers spill
+  static constexpr int gain = 1;
+  static constexpr bool has_aux = false, takes_weights = true;
+  // A total is a sum, unless a core overrides these two.
+  static constexpr bool sums = true;
+  template <class V>
+  static V combine(V a, V b) {
+    return a + b;
+  }
+};
+
+template <class V>
+PK_INLINE V signed_like(V size, V difference) {
+  return keep(difference != Lane<V>(0), flip_by(size, difference));
+}
+
+// (x - y)^2
+struct Squared : Core {
+  static constexpr int rows = 6, gain = 2;
+  auto term(auto x, auto y, auto) const { return (x - y) * (x - y); }
+  auto add_term(auto total, auto x, auto y) const { return mul_add(x - y, x - y, total); }
+  auto slope(auto x, auto y, auto) const { return x - y; }
+};
+
+// x * y
+struct Dot : Core {
+  static constexpr int rows = 6;
+  auto term(auto x, auto y, auto) const { return x * y; }
+  auto add_term(auto total, auto x, auto y) const { return mul_add(x, y, total); }
+  auto slope(auto, auto y, auto) const { return y; }
+  auto slope_y(auto x, auto, auto) const { return x; }
+};
+
+// |x - y|
+struct Absolute : Core {
+  auto term(auto x, auto y, auto) const { return magnitude(x - y); }
+  template <class V>
+  V slope(V x, V y, V) const {
+    return signed_like(splat(Lane<V>(1)), x - y);
+  }
+};
+
+// 1 where x differs from y
+struct Differs : Core {
+  template <class V>
+  V term(V x, V y, V) const {
+    return keep(x != y, splat(Lane<V>(1)));
+  }
+};
+
+// The largest |x - y|
+struct Largest : Core {
+  static constexpr bool sums = false, takes_weights = false;
+  // As integers, magnitudes keep their order and NaN is above them all, so it propagates for free.
+  template <class V>
+  static V combine(V a, V b) {
+    return V(greater(Bits<V>(a), Bits<V>(b)));
+  }
+  auto term(auto x, auto y, auto) const { return magnitude(x - y); }
+};
+
+// 1 where |x - y| is the pair's largest. The slope is that of the sum of those differences.
+struct Ties : Core {
+  static constexpr bool has_aux = true, takes_weights = false;
+  template <class V>
+  V term(V x, V y, V largest) const {
+    return keep(magnitude(x - y) == largest, splat(Lane<V>(1)));
+  }
+  auto slope(auto x, auto y, auto largest) const { return signed_like(term(x, y, largest), x - y); }
+};
+
+// The next two are (|x - y| / unit)^p. Their derivatives carry a factor unit / p, which the root's cancels;
+// leaving it out of both keeps every number in range.
+struct ScaledSquare : Core {
+  static constexpr int rows = 2;
+  static constexpr bool has_aux = true;
+  auto slope(auto x, auto y, auto unit) const { return (x - y) / unit; }
+  auto term(auto x, auto y, auto unit) const { return slope(x, y, unit) * slope(x, y, unit); }
+  auto weight_slope(auto x, auto y, auto unit) const { return slope(x, y, unit) * (x - y) / 2; }
+};
+
+template <class T>
+struct ScaledPower : Core {
+  using V = Vec<T>;
+  static constexpr int rows = 2;
+  static constexpr bool has_aux = true;
+  T p, p_minus_one;
+
+  // Huge exponents all act alike, and must stay finite in T.
+  explicit ScaledPower(double exponent)
+      : p(T(std::clamp(exponent, 1e-30, 1e30))), p_minus_one(T(std::min(exponent, 1e30) - 1)) {}
+
+  PK_INLINE static V power(V base, T exponent) {
+    const V scaled = logarithm(base) * exponent;
+    return scaled > Elementary<T>::exp_highest ? splat(kInfinity<T>) : exponential(scaled);
+  }
+  PK_INLINE V term(V x, V y, V unit) const { return power(magnitude(x - y) / unit, p); }
+  PK_INLINE V slope(V x, V y, V unit) const {
+    return signed_like(power(magnitude(x - y) / unit, p_minus_one), x - y);
+  }
+  PK_INLINE V weight_slope(V x, V y, V unit) const { return term(x, y, unit) * unit / p; }
+};
+
+}  // namespace pairkit

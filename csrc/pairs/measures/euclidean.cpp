@@ -1,0 +1,155 @@
+// The measures that are functions of the squared Euclidean distance.
+#include "pairs/measures/expansion.h"
+#include "pairs/measures/scaled_norm.h"
+
+namespace pairkit {
+namespace {
+
+// sum w (x - y)^2, where overflow and underflow do no harm: inside kernels, and between unit vectors.
+template <class T>
+class SquaredSum : public Measure<T> {
+ public:
+  using Needs = typename Measure<T>::Needs;
+  explicit SquaredSum(bool expand) : expand_(expand) {}
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    if (expand_ && expansion_.evaluate(tile, this->reducer_, value)) return;
+    this->reducer_.reduce(Squared{}, tile, value);
+  }
+  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
+    contract(Squared{}, tile, pull, to);
+  }
+  Needs needs() const override { return Needs::kNothing; }
+
+ private:
+  bool expand_;
+  Expansion<T> expansion_;
+};
+
+// 1 - x.y for unit vectors, as half their squared distance: that does not cancel for close pairs.
+template <class T>
+class Cosine : public SquaredSum<T> {
+  using V = Vec<T>;
+
+ public:
+  using SquaredSum<T>::SquaredSum;
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    SquaredSum<T>::evaluate(tile, value);
+    // Equal rows may have been normalised by sums in different orders, and must still be at distance 0.
+    constexpr T noise = 64 * std::numeric_limits<T>::epsilon() * std::numeric_limits<T>::epsilon();
+    map_planes(tile.size(), value, [](V s) { return keep(~(s < noise), lesser(splat(T(2)), s / 2)); }, value);
+  }
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    map_planes(tile.size(), pull, [](V weight) { return weight / 2; }, pull);
+    SquaredSum<T>::differentiate(tile, value, pull, to);
+  }
+};
+
+template <class T>
+struct Range;
+// Coordinates and weights within these limits, or zero, give squares that neither overflow nor underflow. A
+// sum above `least_sum` cannot have lost digits to underflow; a distance within `quotient` of 1 can divide a
+// gradient.
+template <>
+struct Range<float> {
+  static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f,
+                         quotient = 0x1p50f;
+};
+template <>
+struct Range<double> {
+  static constexpr double least = 0x1p-400, most = 0x1p440, weight = 0x1p100, least_sum = 0x1p-950,
+                          quotient = 0x1p400;
+};
+
+// Tracks whether any number is non-zero and below `least`, or above `most`.
+template <class T>
+struct Outliers {
+  using V = Vec<T>;
+  T least, most;
+  Bits<V> found{};
+
+  void see(V size) { found |= ((size < least) & (size > T(0))) | (size > most); }
+  bool any() const { return lane_mask(found) != 0; }
+  bool among(const T* const* points, int count, int64_t d) {
+    for (int i = 0; i < count; ++i) {
+      int64_t k = 0;
+      for (; k + kLanes<T> <= d; k += kLanes<T>) see(magnitude(load(points[i] + k)));
+      see(magnitude(load_first(points[i] + k, int(d - k))));
+    }
+    return any();
+  }
+};
+
+// The distance or its square, at any scale. The usual tile pays only for watching its extremes: the points
+// are looked at when a sum is suspect, and the tile is redone with scaling when they are out of range too.
+template <class T, bool Root>
+class Euclidean : public SquaredSum<T> {
+  using V = Vec<T>;
+  using Needs = typename Measure<T>::Needs;
+  using Limits = Range<T>;
+
+ public:
+  using SquaredSum<T>::SquaredSum;
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    SquaredSum<T>::evaluate(tile, value);
+    V least = splat(kInfinity<T>), most{};
+    for (int i = 0, size = tile.size(); i < size; i += 2 * kLanes<T>) {
+      const V a = load(value + i), b = load(value + i + kLanes<T>);
+      least = lesser(a, lesser(b, least));
+      most = greater(a, greater(b, most));
+      if constexpr (Root) store(value + i, root(a)), store(value + i + kLanes<T>, root(b));
+    }
+    if (!lane_mask((least < Limits::least_sum) | (most == kInfinity<T>)) || !out_of_range(tile)) return;
+    scaled_.evaluate(tile, value);
+    if constexpr (!Root) map_planes(tile.size(), value, [](V r) { return r * r; }, value);
+  }
+
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    if constexpr (!Root) return SquaredSum<T>::differentiate(tile, value, pull, to);
+    Outliers<T> distances{1 / Limits::quotient, Limits::quotient};
+    T* quotient = tile.plane(quotient_);
+    const auto divide = [&](V weight, V r) {
+      distances.see(r);
+      return keep(r != T(0), weight / (r + r));
+    };
+    map_planes(tile.size(), quotient, divide, pull, value);
+    if (!distances.any()) return SquaredSum<T>::differentiate(tile, value, quotient, to);
+    scaled_.evaluate(tile, quotient);
+    scaled_.differentiate(tile, quotient, pull, to);
+  }
+
+  Needs needs() const override { return Root ? Needs::kValue : Needs::kNothing; }
+
+ private:
+  bool out_of_range(Tile<T>& tile) {
+    const Outliers<T> coordinates{Limits::least, Limits::most};
+    if (checked_panel_ != tile.panel) {
+      checked_panel_ = tile.panel;
+      panel_out_of_range_ =
+          Outliers<T>(coordinates).among(tile.y.data(), tile.columns, tile.d) ||
+          Outliers<T>{1 / Limits::weight, Limits::weight}.among(&tile.weights, tile.weights ? 1 : 0, tile.d);
+    }
+    return panel_out_of_range_ || Outliers<T>(coordinates).among(tile.x.data(), tile.x_count(), tile.d);
+  }
+
+  ScaledNorm<T, ScaledSquare> scaled_{{}, 2};
+  Buffer<T> quotient_;
+  int64_t checked_panel_ = -1;
+  bool panel_out_of_range_ = false;
+};
+
+}  // namespace
+
+template <class T>
+MeasurePointer<T> make_euclidean(std::string_view name, const MeasureOptions& options) {
+  if (name == "euclidean") return std::make_unique<Euclidean<T, true>>(options.expand);
+  if (name == "sqeuclidean") return std::make_unique<Euclidean<T, false>>(options.expand);
+  if (name == "squared") return std::make_unique<SquaredSum<T>>(options.expand);
+  if (name == "cosine") return std::make_unique<Cosine<T>>(options.expand);
+  return nullptr;
+}
+PK_INSTANTIATE_MEASURES(make_euclidean);
+
+}  // namespace pairkit

@@ -1,0 +1,58 @@
+// A p-norm that cannot overflow or underflow on the way: unit * (sum (|x - y| / unit)^p)^(1/p), where the
+// unit is the pair's largest difference.
+#pragma once
+
+#include "pairs/measure.h"
+
+namespace pairkit {
+
+template <class T, class C>
+class ScaledNorm : public Measure<T> {
+  using V = Vec<T>;
+
+ public:
+  ScaledNorm(C core, double p) : core_(core), p_(p) {}
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    T *unit = tile.plane(unit_), *sum = tile.plane(sum_);
+    if (p_ < 1) {
+      // Such powers shrink the range, while a quotient could underflow.
+      std::fill_n(unit, tile.size(), T(1));
+    } else {
+      this->reducer_.reduce(Largest{}, tile, unit);
+      // With 0, inf or NaN as the largest, unscaled terms give the right answer.
+      map_planes(
+          tile.size(), unit, [](V v) { return (v > T(0)) & (v < kInfinity<T>) ? v : splat(T(1)); }, unit);
+    }
+    this->reducer_.reduce(core_, tile, sum, unit);
+    raise(tile, 1 / p_, unit, value);
+  }
+
+  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
+    raise(tile, 1 / p_ - 1, pull, pull);
+    map_planes(
+        tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight); }, pull, sum_.data());
+    contract(core_, tile, pull, to, unit_.data());
+  }
+
+ private:
+  // to = factor * sum^exponent
+  void raise(const Tile<T>& tile, double exponent, const T* factor, T* to) const {
+    const T* sum = sum_.data();
+    if (p_ == 2) {
+      const auto times = [&](V f, V s) { return exponent > 0 ? f * root(s) : f / root(s); };
+      return map_planes(tile.size(), to, times, factor, sum);
+    }
+    for (int line = 0; line < tile.size(); line += tile.ld) {
+      for (int i = line; i < line + tile.columns; ++i)
+        to[i] = T(factor[i] * std::pow(double(sum[i]), exponent));
+      std::fill(to + line + tile.columns, to + line + tile.ld, T(0));
+    }
+  }
+
+  C core_;
+  double p_;
+  Buffer<T> unit_, sum_;
+};
+
+}  // namespace pairkit

@@ -1,0 +1,221 @@
+// Totals a core over the features, for every pair of a tile.
+//
+// Summation decides the accuracy: rows that are constant, binary or have one large feature round the same way
+// at every step. So no plain chain of additions is longer than the constants below, and beyond them it is
+// compensated.
+#pragma once
+
+#include "pairs/cores.h"
+#include "pairs/tile.h"
+
+namespace pairkit {
+
+inline constexpr int kChain = 32;  // terms added in a register: up to 15.5 eps
+inline constexpr int kDepth =
+    8 * kChain;                        // chains added in a plane: 3.5 eps more; a strip this deep fits in L1
+inline constexpr int kLaneChain = 16;  // terms added in one lane, when lanes run along the features
+
+template <bool Weighted, class C, class V>
+PK_INLINE V add_feature(const C& core, V total, V x, V y, V aux, V weight) {
+  if constexpr (Weighted) {
+    return mul_add(weight, core.term(x, y, aux), total);
+  } else if constexpr (requires { core.add_term(total, x, y); }) {
+    return core.add_term(total, x, y);
+  } else {
+    return C::combine(total, core.term(x, y, aux));
+  }
+}
+
+// Calls body<Rows>(first row) on groups of at most Most rows that cover [begin, end).
+template <int Most, class Body>
+PK_INLINE void for_row_groups(int begin, int end, Body body) {
+  int r = begin;
+  for (; r + Most <= end; r += Most) body.template operator()<Most>(r);
+  if constexpr (Most > 1) for_row_groups<(Most > 2 ? 2 : 1)>(r, end, body);
+}
+
+// What the register tiles read. The guarded expansion substitutes centred copies for the tile's own points.
+template <class T>
+struct Packed {
+  const T* const* x;
+  const T* strips;
+  const T* weights;
+};
+
+// One register tile, over features [begin, end).
+template <int Rows, bool Weighted, class C, class T>
+PK_INLINE void reduce_block(const C& core, const T* const* points, const T* strip, const T* weights,
+                            int64_t begin, int64_t end, const T* aux, T* out, int ld) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  const T* x[Rows];
+  PK_UNROLL
+  for (int r = 0; r < Rows; ++r) x[r] = points[r];
+  for (int64_t chain = begin; chain < end; chain += kChain) {
+    V total[Rows][kStripVectors] = {};
+    const int64_t chain_end = std::min(chain + kChain, end);
+    int64_t k = chain;
+    do {
+      V y[kStripVectors];
+      PK_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) y[v] = load(strip + k * kStrip<T> + v * lanes);
+      const V weight = Weighted ? splat(weights[k]) : V{};
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const V feature = splat(x[r][k]);
+        PK_UNROLL
+        for (int v = 0; v < kStripVectors; ++v) {
+          const V extra = C::has_aux ? load(aux + r * ld + v * lanes) : V{};
+          total[r][v] = add_feature<Weighted>(core, total[r][v], feature, y[v], extra, weight);
+        }
+      }
+    } while (++k < chain_end);
+    const auto flush = [&](auto merge) __attribute__((always_inline)) {
+      T* line = out;
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r, line += ld) {
+        PK_UNROLL
+        for (int v = 0; v < kStripVectors; ++v)
+          store<T>(line + v * lanes, merge(total[r][v], line + v * lanes));
+      }
+    };
+    if (chain == begin) {
+      flush([](V sum, const T*) { return sum; });
+    } else {
+      flush([](V sum, const T* earlier) { return C::combine(sum, load(earlier)); });
+    }
+  }
+}
+
+// Totals four pairs at once, which hides the latency of the additions.
+template <bool Weighted, class C, class T>
+PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, const T* weights, int64_t d,
+                           const T* aux, T* out) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  V total[4] = {}, carry[4] = {};
+  for (int64_t chain = 0; chain < d; chain += kLaneChain * lanes) {
+    V sum[4] = {};
+    const auto step = [&](int64_t k, auto read) __attribute__((always_inline)) {
+      const V weight = Weighted ? read(weights + k) : V{};
+      PK_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const V extra = C::has_aux ? splat(aux[i]) : V{};
+        sum[i] = add_feature<Weighted>(core, sum[i], read(x[i] + k), read(y[i] + k), extra, weight);
+      }
+    };
+    const int64_t end = std::min(chain + kLaneChain * lanes, d);
+    int64_t k = chain;
+    for (; k + lanes <= end; k += lanes) step(k, [](const T* from) { return load(from); });
+    if (k < end) step(k, [&](const T* from) { return load_first(from, int(end - k)); });
+    PK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (chain == 0 || !C::sums) {
+        total[i] = C::combine(total[i], sum[i]);
+      } else {
+        add_compensated(total[i], carry[i], sum[i]);
+      }
+    }
+  }
+  PK_UNROLL
+  for (int i = 0; i < 4; ++i) out[i] = fold_lanes(total[i], C::template combine<V>);
+}
+
+struct Position {
+  int r, c;
+};
+
+template <class T>
+class Reducer {
+ public:
+  // Fills the plane `out`. Pairs below the diagonal of a triangle may be given 0.
+  template <class C>
+  void reduce(const C& core, Tile<T>& tile, T* out, const T* aux = nullptr) {
+    if (tile.layout == Layout::kAcross)
+      return across(core, tile, {tile.x.data(), tile.strips(), tile.weights}, out, aux);
+    Position at{0, -1};
+    const auto next = [&] {
+      return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, 0};
+    };
+    some(core, tile, tile.rows * tile.columns, next, out, aux);
+    for (T* line = out; line < out + tile.size(); line += tile.ld) {
+      std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
+    }
+  }
+
+  template <class C>
+  void across(const C& core, const Tile<T>& tile, const Packed<T>& packed, T* out, const T* aux = nullptr) {
+    const auto pass = [&](int64_t begin, T* to) {
+      if constexpr (C::takes_weights) {
+        if (packed.weights) return across_depth<true>(core, tile, packed, begin, aux, to);
+      }
+      across_depth<false>(core, tile, packed, begin, aux, to);
+    };
+    pass(0, out);
+    if (tile.d <= kDepth) return;
+    T *part = tile.plane(part_), *carries = carries_.zeroed(tile.size());
+    for (int64_t begin = kDepth; begin < tile.d; begin += kDepth) {
+      pass(begin, part);
+      for (int i = 0, size = tile.size(); i < size; i += kLanes<T>) {
+        Vec<T> total = load(out + i), carry = load(carries + i);
+        if constexpr (C::sums) add_compensated(total, carry, load(part + i));
+        if constexpr (!C::sums) total = C::combine(total, load(part + i));
+        store(out + i, total);
+        store(carries + i, carry);
+      }
+    }
+  }
+
+  // Fills only `count` positions of the plane, which next() gives one by one.
+  template <class C, class Next>
+  static void some(const C& core, Tile<T>& tile, int count, Next next, T* out, const T* aux = nullptr) {
+    for (int done = 0; done < count; done += 4) {
+      const T *x[4], *y[4];
+      T extra[4] = {}, totals[4];
+      int index[4];
+      Position at{};
+      PK_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (done + i < count) at = next();
+        x[i] = tile.x[tile.row_of(at.r, at.c)];
+        y[i] = tile.y[at.c];
+        index[i] = at.r * tile.ld + at.c;
+        if constexpr (C::has_aux) extra[i] = aux[index[i]];
+      }
+      if (C::takes_weights && tile.weights) {
+        reduce_four<C::takes_weights>(core, x, y, tile.weights, tile.d, extra, totals);
+      } else {
+        reduce_four<false>(core, x, y, tile.weights, tile.d, extra, totals);
+      }
+      PK_UNROLL
+      for (int i = 0; i < 4; ++i) out[index[i]] = totals[i];
+    }
+  }
+
+ private:
+  // Not inlined, so that the register tile has the registers to itself.
+  template <bool Weighted, class C>
+  __attribute__((noinline)) static void across_depth(const C core, const Tile<T>& tile,
+                                                     const Packed<T> packed, int64_t begin, const T* aux,
+                                                     T* out) {
+    constexpr int most = Weighted ? std::min(C::rows, 4) : C::rows;
+    const int64_t end = std::min(begin + kDepth, tile.d);
+    const int ld = tile.ld;
+    for (int c = 0; c < ld; c += kStrip<T>) {
+      const T* strip = packed.strips + c * tile.d;
+      int rows = tile.rows;
+      if (tile.crosses_diagonal()) {
+        rows = int(std::clamp<int64_t>(round_up(c + kStrip<T> - tile.diagonal(0), most), 0, rows));
+        for (int r = rows; r < tile.rows; ++r) std::fill_n(out + r * ld + c, kStrip<T>, T(0));
+      }
+      for_row_groups<most>(0, rows, [&]<int Rows>(int r) __attribute__((always_inline)) {
+        reduce_block<Rows, Weighted>(core, packed.x + r, strip, packed.weights, begin, end,
+                                     C::has_aux ? aux + r * ld + c : nullptr, out + r * ld + c, ld);
+      });
+    }
+  }
+
+  Buffer<T> part_, carries_;
+};
+
+}  // namespace pairkit

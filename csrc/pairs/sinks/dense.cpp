@@ -1,0 +1,82 @@
+// The full (n, m) matrix. A triangle is mirrored, which makes it exactly symmetric. A non-zero `option` asks
+// for k - k(0) in place of k.
+#include "pairs/sink.h"
+
+namespace pairkit {
+namespace {
+
+template <class T>
+class Dense : public Sink<T> {
+ public:
+  static SinkTraits describe(const Call& call) {
+    call.expect_result(call.n(), call.m());
+    return {.form = call.option == 0 ? Form::kValue : Form::kCentred};
+  }
+
+  Dense(const Call& call, Outputs<T>&) : call_(call) {}
+
+  void begin_panel(const Tile<T>&, Place at) override {
+    if (call_.result) result_ = call_.batch.matrix(call_.result, at.entry);
+    if (call_.upstream) upstream_ = call_.batch.matrix(call_.upstream, at.entry);
+  }
+
+  void consume(const Tile<T>& tile, T* values) override {
+    const int rows = tile.rows, columns = tile.columns, ld = tile.ld;
+    // Columns [begin, begin + rows) hold the square on the diagonal. Once that is symmetric, whole lines can
+    // be stored.
+    const int begin = tile.triangle ? int(std::max<int64_t>(tile.diagonal(0), 0)) : 0;
+    for (int r = 1; r < rows && tile.crosses_diagonal(); ++r) {
+      for (int c = begin; c < tile.diagonal(r); ++c)
+        values[r * ld + c] = values[(c - tile.diagonal(0)) * ld + tile.diagonal(r)];
+    }
+    const Matrix block = result_.from(tile.first_row, tile.first_column + begin);
+    for (int r = 0; r < rows; ++r) block.write(r, 0, columns - begin, values + r * ld + begin);
+    if (!tile.triangle) return;
+    const Matrix mirror = result_.from(tile.first_column + begin, tile.first_row);
+    const auto from = lines<const T>(values + begin, ld);
+    if (mirror.holds<T>())
+      return copy_transposed<T>(from, rows, columns - begin, lines(mirror.row<T>(0), mirror.row_stride));
+    T* turned = tile.plane(turned_);
+    copy_transposed<T>(from, rows, columns - begin, lines(turned, rows));
+    for (int c = 0; c < columns - begin; ++c) mirror.write(c, 0, rows, turned + c * rows);
+  }
+
+  void supply(const Tile<T>& tile, T*, T* pull) override {
+    read(upstream_, tile, pull);
+    if (!tile.triangle) return;
+    T* mirrored = tile.plane(turned_);
+    read(upstream_.transposed(), tile, mirrored);
+    map_planes(tile.size(), pull, [](Vec<T> a, Vec<T> b) { return a + b; }, pull, mirrored);
+  }
+
+  bool recall(const Tile<T>& tile, T* values) override {
+    if (!call_.result || call_.result.dtype != kDtypeOf<T>) return false;
+    read(result_, tile, values);
+    return true;
+  }
+
+ private:
+  static void read(const Matrix& matrix, const Tile<T>& tile, T* plane) {
+    const Matrix block = matrix.from(tile.first_row, tile.first_column), turned = block.transposed();
+    const bool by_column = !block.holds<T>() && turned.holds<T>();
+    if (by_column) {
+      copy_transposed<T>(lines<const T>(turned.row<T>(0), turned.row_stride), tile.columns, tile.rows,
+                         lines(plane, tile.ld));
+    }
+    for (int r = 0; r < tile.rows; ++r) {
+      T* line = plane + r * tile.ld;
+      if (!by_column) block.read(r, 0, tile.columns, line);
+      std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
+    }
+  }
+
+  const Call& call_;
+  Matrix result_{}, upstream_{};
+  Buffer<T> turned_;
+};
+
+}  // namespace
+
+PK_DEFINE_SINK(dense_sink, Dense<T>);
+
+}  // namespace pairkit

@@ -1,0 +1,75 @@
+// K @ v, with v in `right`. Forward is the dot core's contraction, with v's rows as the points and the
+// kernel's values as the weights; backward's weights are the dot core's totals of v and the upstream
+// gradient.
+#include "pairs/sink.h"
+
+namespace pairkit {
+namespace {
+
+template <class T>
+class Matmul : public Sink<T> {
+ public:
+  static SinkTraits describe(const Call& call) {
+    require(call.in.right.dims >= 2 && call.in.right.size(-1) > 0, "matmul needs a right-hand side");
+    require(!call.gradients.right, "the gradient of v is a matmul of its own");
+    Call::expect(call.in.right, call.m(), call.in.right.size(-1));
+    call.expect_result(call.n(), call.in.right.size(-1));
+    return {.output = SinkTraits::Output::kSummed, .transposed = true};
+  }
+
+  Matmul(const Call& call, Outputs<T>& outputs)
+      : call_(call),
+        collector_(call.symmetric() ? &outputs.result : nullptr, &outputs.result),
+        v_(Layout::kAcross, call.in.right.size(-1)),
+        mirror_(Layout::kAcross, v_.d) {}
+
+  void begin_panel(const Tile<T>& tile, Place at) override {
+    at_ = at;
+    right_ = call_.batch.matrix(call_.in.right, at.entry);
+    v_.layout = mirror_.layout = tile.layout;
+    v_.triangle = mirror_.triangle = tile.triangle;
+    if (call_.backward()) {
+      upstream_ = call_.batch.matrix(call_.upstream, at.entry);
+      v_.load_columns(upstream_, tile.first_column, tile.columns);
+      if (tile.triangle) mirror_.load_columns(right_, tile.first_column, tile.columns);
+    } else {
+      // Only a triangle reads v at the columns; otherwise any readable row will do.
+      const Matrix first_row{right_.data, right_.dtype, 0, right_.column_stride};
+      v_.load_columns(tile.triangle ? right_ : first_row, tile.first_column, tile.columns);
+    }
+  }
+
+  void consume(const Tile<T>& tile, T* values) override {
+    v_.load_rows(right_, tile.first_row, tile.rows);
+    tile.trim(values, T(0.5));
+    contract(Dot{}, v_, values, collector_.begin_tile(v_));
+    collector_.end_tile(v_, at_);
+  }
+
+  void end_panel(const Tile<T>&, Place at) override { collector_.end_panel(v_, at); }
+
+  void supply(const Tile<T>& tile, T*, T* pull) override {
+    v_.load_rows(right_, tile.first_row, tile.rows);
+    reducer_.reduce(Dot{}, v_, pull);
+    if (!tile.triangle) return;
+    T* mirrored = tile.plane(mirrored_);
+    mirror_.load_rows(upstream_, tile.first_row, tile.rows);
+    reducer_.reduce(Dot{}, mirror_, mirrored);
+    map_planes(tile.size(), pull, [](Vec<T> a, Vec<T> b) { return a + b; }, pull, mirrored);
+  }
+
+ private:
+  const Call& call_;
+  Place at_{};
+  Matrix right_{}, upstream_{};
+  Collector<T> collector_;
+  Tile<T> v_, mirror_;
+  Reducer<T> reducer_;
+  Buffer<T> mirrored_;
+};
+
+}  // namespace
+
+PK_DEFINE_SINK(matmul_sink, Matmul<T>);
+
+}  // namespace pairkit

@@ -1,0 +1,90 @@
+// One triangle of a symmetric matrix, stored flat. A storage scheme says where a row's pairs (i, j >= i) lie.
+#include "pairs/sink.h"
+
+namespace pairkit {
+namespace {
+
+struct Run {
+  int64_t first, stride;
+};
+
+// SciPy's order: (0, 1), (0, 2), ..., (n - 2, n - 1).
+struct Condensed {
+  static constexpr int diagonal = 0;
+  static void expect(const Call& call) { call.expect_result(1, call.n() * (call.n() - 1) / 2); }
+  static Run locate(int64_t n, int64_t i, int64_t j) { return {i * (2 * n - i - 1) / 2 + j - i - 1, 1}; }
+};
+
+// LAPACK's rectangular full packed layout, with TRANSR = 'N' and UPLO = 'L'.
+struct FullPacked {
+  static constexpr int diagonal = 1;
+  static void expect(const Call& call) { call.expect_result(1, call.n() * (call.n() + 1) / 2); }
+  static Run locate(int64_t n, int64_t i, int64_t j) {
+    const int64_t odd = n % 2, half = (n + 1) / 2, height = n + 1 - odd;
+    if (i < half) return {i * height + j + 1 - odd, 1};
+    return {(j - half + odd) * height + i - half, height};
+  }
+};
+
+template <class T, class Scheme>
+class Triangular : public Sink<T> {
+ public:
+  static SinkTraits describe(const Call& call) {
+    require(call.symmetric(), "a triangle takes one set of points");
+    Scheme::expect(call);
+    return {.diagonal = Scheme::diagonal};
+  }
+
+  Triangular(const Call& call, Outputs<T>&) : call_(call) {}
+
+  void begin_panel(const Tile<T>&, Place at) override { entry_ = at.entry; }
+
+  void consume(const Tile<T>& tile, T* values) override {
+    for_each_run(call_.result, tile,
+                 [&](const Matrix& run, int at, int count) { run.write(0, 0, count, values + at); });
+  }
+
+  void supply(const Tile<T>& tile, T*, T* pull) override {
+    read(call_.upstream, tile, pull);
+    // The driver halves the diagonal, expecting it to have been counted twice.
+    for (int r = 0; r < tile.rows; ++r) {
+      if (tile.diagonal(r) >= 0) pull[r * tile.ld + tile.diagonal(r)] *= 2;
+    }
+  }
+
+  bool recall(const Tile<T>& tile, T* values) override {
+    if (!call_.result || call_.result.dtype != kDtypeOf<T>) return false;
+    read(call_.result, tile, values);
+    return true;
+  }
+
+ private:
+  // Calls visit(stored run, index in the plane, length) for each line.
+  template <class Visit>
+  void for_each_run(const Array& array, const Tile<T>& tile, Visit visit) const {
+    const Matrix flat = call_.batch.matrix(array, entry_);
+    for (int r = 0; r < tile.rows; ++r) {
+      const int begin = int(std::max<int64_t>(tile.diagonal(r) + 1 - Scheme::diagonal, 0));
+      if (begin >= tile.columns) break;
+      const Run run = Scheme::locate(call_.n(), tile.first_row + r, tile.first_column + begin);
+      visit(Matrix{flat.at(0, run.first), flat.dtype, 0, run.stride * flat.column_stride},
+            r * tile.ld + begin, tile.columns - begin);
+    }
+  }
+
+  void read(const Array& array, const Tile<T>& tile, T* plane) const {
+    if (tile.crosses_diagonal() || tile.columns < tile.ld) std::fill_n(plane, tile.size(), T(0));
+    for_each_run(array, tile,
+                 [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
+  }
+
+  const Call& call_;
+  int64_t entry_ = 0;
+};
+
+}  // namespace
+
+PK_DEFINE_SINK(condensed_sink, Triangular<T, Condensed>);
+PK_DEFINE_SINK(packed_sink, Triangular<T, FullPacked>);
+
+}  // namespace pairkit

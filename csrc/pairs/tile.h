@@ -1,0 +1,142 @@
+// A cache-sized block of pairs: some rows against a panel of columns. Stages pass it along, and keep their
+// per-pair numbers in planes of `rows` lines of `ld` elements.
+#pragma once
+
+#include "base/buffer.h"
+#include "pairs/matrix.h"
+
+namespace pairkit {
+
+enum class Layout {
+  kAcross,  // lanes run across columns, which are packed transposed: any d vectorises, with no horizontal
+            // sums
+  kAlong,   // lanes run along features and nothing is packed: for few rows or columns
+  kPaired,  // like kAlong, but one line of pairs, with row c against column c
+};
+
+// Vectors in one line of a register tile, and the columns that they hold.
+inline constexpr int kStripVectors = kRegisters / 8;
+template <class T>
+inline constexpr int kStrip = kStripVectors * kLanes<T>;
+
+inline constexpr int kMaxSide = 1024;
+
+// Consecutive points as arrays of T: in place where the tensor has them so, else converted copies.
+template <class T>
+class Points {
+ public:
+  void load(const Matrix& matrix, int64_t first, int count, int64_t d) {
+    load_each([&](int i) { return matrix.from(first + i, 0); }, count, d);
+  }
+
+  // Point i is the first row of locate(i).
+  template <class Locate>
+  void load_each(Locate locate, int count, int64_t d) {
+    for (int i = 0; i < count; ++i) {
+      const Matrix point = locate(i);
+      if (point.holds<T>()) {
+        points_[i] = point.row<T>(0);
+      } else {
+        T* copy = copies_.reserve(count * d) + i * d;
+        point.read(0, 0, d, copy);
+        points_[i] = copy;
+      }
+    }
+  }
+
+  const T*& operator[](int i) { return points_[i]; }
+  const T* const* data() const { return points_; }
+
+ private:
+  const T* points_[kMaxSide];
+  Buffer<T> copies_;
+};
+
+// Packs points as [column / strip][feature][column % strip]. Columns from `count` to `ld` repeat the last
+// one, so that padding never holds a kind of value that the real pairs lack.
+template <class T>
+void pack(const T* const* points, int count, int ld, int64_t d, int strip, T* to) {
+  constexpr int lanes = kLanes<T>;
+  for (int c = 0; c < ld; c += lanes) {
+    const T* group[lanes];
+    for (int i = 0; i < lanes; ++i) group[i] = points[std::min(c + i, count - 1)];
+    copy_transposed<T>([&](int64_t i) { return group[i]; }, lanes, d,
+                       lines(to + c / strip * strip * d + c % strip, strip));
+  }
+}
+
+template <class T>
+struct Tile {
+  Layout layout;
+  bool triangle = false;  // only pairs with row <= column count
+  int64_t d;
+  int64_t first_row = 0, first_column = 0;
+  int rows = 0, columns = 0, ld = 0;
+  int64_t panel = 0;  // changes whenever the columns do, so that stages can cache what depends on them
+  Points<T> x, y;
+  const T* weights = nullptr;
+
+  Tile(Layout layout, int64_t d) : layout(layout), d(d) {}
+
+  void start_panel(int64_t first, int count) {
+    first_column = first;
+    columns = count;
+    ld = int(round_up(count, layout == Layout::kAcross ? kStrip<T> : 2 * kLanes<T>));
+    ++panel;
+  }
+  void load_columns(const Matrix& points, int64_t first, int count) {
+    start_panel(first, count);
+    y.load(points, first, count, d);
+  }
+  void load_rows(const Matrix& points, int64_t first, int count) {
+    first_row = first;
+    rows = count;
+    x.load(points, first, count, d);
+  }
+
+  int size() const { return rows * ld; }
+  T* plane(Buffer<T>& buffer) const { return buffer.reserve(size()); }
+  // Which of `x` meets column c in line r.
+  int row_of(int r, int c) const { return layout == Layout::kPaired ? c : r; }
+  int x_count() const { return layout == Layout::kPaired ? columns : rows; }
+
+  // The column at which line r meets the matrix's diagonal. It may lie outside the tile.
+  int64_t diagonal(int r) const { return first_row + r - first_column; }
+  bool crosses_diagonal() const { return triangle && diagonal(rows - 1) >= 0; }
+
+  // Makes a plane ready to be summed over both rows and columns: zeroes its padding and whatever lies below
+  // the diagonal, and scales the diagonal, which both sums will meet.
+  void trim(T* plane, T diagonal_share) const {
+    for (int r = 0; r < rows && (columns < ld || crosses_diagonal()); ++r) {
+      T* line = plane + r * ld;
+      std::fill(line + columns, line + ld, T(0));
+      if (!triangle || diagonal(r) < 0) continue;
+      std::fill(line, line + diagonal(r), T(0));
+      line[diagonal(r)] = diagonal_share == 0 ? T(0) : line[diagonal(r)] * diagonal_share;
+    }
+  }
+
+  // The columns packed for register tiles, and packed as one line per feature.
+  const T* strips() { return packed(strips_, kStrip<T>); }
+  const T* by_feature() { return packed(by_feature_, ld); }
+
+ private:
+  struct Packing {
+    Buffer<T> buffer;
+    int64_t panel = -1;
+  };
+  const T* packed(Packing& packing, int strip) {
+    if (packing.panel != panel) pack(y.data(), columns, ld, d, strip, packing.buffer.reserve(ld * d));
+    packing.panel = panel;
+    return packing.buffer.data();
+  }
+  Packing strips_, by_feature_;
+};
+
+// to[i] = map(from[i]...) over whole planes, a vector at a time.
+template <class T, class Map, class... From>
+PK_INLINE void map_planes(int size, T* to, Map map, const From*... from) {
+  for (int i = 0; i < size; i += kLanes<T>) store<T>(to + i, map(load(from + i)...));
+}
+
+}  // namespace pairkit

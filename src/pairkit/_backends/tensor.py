@@ -1,0 +1,156 @@
+"""The "torch" back end: the formulas, on any device, in chunks that bound their memory.
+
+It also computes every back end's second and higher derivatives.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pairkit._backends.progress import listener
+from pairkit._formulas.derivatives import Function, Masks, differentiate, mask_of, shaped_like_result
+from pairkit._formulas.job import OPERAND_COUNT, Job, Operands, second_points
+from pairkit._formulas.sinks import SINKS, result_shape, widen
+
+# A formula holds about six temporaries of this many float64 elements.
+_CHUNK = 2**18
+
+
+def forward(job: Job, operands: Operands, result: Tensor) -> None:
+    evaluate(job, (), operands, [result])
+    if job.sink == "dense" and operands[1] is None:
+        _mirror(result)
+
+
+def backward(
+    job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands
+) -> None:
+    mask = mask_of([gradient is not None for gradient in gradients])
+    evaluate(
+        job, (mask,), (*operands, upstream), [gradient for gradient in gradients if gradient is not None]
+    )
+
+
+def evaluate(job: Job, masks: Masks, inputs: Operands, outputs: Sequence[Tensor]) -> None:
+    """Fills the outputs of the derivative that the masks name."""
+    sink, n = SINKS[job.sink], inputs[0].shape[-2]
+    # What has the result's shape is cut to the chunk's rows. Every chunk adds to all the rest.
+    cut_inputs, cut_outputs = (
+        [flag and sink.axis is not None for flag in flags] for flags in shaped_like_result(masks)
+    )
+    totals = [out if cut else _CompensatedSum(out) for out, cut in zip(outputs, cut_outputs, strict=True)]
+
+    def part(tensor: Tensor, entries: tuple[slice, ...], begin: int, end: int, cut: bool) -> Tensor:
+        tensor = tensor[_own_entries(tensor, entries)]
+        if not cut or sink.axis is None:
+            return tensor
+        return tensor.narrow(sink.axis, sink.start(n, begin), sink.start(n, end) - sink.start(n, begin))
+
+    for entries, begin, end in _chunks(job, masks, inputs[:OPERAND_COUNT]):
+        chunk = [
+            None if tensor is None else part(tensor, entries, begin, end, cut)
+            for tensor, cut in zip(inputs, cut_inputs, strict=True)
+        ]
+        for total, values in zip(totals, _chunk_outputs(job, masks, chunk, begin, end), strict=True):
+            if isinstance(total, _CompensatedSum):
+                total.add(entries, values)
+            else:
+                part(total, entries, begin, end, True).copy_(values)
+    for out, total in zip(outputs, totals, strict=True):
+        if isinstance(total, _CompensatedSum):
+            out.copy_(total.sum)
+
+
+def row_ranges(job: Job, operands: Operands, budget: int = _CHUNK) -> list[tuple[int, int]]:
+    """Cuts the sink's rows into ranges of about `budget` differences per batch entry."""
+    rows = SINKS[job.sink].rows(operands[0].shape[-2])
+    step = max(budget // _row_size(operands), 1)
+    return [(begin, min(begin + step, rows)) for begin in range(0, rows, step)]
+
+
+def _row_size(operands: Operands) -> int:
+    return max(math.prod(second_points(operands).shape[-2:]), 1)
+
+
+def _chunks(job: Job, masks: Masks, operands: Operands) -> Iterator[tuple[tuple[slice, ...], int, int]]:
+    # Each chunk makes a whole gradient of x1, which must not outweigh its share of the work.
+    budget = max(_CHUNK, math.prod(operands[0].shape[-2:])) if masks else _CHUNK
+    room = budget // max(operands[0].shape[-2] * _row_size(operands), 1)
+    cuts: list[list[slice]] = []
+    for size in reversed(result_shape(job, operands)[:-2]):
+        step = max(room, 1)
+        cuts.insert(0, [slice(first, first + step) for first in range(0, size, step)])
+        room //= max(size, 1)
+    ranges = row_ranges(job, operands, budget)
+    count = len(ranges) * math.prod(map(len, cuts))
+    for done, (entries, (begin, end)) in enumerate(itertools.product(itertools.product(*cuts), ranges)):
+        if listener.report is not None:
+            listener.report(done / count)
+        yield entries, begin, end
+
+
+def _own_entries(tensor: Tensor, entries: tuple[slice, ...]) -> tuple[slice, ...]:
+    sizes = tensor.shape[:-2]
+    own = entries[len(entries) - len(sizes) :]
+    return tuple(slice(None) if size == 1 else cut for size, cut in zip(sizes, own, strict=True))
+
+
+def _chunk_outputs(job: Job, masks: Masks, chunk: Operands, begin: int, end: int) -> Sequence[Tensor]:
+    def formula(operands: Operands) -> Tensor:
+        return SINKS[job.sink].formula(job, operands, begin, end)
+
+    if not masks:
+        return [formula(chunk)]
+    # Inside an operator autograd is switched off; leaving inference mode switches it on. The hooks keep the
+    # caller's checkpointing away from this private graph.
+    with (
+        torch.inference_mode(False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        leaves = [t if t is None or not t.is_floating_point() else widen(t.detach()).clone() for t in chunk]
+        pull_back = functools.partial(_pull_back, nested=len(masks) > 1)
+        return [output.detach() for output in differentiate(formula, masks, leaves, pull_back)]
+
+
+def _pull_back(
+    function: Function, primals: Sequence[Tensor], cotangents: Sequence[Tensor], nested: bool
+) -> tuple[Tensor, ...]:
+    variables = [primal.view_as(primal).requires_grad_() for primal in primals]
+    products = [
+        (out * cotangent).sum() for out, cotangent in zip(function(*variables), cotangents, strict=True)
+    ]
+    loss = sum(products[1:], products[0])
+    if not loss.requires_grad:
+        return tuple(torch.zeros_like(variable) for variable in variables)
+    return torch.autograd.grad(loss, variables, create_graph=nested, materialize_grads=True)
+
+
+class _CompensatedSum:
+    """Kahan's summation: there can be as many chunks as rows, all rounding the same way."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.sum = widen(like).new_zeros(like.shape)
+        self._carry = torch.zeros_like(self.sum)
+
+    def add(self, entries: tuple[slice, ...], terms: Tensor) -> None:
+        where = _own_entries(self.sum, entries)
+        total, carry = self.sum[where], self._carry[where]
+        corrected = terms - carry
+        following = total + corrected
+        carry.copy_(((following - total) - corrected).nan_to_num_(0.0, 0.0, 0.0))
+        total.copy_(following)
+
+
+def _mirror(square: Tensor) -> None:
+    """Torch's vector and scalar code round differently, so equal pairs need not give equal bits."""
+    n = square.shape[-1]
+    step = max(_CHUNK // max(square.numel() // max(n, 1), 1), 1)
+    for begin in range(0, n, step):
+        end = min(begin + step, n)
+        lower = square[..., begin:end, :end]
+        below = torch.ones(lower.shape[-2:], dtype=torch.bool, device=square.device).tril(begin - 1)
+        lower.copy_(torch.where(below, square[..., :end, begin:end].mT, lower))

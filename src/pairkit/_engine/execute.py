@@ -1,0 +1,61 @@
+"""Allocates the outputs of a job or one of its derivatives, and has a back end fill them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairkit import _backends
+from pairkit._backends import tensor as tensor_backend
+from pairkit._formulas.derivatives import Masks, picked
+from pairkit._formulas.job import OPERAND_COUNT, RIGHT, Job, Operands, second_points
+from pairkit._formulas.sinks import result_shape
+
+
+class Request(NamedTuple):
+    job: Job
+    backend: str  # the one that was forced, or ""
+    masks: Masks  # which derivative
+
+
+def allocate(request: Request, inputs: Operands) -> tuple[Tensor, ...]:
+    if request.masks:
+        like = [inputs[index] for index in picked(request.masks[-1])]
+        return tuple([torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in like])
+    return (
+        torch.empty(*result_shape(request.job, inputs), dtype=request.job.dtype, device=inputs[0].device),
+    )
+
+
+def execute(request: Request, inputs: Operands, result: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Takes plain tensors only. A first derivative may be given forward's result, to save work."""
+    job, forced, masks = request
+    name = _backends.resolve(forced, inputs[0])
+    outputs = allocate(request, inputs)
+    if len(masks) > 1:
+        tensor_backend.evaluate(job, masks, inputs, outputs)
+        return outputs
+    empty = not (
+        (inputs[-1] if masks else outputs[0]).numel() and inputs[0].numel() and second_points(inputs).numel()
+    )
+    backend = _backends.load("torch" if empty else name)
+    if not masks:
+        backend.forward(job, inputs, outputs[0])
+        return outputs
+
+    operands, upstream = inputs[:OPERAND_COUNT], inputs[OPERAND_COUNT]
+    gradients: list[Tensor | None] = [None] * OPERAND_COUNT
+    for index, gradient in zip(picked(masks[0]), outputs, strict=True):
+        gradients[index] = gradient
+    if job.sink == "logsumexp" and result is None:
+        (result,) = execute(Request(job, forced, ()), operands)
+    if job.sink == "matmul" and (of_v := gradients[RIGHT]) is not None:
+        x1, x2, weights, params = operands[:4]
+        transposed = (second_points(operands), None if x2 is None else x1, weights, params, None, upstream)
+        wide = job._replace(dtype=torch.promote_types(job.dtype, torch.float32))
+        of_v.copy_(execute(Request(wide, forced, ()), transposed)[0].sum_to_size(of_v.shape))
+        gradients[RIGHT] = None
+        if len(outputs) == 1:
+            return outputs
+    backend.backward(job, operands, result, upstream, tuple(gradients))
+    return outputs

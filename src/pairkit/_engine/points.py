@@ -1,0 +1,108 @@
+"""Checks the points of a call, and settles the result's dtype."""
+
+import torch
+from torch import Tensor
+
+from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
+from pairkit._engine import modes
+
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float32, torch.float64, *_HALVES)
+_EXACT_INTEGERS = 2**53
+
+
+def as_floats(
+    x1: ArrayLike,
+    x2: ArrayLike | None,
+    names: tuple[str, str] = ("x1", "x2"),
+    device: torch.device | None = None,
+) -> tuple[Tensor, Tensor | None, torch.dtype]:
+    """Both as floating-point tensors with no value changed, and the result's dtype."""
+    device = device_of(x1, x2) or device
+    first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device)
+    second = None if x2 is None else as_tensor(names[1], x2, first.device)
+    dtype = first.dtype
+    if dtype in _FLOATS and (second is None or second.dtype is dtype):
+        return first, second, _under_autocast(dtype, first) if dtype in _HALVES else dtype
+    given = [(name, t) for name, t in zip(names, (first, second), strict=True) if t is not None]
+    for name, tensor in given:
+        if tensor.is_floating_point() and tensor.dtype not in _FLOATS:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; the floats accepted have 16, 32 or 64 bits")
+    floats = [tensor for _, tensor in given if tensor.is_floating_point()]
+    dtype = torch.get_default_dtype() if not floats else floats[0].dtype
+    if len(floats) == 2:
+        # As in torch, a 0-d tensor does not widen the other.
+        sized = [tensor for tensor in floats if tensor.ndim] or floats
+        dtype = torch.promote_types(sized[0].dtype, sized[-1].dtype)
+    converted = [t if t.is_floating_point() else _from_integers(name, t, dtype) for name, t in given]
+    return converted[0], None if second is None else converted[1], _under_autocast(dtype, first)
+
+
+def as_points(
+    x1: ArrayLike,
+    x2: ArrayLike | None,
+    names: tuple[str, str] = ("x1", "x2"),
+    device: torch.device | None = None,
+) -> tuple[Tensor, Tensor | None, torch.dtype]:
+    """Like `as_floats`, for sets of rows. The second is None if it is the first."""
+    first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device)
+    shape = first.shape
+    other = shape if second is None else second.shape
+    if len(shape) < 2 or len(other) < 2:
+        name, found = (names[0], shape) if len(shape) < 2 else (names[1], other)
+        raise ValueError(f"{name} has shape {tuple(found)}; points are rows, so it must be (..., n, d)")
+    if shape[-1] != other[-1]:
+        raise ValueError(
+            f"{names[0]} has {shape[-1]} columns and {names[1]} has {other[-1]}; points must have the same width"
+        )
+    if len(shape) > 2 and len(other) > 2:
+        common_batch({names[0]: first, names[1]: second})
+    if shape[-1] == 0:
+        return with_a_feature(first), None if second is None else with_a_feature(second), dtype
+    return first, second, dtype
+
+
+def with_a_feature(points: Tensor) -> Tensor:
+    """A feature of 0 changes no distance, and spares the back ends a special case."""
+    return torch.nn.functional.pad(points, (0, 1))
+
+
+def common_batch(matrices: dict[str, Tensor | None]) -> tuple[int, ...]:
+    shapes = {name: matrix.shape[:-2] for name, matrix in matrices.items() if matrix is not None}
+    batch = broadcast(list(shapes.values()))
+    if batch is None:
+        listed = ", ".join([f"{name} has {tuple(shape)}" for name, shape in shapes.items() if shape])
+        raise ValueError(f"batch dimensions must broadcast, but {listed}")
+    return batch
+
+
+def computing_dtype(x1: Tensor, x2: Tensor | None) -> torch.dtype:
+    wide = x1.dtype is torch.float64 or (x2 is not None and x2.dtype is torch.float64)
+    return torch.float64 if wide else torch.float32
+
+
+def _under_autocast(dtype: torch.dtype, points: Tensor) -> torch.dtype:
+    if dtype in _HALVES and not points.is_meta and torch.is_autocast_enabled(points.device.type):
+        return torch.float32
+    return dtype
+
+
+def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tensor:
+    if modes.is_observed() or not modes.is_plain(points):
+        floats = points.double()
+        return torch.where(_is_inexact(points, floats), torch.nan, floats) if points.itemsize == 8 else floats
+    # A broadcast is converted once, not per copy.
+    distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
+    floats = distinct.to(
+        torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64
+    )
+    if points.itemsize == 8 and _is_inexact(distinct, floats).any():
+        raise ValueError(
+            f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"
+        )
+    return floats.expand(points.shape)
+
+
+def _is_inexact(integers: Tensor, floats: Tensor) -> Tensor:
+    # 2**53 + 1 rounds down to the limit.
+    return (floats.abs() > _EXACT_INTEGERS) | (floats.to(torch.int64) != integers.to(torch.int64))

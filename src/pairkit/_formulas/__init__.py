@@ -1,0 +1,1 @@
+"""What there is to compute: measures, kernel terms and sinks, each with its formula in plain torch."""

@@ -1,0 +1,50 @@
+"""Derivatives of any order, as repeated vector-Jacobian products of a sink's formula.
+
+A derivative is named by a tuple of bit masks, one per order. With no masks, the inputs are the operands and the
+output is the result. Each further mask picks some of the inputs so far; its outputs are their gradients, and
+its inputs are those so far followed by one cotangent per output so far.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from torch import Tensor
+
+from pairkit._formulas.job import OPERAND_COUNT, Operands
+
+Masks: TypeAlias = tuple[int, ...]
+Function: TypeAlias = Callable[..., tuple[Tensor, ...]]
+PullBack: TypeAlias = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]
+
+
+def picked(mask: int) -> list[int]:
+    return [index for index in range(mask.bit_length()) if mask >> index & 1]
+
+
+def mask_of(flags: Sequence[bool]) -> int:
+    return sum([1 << index for index, flag in enumerate(flags) if flag])
+
+
+def shaped_like_result(masks: Masks) -> tuple[list[bool], list[bool]]:
+    """For each input and each output, whether it has the result's shape rather than an operand's."""
+    inputs, outputs = [False] * OPERAND_COUNT, [True]
+    for mask in masks:
+        inputs, outputs = inputs + outputs, [inputs[index] for index in picked(mask)]
+    return inputs, outputs
+
+
+def differentiate(
+    formula: Callable[[Operands], Tensor], masks: Masks, inputs: Operands, pull_back: PullBack
+) -> tuple[Tensor, ...]:
+    if not masks:
+        return (formula(inputs),)
+    cotangent_count = masks[-2].bit_count() if len(masks) > 1 else 1
+    indices = picked(masks[-1])
+
+    def lower_order(*variables: Tensor) -> tuple[Tensor, ...]:
+        earlier = list(inputs[:-cotangent_count])
+        for index, variable in zip(indices, variables, strict=True):
+            earlier[index] = variable
+        return differentiate(formula, masks[:-1], earlier, pull_back)
+
+    return pull_back(lower_order, [inputs[index] for index in indices], inputs[-cotangent_count:])

@@ -1,0 +1,146 @@
+"""Where the pairs' values go. A sink's formula computes the part of the result that some of its rows give."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pairkit._arguments import broadcast
+from pairkit._formulas.job import Job, Operands, second_points
+from pairkit._formulas.measures import MEASURES
+from pairkit._formulas.terms import Form, profile
+
+
+class Sink(NamedTuple):
+    # The result's last two dimensions.
+    shape: Callable[[Job, Operands], tuple[int, int]]
+    # Takes the job, the operands, and the range of rows.
+    formula: Callable[[Job, Operands, int, int], Tensor]
+    # The dimension along which the parts follow each other, or None if they add up.
+    axis: int | None = -2
+    # Given n and a row, where its part starts along that dimension.
+    start: Callable[[int, int], int] = lambda n, row: row
+    # Given n, the number of rows.
+    rows: Callable[[int], int] = lambda n: n
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """To the type that the formulas compute in. Apple's GPUs have no float64."""
+    return tensor.to(torch.float32 if tensor.is_mps else torch.float64)
+
+
+def pair_values(job: Job, operands: Operands, x: Tensor, y: Tensor, form: Form = "value") -> Tensor:
+    """The matrix of distances or kernel values between some points."""
+    weights = None if operands[2] is None else widen(operands[2]).unsqueeze(-2)
+    measured = MEASURES[job.measure].formula(widen(x).unsqueeze(-2), widen(y).unsqueeze(-3), weights, job)
+    return profile(job.terms, measured, widen(operands[3]), form) if job.terms else measured
+
+
+def row_values(job: Job, operands: Operands, begin: int, end: int, form: Form = "value") -> Tensor:
+    return pair_values(job, operands, operands[0][..., begin:end, :], second_points(operands), form)
+
+
+def _dense(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """A non-zero option asks for k - k(0) in place of k."""
+    return row_values(job, operands, begin, end, "centred" if job.option else "value")
+
+
+def _rowwise(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """n = m = 1. For a norm, the option is added to each difference."""
+    if job.measure == "similarity" or not job.option:
+        return row_values(job, operands, begin, end)
+    x, y = widen(operands[0]), widen(operands[1])
+    difference = x - y
+    # The subtraction's rounding error matters where the option cancels the rest.
+    lost = x - difference
+    error = ((x - (difference + lost)) + (lost - y)).detach().nan_to_num(0.0)
+    return pair_values(job, operands, (difference + job.option) + error, x.new_zeros((1, 1)))
+
+
+def condensed_start(n: int, row: int) -> int:
+    return row * (2 * n - row - 1) // 2
+
+
+def _condensed(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    x = operands[0][..., begin:, :]
+    values = pair_values(job, operands, x[..., : end - begin, :], x)
+    i, j = torch.triu_indices(end - begin, x.shape[-2], 1, device=x.device)
+    return values[..., i, j].unsqueeze(-2)
+
+
+def _packed(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """Its rows are the columns of LAPACK's array: part of a row of the trailing block, then a leading column."""
+    x = operands[0]
+    n = x.shape[-2]
+    odd, half = n % 2, (n + 1) // 2
+    leading = pad(row_values(job, operands, begin, end), (1 - odd, 0))
+    trailing = pair_values(job, operands, x[..., half - odd + begin : half - odd + end, :], x[..., half:, :])
+    trailing = pad(trailing, (0, half + 1 - odd))
+    return (leading.triu(begin + 1 - odd) + trailing.tril(begin - odd)).flatten(-2).unsqueeze(-2)
+
+
+def _matmul(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """K @ right."""
+    return row_values(job, operands, begin, end) @ widen(operands[5])
+
+
+def _logsumexp(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """Two columns that add up to log Σ k exp(right): the largest term, as a constant, and the rest.
+
+    Far in the tails their sum has too few digits to give a kernel's backward its weights.
+    """
+    logs = row_values(job, operands, begin, end, "log")
+    if operands[5] is not None:
+        logs = logs + widen(operands[5]).mT
+    peak = pad(logs.detach(), (0, 1), value=torch.finfo(logs.dtype).min).amax(-1, keepdim=True)
+    mass = torch.where(logs == torch.inf, 0, logs - peak).exp().sum(-1, keepdim=True)
+    return torch.cat([peak, torch.where(mass == 0, -torch.inf, torch.where(mass == 0, 1, mass).log())], -1)
+
+
+def _contrast(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """Σ aᵢ aⱼ (withinⱼ if i and j are in one group, else -1) (kᵢⱼ - k(0)): the sum behind every MMD.
+
+    left is (n, 3) float64: a, within (the same throughout a group) and the group. right, if given, is
+    (strata + 1, 1) int64: the bounds of the runs of rows within which pairs count. A non-zero option leaves out
+    i = j.
+    """
+    x, members = operands[0][..., begin:, :], operands[4][..., begin:, :]
+    rows, columns = members[..., : end - begin, :], members.mT
+    values = pair_values(job, operands, x[..., : end - begin, :], x, "centred")
+    sign = torch.where(rows[..., 2:] == columns[..., 2:, :], columns[..., 1:2, :], -1)
+    terms = values * (rows[..., :1] * columns[..., :1, :] * sign)
+    if operands[5] is not None:
+        index = torch.arange(begin, operands[0].shape[-2], device=x.device)
+        stratum = torch.bucketize(index, operands[5].flatten(), right=True)
+        terms = torch.where(stratum[: end - begin, None] == stratum, terms, 0)
+    both_sides = 2 * terms.triu(1) if job.option else terms.triu(1) + terms.triu()
+    return both_sides.sum((-2, -1), keepdim=True)
+
+
+def _n(operands: Operands) -> int:
+    return operands[0].shape[-2]
+
+
+SINKS = {
+    "dense": Sink(lambda job, ops: (ops[0].shape[-2], second_points(ops).shape[-2]), _dense),
+    "rowwise": Sink(lambda job, ops: (1, 1), _rowwise),
+    "condensed": Sink(lambda job, ops: (1, _n(ops) * (_n(ops) - 1) // 2), _condensed, -1, condensed_start),
+    "packed": Sink(
+        lambda job, ops: (1, _n(ops) * (_n(ops) + 1) // 2),
+        _packed,
+        -1,
+        lambda n, row: row * (n + 1 - n % 2),
+        lambda n: (n + 1) // 2,
+    ),
+    "matmul": Sink(lambda job, ops: (_n(ops), ops[5].shape[-1]), _matmul),
+    "logsumexp": Sink(lambda job, ops: (_n(ops), 2), _logsumexp),
+    "contrast": Sink(lambda job, ops: (1, 1), _contrast, None),
+}
+
+
+def result_shape(job: Job, operands: Operands) -> tuple[int, ...]:
+    shape = SINKS[job.sink].shape(job, operands)
+    batches = [operand.shape[:-2] for operand in operands if operand is not None and operand.ndim > 2]
+    return (*broadcast(batches), *shape) if batches else shape  # type: ignore[misc]

@@ -1,0 +1,75 @@
+"""Distances and similarities between corresponding rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pairkit._arguments import ArrayLike, as_integer, as_number, broadcast
+from pairkit._engine.metrics import find_metric
+from pairkit._engine.points import as_floats, with_a_feature
+from pairkit._engine.routing import run
+from pairkit._formulas.job import Job
+
+
+def pairwise_distance(
+    x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    """The p-norm of ``x1 - x2 + eps`` over the last dimension: (..., d) and (..., d) give (...).
+
+    The inputs broadcast, without being expanded in memory.
+
+    >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
+    tensor([5., 1.])
+    """
+    metric, eps = find_metric(p), as_number("eps", eps)
+    if not -math.inf < eps < math.inf:
+        raise ValueError(f"eps is {eps}; it must be finite")
+    x1, x2, dtype, rank = _aligned(x1, x2)
+    result = _row_by_row(Job("rowwise", metric.measure, metric.p, (), eps, dtype), x1, x2)
+    return result.squeeze(-1) if keepdim and rank else result.squeeze((-2, -1))
+
+
+def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """``x1·x2 / (max(‖x1‖, eps) max(‖x2‖, eps))`` along ``dim``, which is removed. It lies in [-1, 1].
+
+    The inputs broadcast, without being expanded in memory.
+
+    >>> pk.cosine_similarity(torch.tensor([[3.0, 4.0]]), torch.tensor([[3e20, 4e20], [-4.0, 3.0]]))
+    tensor([1., 0.])
+    """
+    dim, eps = as_integer("dim", dim), as_number("eps", eps)
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}; it must be finite and not negative")
+    x1, x2, dtype, _ = _aligned(x1, x2)
+    if not -x1.ndim <= dim < x1.ndim:
+        raise ValueError(f"dim is {dim}; for these inputs it must be between {-x1.ndim} and {x1.ndim - 1}")
+    if dim % x1.ndim != x1.ndim - 1:
+        x1, x2 = x1.movedim(dim, -1), x2.movedim(dim, -1)
+    return _row_by_row(Job("rowwise", "similarity", 0.0, (), eps, dtype), x1, x2).squeeze((-2, -1))
+
+
+def _aligned(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor, torch.dtype, int]:
+    """Both with the same number of dimensions, at least 1; the result's dtype; and their broadcast rank."""
+    first, second, dtype = as_floats(x1, x2)
+    if second is None:
+        raise TypeError("x2 is None; it must be a tensor, a NumPy array or nested lists")
+    if first.shape != second.shape and broadcast([first.shape, second.shape]) is None:
+        raise ValueError(
+            f"x1 has shape {tuple(first.shape)} and x2 has {tuple(second.shape)}; they must broadcast"
+        )
+    rank = max(first.ndim, second.ndim)
+    first, second = (
+        x if x.ndim == max(rank, 1) else x[(None,) * (max(rank, 1) - x.ndim)] for x in (first, second)
+    )
+    return first, second, dtype, rank
+
+
+def _row_by_row(job: Job, x1: Tensor, x2: Tensor) -> Tensor:
+    width = x2.shape[-1] if x1.shape[-1] == 1 else x1.shape[-1]
+    x1, x2 = (x if x.shape[-1] == width else x.expand(*x.shape[:-1], width) for x in (x1, x2))
+    if width == 0:
+        # There is no difference to shift, and no norm to divide by.
+        x1, x2 = with_a_feature(x1), with_a_feature(x2)
+        job = Job(job.sink, "cityblock", 0.0, (), 0.0, job.dtype)
+    return run(job, x1.unsqueeze(-2), x2.unsqueeze(-2))
