@@ -36,9 +36,7 @@ def speed_row(workload: Speed) -> str:
     ratio = seconds[peer] / ours
     flop_rate, byte_rate = machine_rates()
     limit = max(contest.flops / flop_rate, contest.bytes / byte_rate)
-    target = (
-        "" if workload.target is None else f"{workload.target:g}" + " (short)" * (ratio < workload.target)
-    )
+    target = "" if workload.target is None else f"{workload.target:g}" + " (short)" * (ratio < workload.target)
     cells = [workload.name, duration(ours), f"{error:.2g}", peer, duration(seconds[peer])]
     cells += [f"{contest.error(contest.peers[peer]()):.2g}", f"{ratio:.2f}", target]
     return "| " + " | ".join([*cells, f"{limit / ours:.0%}" if limit else ""]) + " |"

@@ -21,9 +21,7 @@ def direct(x: Tensor, y: Tensor, p: float = 2) -> Tensor:
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return (
-        ((actual.detach().double() - expected.detach()).abs() / expected.detach().abs().clamp(min=1e-300))
-        .max()
-        .item()
+        ((actual.detach().double() - expected.detach()).abs() / expected.detach().abs().clamp(min=1e-300)).max().item()
     )
 
 
@@ -32,8 +30,6 @@ def scaled_error(actual: Tensor, expected: Tensor) -> float:
     return ((actual.detach().double() - expected.detach()).abs().max() / expected.detach().abs().max()).item()
 
 
-def with_gradients(
-    forward: Callable[[], Tensor], inputs: Sequence[Tensor], upstream: Tensor | None = None
-) -> Call:
+def with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], upstream: Tensor | None = None) -> Call:
     """The call returns the gradients."""
     return lambda: torch.autograd.grad(forward(), inputs, upstream)

@@ -61,9 +61,7 @@ def cosines(x, y):
 def assert_within(actual, expected, bound):
     error = np.abs(wide(actual) - expected)
     assert error.shape == np.shape(expected)
-    assert (error <= bound).all(), (
-        f"error is {np.nanmax(error / (bound + np.longdouble('1e-4000'))):.3g} of the bound"
-    )
+    assert (error <= bound).all(), f"error is {np.nanmax(error / (bound + np.longdouble('1e-4000'))):.3g} of the bound"
 
 
 def assert_relative(actual, expected, epsilons=32):
@@ -111,8 +109,7 @@ DATA = {
     "clustered": lambda rows, d, dtype: _pick(100 * _randn(8, d), rows) + 0.01 * _randn(rows, d),
     "loose clusters": lambda rows, d, dtype: _pick(1.4 * _randn(40, d), rows) + _randn(rows, d),
     "near duplicates": lambda rows, d, dtype: (
-        _pick(_randn(rows // 2 + 1, d), rows)
-        * (1 + 4 * eps(dtype) * _randn(rows, d) * torch.randint(2, (rows, 1)))
+        _pick(_randn(rows // 2 + 1, d), rows) * (1 + 4 * eps(dtype) * _randn(rows, d) * torch.randint(2, (rows, 1)))
     ),
     "constant rows": lambda rows, d, dtype: _randn(rows, 1).repeat(1, d),
     "binary": lambda rows, d, dtype: 0.1 * torch.randint(2, (rows, d)).double(),
@@ -120,9 +117,7 @@ DATA = {
     "uneven features": lambda rows, d, dtype: _randn(rows, d) * torch.logspace(-6, 6, d),
     "huge": lambda rows, d, dtype: _randn(rows, d) * _extreme(dtype),
     "tiny": lambda rows, d, dtype: _randn(rows, d) / _extreme(dtype),
-    "uneven rows": lambda rows, d, dtype: (
-        _randn(rows, d) * _extreme(dtype) ** torch.randint(-1, 2, (rows, 1)).double()
-    ),
+    "uneven rows": lambda rows, d, dtype: _randn(rows, d) * _extreme(dtype) ** torch.randint(-1, 2, (rows, 1)).double(),
 }
 
 

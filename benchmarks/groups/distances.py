@@ -131,12 +131,8 @@ WORKLOADS = [
         for metric in ("euclidean", "sqeuclidean")
     ),
     Speed("cdist 8192², d = 16", 4, partial(cdist, 8192, 8192, 16)),
-    Speed(
-        "cdist float64, 16 of 3000 × 500, d = 10", 3, partial(cdist, 3000, 500, 10, 2.0, (16,), torch.float64)
-    ),
-    Speed(
-        "cdist float64, 1600 of 30 × 5, d = 1000", 5, partial(cdist, 30, 5, 1000, 2.0, (1600,), torch.float64)
-    ),
+    Speed("cdist float64, 16 of 3000 × 500, d = 10", 3, partial(cdist, 3000, 500, 10, 2.0, (16,), torch.float64)),
+    Speed("cdist float64, 1600 of 30 × 5, d = 1000", 5, partial(cdist, 30, 5, 1000, 2.0, (1600,), torch.float64)),
     Speed("cdist +grad 2048², d = 16", 4, partial(cdist_gradient, 2048, 2048, 16)),
     Speed("cdist +grad 2048², d = 128", 1.3, partial(cdist_gradient, 2048, 2048, 128)),
     Speed("cdist +grad 1999 × 2101, d = 131", 1.3, partial(cdist_gradient, 1999, 2101, 131)),
@@ -163,12 +159,8 @@ WORKLOADS = [
         result_limit(2048**2),
         partial(forward_memory, on_torch_backend, (2048, 128), (2048, 128)),
     ),
-    Memory(
-        "pdist 8192, d = 128", result_limit(8192 * 8191 // 2), partial(forward_memory, pk.pdist, (8192, 128))
-    ),
-    Memory(
-        "squareform 8192", result_limit(8192**2), partial(forward_memory, pk.squareform, (8192 * 8191 // 2,))
-    ),
+    Memory("pdist 8192, d = 128", result_limit(8192 * 8191 // 2), partial(forward_memory, pk.pdist, (8192, 128))),
+    Memory("squareform 8192", result_limit(8192**2), partial(forward_memory, pk.squareform, (8192 * 8191 // 2,))),
     Memory(
         "cdist of (200, 1, 128) and (2000, 128)",
         result_limit(200 * 2000),
@@ -180,7 +172,5 @@ WORKLOADS = [
         partial(forward_memory, partial(pk.cosine_similarity, dim=-1), (512, 1, 256), (1, 512, 256)),
     ),
     # The gradients, and twice their size again for each of two threads.
-    Memory(
-        "cdist backward 8192², d = 128", 5 * 2 * 8192 * 128 * 4 / MIB, partial(backward_memory, 8192, 128)
-    ),
+    Memory("cdist backward 8192², d = 128", 5 * 2 * 8192 * 128 * 4 / MIB, partial(backward_memory, 8192, 128)),
 ]

@@ -16,8 +16,7 @@ struct Elementary<float> {
   static constexpr float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
   static constexpr float exp_lowest = -87.3f, exp_highest = 88.3f;
   // (e^r - 1 - r) / r^2 on |r| <= log(2) / 2
-  static constexpr std::array<float, 5> exp_tail{0.5f, 0.166665767f, 0.0416665542f, 0.00836323288f,
-                                                 0.00139262508f};
+  static constexpr std::array<float, 5> exp_tail{0.5f, 0.166665767f, 0.0416665542f, 0.00836323288f, 0.00139262508f};
   // (2 atanh(s) / s - 2) / s^2, as a polynomial in s^2
   static constexpr std::array<float, 3> log_tail{0.666666851f, 0.399887577f, 0.295809859f};
 };
@@ -38,9 +37,9 @@ struct Elementary<double> {
                                                    2.755727347871858e-07,
                                                    2.5105312729622103e-08,
                                                    2.09147553258932e-09};
-  static constexpr std::array<double, 7> log_tail{
-      0.666666666666667,  0.3999999999989889,  0.28571428626253836, 0.22222211089379496,
-      0.1818289243253687, 0.15331611722055008, 0.14617807153417325};
+  static constexpr std::array<double, 7> log_tail{0.666666666666667,   0.3999999999989889, 0.28571428626253836,
+                                                  0.22222211089379496, 0.1818289243253687, 0.15331611722055008,
+                                                  0.14617807153417325};
 };
 
 // Coefficients run from the constant term up.

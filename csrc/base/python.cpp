@@ -11,9 +11,7 @@ namespace {
 // Looked up once, and never released: they must outlive the interpreter's shutdown.
 struct Torch {
   static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
-  static nb::handle member(const char* text) {
-    return nb::object(nb::module_::import_("torch").attr(text)).release();
-  }
+  static nb::handle member(const char* text) { return nb::object(nb::module_::import_("torch").attr(text)).release(); }
 
   nb::handle shape = name("shape"), stride = name("stride"), dtype = name("dtype"), is_cpu = name("is_cpu"),
              data_ptr = name("data_ptr"), storage = name("untyped_storage"), nbytes = name("nbytes"),
@@ -58,8 +56,7 @@ Array read_tensor(nb::handle tensor) {
   int64_t last = nb::cast<int64_t>(tensor.attr(torch->storage_offset)());
   for (int dim = 0; dim < array.dims; ++dim) last += (array.shape[dim] - 1) * array.strides[dim];
   const auto available = nb::cast<int64_t>(tensor.attr(torch->storage)().attr(torch->nbytes)());
-  require(last < available / item_size(array.dtype),
-          "a tensor is larger than its storage, which was resized");
+  require(last < available / item_size(array.dtype), "a tensor is larger than its storage, which was resized");
   return array;
 }
 

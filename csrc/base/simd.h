@@ -177,8 +177,7 @@ PK_INLINE unsigned lane_mask(B mask) {
 #if defined(__AVX512F__)
   return sizeof(Lane<B>) == 4 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
 #elif defined(PK_X86)
-  return sizeof(Lane<B>) == 4 ? PK_X86(movemask_ps)(Vec<float>(mask))
-                              : PK_X86(movemask_pd)(Vec<double>(mask));
+  return sizeof(Lane<B>) == 4 ? PK_X86(movemask_ps)(Vec<float>(mask)) : PK_X86(movemask_pd)(Vec<double>(mask));
 #else
   unsigned bits = 0;
   for (int i = 0; i < kLanes<Lane<B>>; ++i) bits |= unsigned(mask[i] & 1) << i;

@@ -14,8 +14,8 @@ class Walker {
   using Needs = typename Measure<T>::Needs;
 
  public:
-  Walker(const Call& call, const SinkKind<T>& kind, const SinkTraits& traits, const Plan& plan,
-         Outputs<T>& outputs, Team& team)
+  Walker(const Call& call, const SinkKind<T>& kind, const SinkTraits& traits, const Plan& plan, Outputs<T>& outputs,
+         Team& team)
       : call_(call),
         traits_(traits),
         plan_(plan),
@@ -25,8 +25,8 @@ class Walker {
         measure_(make_measure<T>(call, plan.expand)),
         profile_(call.terms, traits.form),
         sink_(kind.make(call, outputs)),
-        collector_(traits.transposed ? x2_gradient() : &outputs.x1,
-                   traits.transposed ? &outputs.x1 : x2_gradient(), &outputs.weights) {
+        collector_(traits.transposed ? x2_gradient() : &outputs.x1, traits.transposed ? &outputs.x1 : x2_gradient(),
+                   &outputs.weights) {
     tile_.triangle = plan.triangle;
   }
 
@@ -117,8 +117,7 @@ void open_outputs(const Call& call, const SinkTraits& traits, const Plan& plan, 
   const auto open = [&](auto& totals, const Array& array, bool once) {
     totals.open(array, call.batch, plan.shards, once);
   };
-  const bool rows_once = plan.one_panel && !call.symmetric(),
-             columns_once = plan.whole_panels && !call.symmetric();
+  const bool rows_once = plan.one_panel && !call.symmetric(), columns_once = plan.whole_panels && !call.symmetric();
   const Operands& gradients = call.gradients;
   open(outputs.x1, gradients.x1, traits.transposed ? columns_once : rows_once);
   open(outputs.x2, gradients.x2, traits.transposed ? rows_once : columns_once);
@@ -151,8 +150,7 @@ void walk_all_pairs(const Call& call, Team& team) {
   const auto deal = [&](int64_t count, auto work) {
     std::atomic<int64_t> taken{0};
     team.run(shards, [&](int shard) {
-      if (!walkers[shard])
-        walkers[shard] = std::make_unique<Walker<T>>(call, kind, traits, plan, outputs, team);
+      if (!walkers[shard]) walkers[shard] = std::make_unique<Walker<T>>(call, kind, traits, plan, outputs, team);
       for (int64_t round = 0;; ++round) {
         // Back and forth, which evens out the growing spans of a triangle.
         const int64_t turn = ordered ? round * shards + (round % 2 ? shards - 1 - shard : shard) : taken++;
@@ -175,9 +173,8 @@ void walk_all_pairs(const Call& call, Team& team) {
     });
   } else {
     for (int64_t entry = 0; entry < entries; ++entry) {
-      deal(plan.spans.size(), [&](Walker<T>& walker, int shard, int64_t index) {
-        walker.walk(plan.spans[index], {shard, entry});
-      });
+      deal(plan.spans.size(),
+           [&](Walker<T>& walker, int shard, int64_t index) { walker.walk(plan.spans[index], {shard, entry}); });
       close_entry(entry, 0, shards);
     }
   }

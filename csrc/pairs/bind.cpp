@@ -40,9 +40,8 @@ void check(Call& call) {
   if (!call.terms.empty()) Call::expect(call.in.params, call.terms.size(), 3);
   for (size_t i = 0; i < 6; ++i) {
     const Array &gradient = *call.gradients.all()[i], *operand = call.in.all()[i];
-    const bool matches =
-        gradient.dims == operand->dims &&
-        std::equal(gradient.shape, gradient.shape + std::max(gradient.dims, 0), operand->shape);
+    const bool matches = gradient.dims == operand->dims &&
+                         std::equal(gradient.shape, gradient.shape + std::max(gradient.dims, 0), operand->shape);
     require(!gradient || matches, "a gradient's shape differs from its operand's");
   }
 }
@@ -52,13 +51,11 @@ void run(Call& call, int threads, nb::handle progress) {
   Team team = make_team(threads, progress);
   const bool wide = call.in.x1.dtype == Dtype::kFloat64 || call.x2().dtype == Dtype::kFloat64;
   nb::gil_scoped_release released;
-  if (call.sink == "rowwise")
-    return wide ? walk_row_by_row<double>(call, team) : walk_row_by_row<float>(call, team);
+  if (call.sink == "rowwise") return wide ? walk_row_by_row<double>(call, team) : walk_row_by_row<float>(call, team);
   wide ? walk_all_pairs<double>(call, team) : walk_all_pairs<float>(call, team);
 }
 
-void forward(const nb::tuple& job, const nb::tuple& operands, nb::handle result, int threads,
-             nb::handle progress) {
+void forward(const nb::tuple& job, const nb::tuple& operands, nb::handle result, int threads, nb::handle progress) {
   Call call;
   read_job(job, operands, call);
   call.result = read_output(result);
@@ -80,8 +77,7 @@ void backward(const nb::tuple& job, const nb::tuple& operands, nb::handle result
 void bind_pairs(nb::module_& module) {
   using namespace nb::literals;
   module.def("forward", forward, "job"_a, "operands"_a, "result"_a, "threads"_a, "progress"_a.none());
-  module.def("backward", backward, "job"_a, "operands"_a, "result"_a.none(), "upstream"_a, "gradients"_a,
-             "threads"_a);
+  module.def("backward", backward, "job"_a, "operands"_a, "result"_a.none(), "upstream"_a, "gradients"_a, "threads"_a);
 }
 
 }  // namespace pairkit

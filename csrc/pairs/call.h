@@ -38,9 +38,7 @@ class Batch {
   }
 
   // Whether several entries use the same part of the array.
-  bool shares(const Array& array) const {
-    return array.elements() != entries() * array.size(-2) * array.size(-1);
-  }
+  bool shares(const Array& array) const { return array.elements() != entries() * array.size(-2) * array.size(-1); }
 
   // In elements.
   int64_t offset(const Array& array, int64_t entry) const {
@@ -82,8 +80,7 @@ struct Call {
 
   // Sinks state their shapes through these, so that no kernel reads or writes out of bounds.
   static void expect(const Array& array, int64_t rows, int64_t columns) {
-    require(array.dims >= 2 && array.size(-2) == rows && array.size(-1) == columns,
-            "an operand has the wrong shape");
+    require(array.dims >= 2 && array.size(-2) == rows && array.size(-1) == columns, "an operand has the wrong shape");
   }
   void expect_result(int64_t rows, int64_t columns) const {
     for (const Array* array : {&result, &upstream}) {

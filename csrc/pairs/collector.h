@@ -27,8 +27,7 @@ class Collector {
 
   // Call before each tile's contraction.
   Partials<T> begin_tile(const Tile<T>& tile) {
-    const int additions =
-        tile.layout == Layout::kAcross ? int(ceil_div(tile.rows, kContractRows)) : tile.rows;
+    const int additions = tile.layout == Layout::kAcross ? int(ceil_div(tile.rows, kContractRows)) : tile.rows;
     if (columns_ && chain_ > 0 && chain_ + additions > kLongestChain) carry_columns(tile);
     if (columns_ && chain_ == 0) column_sums_.zeroed(column_size(tile) + kLanes<T>);
     chain_ += additions;

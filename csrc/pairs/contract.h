@@ -63,8 +63,7 @@ __attribute__((noinline)) void contract_across(const C core, Tile<T>& tile, cons
           const int at = (first + r) * ld + c;
           const V weight = load(pull + at), extra = C::has_aux ? load(aux + at) : V{};
           if constexpr (ToRows) row_sum[r] = mul_add(weight, core.slope(x[r], column, extra), row_sum[r]);
-          if constexpr (ToColumns)
-            column_sum = mul_add(weight, column_slope(core, x[r], column, extra), column_sum);
+          if constexpr (ToColumns) column_sum = mul_add(weight, column_slope(core, x[r], column, extra), column_sum);
         }
         if constexpr (ToColumns) {
           T* sum = to.columns + k * ld + c;
@@ -125,13 +124,11 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
         const V scale = (weights ? weight * read(weights + k) : weight) * T(C::gain);
         const auto add = [&](T* sum, V term) { store(sum, load(sum) + within(term)); };
         if (to.rows) add(to.rows + row * d + k, scale * core.slope(a, b, extra));
-        if (to.columns)
-          add(to.columns + c * d + k, T(kColumnSign<C, V>) * scale * column_slope(core, a, b, extra));
+        if (to.columns) add(to.columns + c * d + k, T(kColumnSign<C, V>) * scale * column_slope(core, a, b, extra));
         if (to.weights) add(to.weights + k, weight * weight_slope(core, a, b, extra));
       };
       int64_t k = 0;
-      for (; k + lanes <= d; k += lanes)
-        step(k, [](const T* from) { return load(from); }, [](V v) { return v; });
+      for (; k + lanes <= d; k += lanes) step(k, [](const T* from) { return load(from); }, [](V v) { return v; });
       if (k == d) continue;
       step(
           k, [&](const T* from) { return load_first(from, int(d - k)); },

@@ -107,9 +107,7 @@ struct ScaledPower : Core {
     return scaled > Elementary<T>::exp_highest ? splat(kInfinity<T>) : exponential(scaled);
   }
   PK_INLINE V term(V x, V y, V unit) const { return power(magnitude(x - y) / unit, p); }
-  PK_INLINE V slope(V x, V y, V unit) const {
-    return signed_like(power(magnitude(x - y) / unit, p_minus_one), x - y);
-  }
+  PK_INLINE V slope(V x, V y, V unit) const { return signed_like(power(magnitude(x - y) / unit, p_minus_one), x - y); }
   PK_INLINE V weight_slope(V x, V y, V unit) const { return term(x, y, unit) * unit / p; }
 };
 

@@ -40,9 +40,7 @@ struct Matrix {
   char* at(int64_t row, int64_t column) const {
     return data + (row * row_stride + column * column_stride) * item_size(dtype);
   }
-  Matrix from(int64_t row, int64_t column) const {
-    return {at(row, column), dtype, row_stride, column_stride};
-  }
+  Matrix from(int64_t row, int64_t column) const { return {at(row, column), dtype, row_stride, column_stride}; }
   Matrix transposed() const { return {data, dtype, column_stride, row_stride}; }
 
   // Whether a row can be used in place as an array of T.

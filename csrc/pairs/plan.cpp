@@ -17,8 +17,7 @@ Layout choose_layout(int64_t rows, int64_t columns, int64_t d) {
   if (d * kStrip<T> * int64_t{sizeof(T)} > 4 * kPanelBytes) return Layout::kAlong;
   // Rough cycles per column. Along the features each pair loads both points and ends with a horizontal sum.
   const double padding = double(round_up(columns, kStrip<T>)) / columns;
-  const double across = padding * d * (4.0 + 0.6 * rows) / lanes,
-               along = rows * (1.2 * ceil_div(d, lanes) + 12);
+  const double across = padding * d * (4.0 + 0.6 * rows) / lanes, along = rows * (1.2 * ceil_div(d, lanes) + 12);
   return across <= along ? Layout::kAcross : Layout::kAlong;
 }
 
@@ -34,13 +33,11 @@ void choose_tile(const Call& call, const SinkTraits& sink, int64_t columns, Plan
   int64_t width = std::min(32 * kLanes<T>, 256);
   // Several planes must fit in L1 together, unless the core dwarfs the passes over them.
   plan.height = d > kStoreBoundWidth && !call.backward() ? 48 : 24;
-  if (!call.backward() && sink.output == SinkTraits::Output::kPerPair && d <= kStoreBoundWidth &&
-      !plan.triangle) {
+  if (!call.backward() && sink.output == SinkTraits::Output::kPerPair && d <= kStoreBoundWidth && !plan.triangle) {
     // Long lines let the hardware prefetch the result.
     width = 2048 / sizeof(T), plan.height = 12;
   }
-  width =
-      std::max<int64_t>(std::min(width, call.backward() ? fitting / 4 : fitting) / kStrip<T>, 1) * kStrip<T>;
+  width = std::max<int64_t>(std::min(width, call.backward() ? fitting / 4 : fitting) / kStrip<T>, 1) * kStrip<T>;
   // Equal panels, so that the last is not a sliver.
   plan.width = int(round_up(ceil_div(columns, ceil_div(columns, width)), kStrip<T>));
 }
@@ -68,11 +65,9 @@ void cut(const Span& whole, int64_t pieces, bool may_cut_rows, bool rows_first, 
 std::vector<Span> rectangles(const SinkTraits& sink, int64_t rows, int64_t columns) {
   if (!sink.segments) return {{0, rows, 0, columns}};
   const Array& bounds = *sink.segments;
-  require(bounds.dtype == Dtype::kInt64 && bounds.contiguous() && bounds.elements() == bounds.size(-2),
-          "bad segments");
+  require(bounds.dtype == Dtype::kInt64 && bounds.contiguous() && bounds.elements() == bounds.size(-2), "bad segments");
   std::vector<Span> squares;
-  for (const int64_t* bound = bounds.as<int64_t>(); bound + 1 < bounds.as<int64_t>() + bounds.elements();
-       ++bound) {
+  for (const int64_t* bound = bounds.as<int64_t>(); bound + 1 < bounds.as<int64_t>() + bounds.elements(); ++bound) {
     require(0 <= bound[0] && bound[0] <= bound[1] && bound[1] <= rows, "bad segments");
     if (bound[0] < bound[1]) squares.push_back({bound[0], bound[1], bound[0], bound[1]});
   }
@@ -100,8 +95,7 @@ Plan make_plan(const Call& call, const SinkTraits& sink, int threads) {
   };
   for (const Span& whole : wholes) plan.entry_work += work_in(whole);
   plan.shards = plan.entry_work * entries < kSerialWork ? 1 : threads;
-  plan.by_entry =
-      entries % plan.shards == 0 || entries >= 4 * plan.shards || plan.entry_work < kSerialWork / 4;
+  plan.by_entry = entries % plan.shards == 0 || entries >= 4 * plan.shards || plan.entry_work < kSerialWork / 4;
 
   const bool stores = sink.output == Output::kPerPair && !call.backward();
   const bool may_cut_rows = sink.output != Output::kPerColumn || call.backward();

@@ -66,15 +66,14 @@ struct PlaneSum {
 };
 
 template <Form form, bool ToParams, class F, class T>
-__attribute__((noinline)) void chain_term(const F term, const typename Profile<T>::Setting setting,
-                                          bool first, int size, const T* measured, const T* kernel,
-                                          const T* pull, T* chained, double* sums) {
+__attribute__((noinline)) void chain_term(const F term, const typename Profile<T>::Setting setting, bool first,
+                                          int size, const T* measured, const T* kernel, const T* pull, T* chained,
+                                          double* sums) {
   using V = Vec<T>;
   constexpr int kChainLength = 16 * kLanes<T>;
   // In Form::kLog the scale is inside each term's share of the kernel, unless it is 0.
   const T log_scale = form == Form::kLog && setting.scale != 0 ? std::log(setting.scale) : 0;
-  const double inside = form == Form::kLog && setting.scale != 0 ? setting.scale : 1,
-               outside = setting.scale / inside;
+  const double inside = form == Form::kLog && setting.scale != 0 ? setting.scale : 1, outside = setting.scale / inside;
   const T gain = T(outside * setting.rate);
   PlaneSum<T> by_scale, by_rate, by_shape;
   for (int begin = 0; begin < size; begin += kChainLength) {
@@ -83,8 +82,7 @@ __attribute__((noinline)) void chain_term(const F term, const typename Profile<T
       const Parts<V> parts = form == Form::kLog ? log_parts(term, u) : term.parts(u);
       V base = weight;
       if constexpr (form == Form::kLog) {
-        const V share =
-            lesser(splat(Elementary<T>::exp_highest), (log_of<F>(parts) + log_scale) - load(kernel + i));
+        const V share = lesser(splat(Elementary<T>::exp_highest), (log_of<F>(parts) + log_scale) - load(kernel + i));
         base = keep(weight != T(0), weight * exponential(share) / parts.factor);
       } else if constexpr (F::has_exponent) {
         base *= exponential(parts.exponent);
@@ -130,20 +128,18 @@ void Profile<T>::apply(int size, const T* measured, T* kernel) const {
   for (const Setting& setting : terms_) {
     with_term(setting.kind, setting.shape, [&]<class F>(const F term) {
       const auto accumulate = [&](auto function, auto add) {
-        const auto next = [=, rate = setting.rate](V s)
-                              __attribute__((always_inline)) { return function(s * rate); };
+        const auto next = [=, rate = setting.rate](V s) __attribute__((always_inline)) { return function(s * rate); };
         if (&setting == terms_.data()) return map_planes(size, kernel, next, measured);
         map_planes(
-            size, kernel, [=](V s, V sum) __attribute__((always_inline)) { return add(sum, next(s)); },
-            measured, kernel);
+            size, kernel, [=](V s, V sum) __attribute__((always_inline)) { return add(sum, next(s)); }, measured,
+            kernel);
       };
       const T scale = setting.scale;
       const auto plus = [](V a, V b) { return a + b; };
       if (form_ == Form::kValue) {
         accumulate([=](V u) __attribute__((always_inline)) { return scale * value_of(term, u); }, plus);
       } else if (form_ == Form::kCentred) {
-        accumulate([=](V u) __attribute__((always_inline)) { return scale * centred_value_of(term, u); },
-                   plus);
+        accumulate([=](V u) __attribute__((always_inline)) { return scale * centred_value_of(term, u); }, plus);
       } else if constexpr (F::has_exponent) {
         const T log_scale = std::log(scale);
         accumulate([=](V u) { return log_of<F>(log_parts(term, u)) + log_scale; }, log_add<V>);

@@ -30,8 +30,7 @@ class Profile {
 
   // Turns `pull`, the derivative of the loss in the kernel, into `chained`, that in the measure. `kernel` is
   // read only in Form::kLog. Unless `params_gradient` is null, it receives this plane's sums, three per term.
-  void chain(int size, const T* measured, const T* kernel, const T* pull, T* chained,
-             double* params_gradient) const;
+  void chain(int size, const T* measured, const T* kernel, const T* pull, T* chained, double* params_gradient) const;
 
   struct Setting {
     int kind;

@@ -10,10 +10,9 @@
 
 namespace pairkit {
 
-inline constexpr int kChain = 32;  // terms added in a register: up to 15.5 eps
-inline constexpr int kDepth =
-    8 * kChain;                        // chains added in a plane: 3.5 eps more; a strip this deep fits in L1
-inline constexpr int kLaneChain = 16;  // terms added in one lane, when lanes run along the features
+inline constexpr int kChain = 32;          // terms added in a register: up to 15.5 eps
+inline constexpr int kDepth = 8 * kChain;  // chains added in a plane: 3.5 eps more; a strip this deep fits in L1
+inline constexpr int kLaneChain = 16;      // terms added in one lane, when lanes run along the features
 
 template <bool Weighted, class C, class V>
 PK_INLINE V add_feature(const C& core, V total, V x, V y, V aux, V weight) {
@@ -44,8 +43,8 @@ struct Packed {
 
 // One register tile, over features [begin, end).
 template <int Rows, bool Weighted, class C, class T>
-PK_INLINE void reduce_block(const C& core, const T* const* points, const T* strip, const T* weights,
-                            int64_t begin, int64_t end, const T* aux, T* out, int ld) {
+PK_INLINE void reduce_block(const C& core, const T* const* points, const T* strip, const T* weights, int64_t begin,
+                            int64_t end, const T* aux, T* out, int ld) {
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
   const T* x[Rows];
@@ -75,8 +74,7 @@ PK_INLINE void reduce_block(const C& core, const T* const* points, const T* stri
       PK_UNROLL
       for (int r = 0; r < Rows; ++r, line += ld) {
         PK_UNROLL
-        for (int v = 0; v < kStripVectors; ++v)
-          store<T>(line + v * lanes, merge(total[r][v], line + v * lanes));
+        for (int v = 0; v < kStripVectors; ++v) store<T>(line + v * lanes, merge(total[r][v], line + v * lanes));
       }
     };
     if (chain == begin) {
@@ -134,9 +132,7 @@ class Reducer {
     if (tile.layout == Layout::kAcross)
       return across(core, tile, {tile.x.data(), tile.strips(), tile.weights}, out, aux);
     Position at{0, -1};
-    const auto next = [&] {
-      return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, 0};
-    };
+    const auto next = [&] { return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, 0}; };
     some(core, tile, tile.rows * tile.columns, next, out, aux);
     for (T* line = out; line < out + tile.size(); line += tile.ld) {
       std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
@@ -195,9 +191,8 @@ class Reducer {
  private:
   // Not inlined, so that the register tile has the registers to itself.
   template <bool Weighted, class C>
-  __attribute__((noinline)) static void across_depth(const C core, const Tile<T>& tile,
-                                                     const Packed<T> packed, int64_t begin, const T* aux,
-                                                     T* out) {
+  __attribute__((noinline)) static void across_depth(const C core, const Tile<T>& tile, const Packed<T> packed,
+                                                     int64_t begin, const T* aux, T* out) {
     constexpr int most = Weighted ? std::min(C::rows, 4) : C::rows;
     const int64_t end = std::min(begin + kDepth, tile.d);
     const int ld = tile.ld;

@@ -49,11 +49,9 @@ void walk_row_by_row(const Call& call, Team& team) {
   require(!call.in.weights && call.terms.empty(), "row-by-row calls take no weights or kernel");
   call.expect_result(1, 1);
   // Several passes read a tile's points, so they should stay in L1.
-  const int64_t width = std::clamp<int64_t>(4096 / (d * sizeof(T)) / 4 * 4, 4, 128),
-                tiles = ceil_div(entries, width);
+  const int64_t width = std::clamp<int64_t>(4096 / (d * sizeof(T)) / 4 * 4, 4, 128), tiles = ceil_div(entries, width);
   // A pair that reuses neither of its points costs several times a tiled one.
-  const int shards =
-      4.0 * tile_work(entries, d) < kSerialWork ? 1 : int(std::min<int64_t>(team.threads(), tiles));
+  const int shards = 4.0 * tile_work(entries, d) < kSerialWork ? 1 : int(std::min<int64_t>(team.threads(), tiles));
   const bool shifts = call.measure != "similarity" && call.option != 0;
   Totals<T> x1_gradient, x2_gradient;
   x1_gradient.open(call.gradients.x1, batch, shards, true);

@@ -37,15 +37,13 @@ struct RationalQuadraticTerm : Term {
   using V = Vec<T>;
   T alpha;
   PK_INLINE Parts<V> parts(V u) const {
-    const V t = lesser(splat(std::numeric_limits<T>::max()), u / alpha), log = logarithm_1p(t),
-            inverse = 1 / (1 + t);
+    const V t = lesser(splat(std::numeric_limits<T>::max()), u / alpha), log = logarithm_1p(t), inverse = 1 / (1 + t);
     // t / (1 + t) - log(1 + t) cancels for small t. With z = t / (2 + t), the logarithm is 2 atanh(z).
     const V z = t / (2 + t), zz = z * z;
     constexpr std::array<T, 8> atanh_tail{T(1) / 3,  T(1) / 5,  T(1) / 7,  T(1) / 9,
                                           T(1) / 11, T(1) / 13, T(1) / 15, T(1) / 17};
     const V near = -2 * zz * (1 / (1 + z) + z * polynomial(zz, atanh_tail));
-    return {u < kInfinity<T> ? -alpha * log : -u, splat(T(1)), -inverse,
-            t < T(0.25) ? near : t * inverse - log};
+    return {u < kInfinity<T> ? -alpha * log : -u, splat(T(1)), -inverse, t < T(0.25) ? near : t * inverse - log};
   }
 };
 
@@ -85,8 +83,7 @@ struct MaternSeries {
   explicit MaternSeries(int order) : reach(T(std::sqrt(0.6 * std::max(2 * order - 1, 1)))) {
     // ratio is coefficient k of the factor, times k!.
     long double ratio = 1, inverse_factorial = 1, power = 1;
-    for (int k = 0; k <= order + 1 || inverse_factorial * power > std::numeric_limits<T>::epsilon() / 16;
-         ++k) {
+    for (int k = 0; k <= order + 1 || inverse_factorial * power > std::numeric_limits<T>::epsilon() / 16; ++k) {
       if (k <= order) factor.push_back(T(ratio * inverse_factorial));
       if (k >= 1 && k <= order) slope.push_back(T(-ratio * inverse_factorial * k / (2 * (2 * order - k))));
       if (k >= 2) excess.push_back(T((1 - ratio) * inverse_factorial));

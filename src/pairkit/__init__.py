@@ -4,14 +4,32 @@ from pairkit._backends import backend
 from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
+from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
+from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
+from pairkit.statistics.mmd import grouped_mmd2, mmd2
+from pairkit.statistics.permutation import mmd_test
+from pairkit.statistics.samples import median_distance
 
 __version__ = VERSION
 __all__ = [
+    "RBF",
+    "Energy",
+    "Kernel",
+    "Laplacian",
+    "Matern",
+    "Polynomial",
+    "RationalQuadratic",
     "backend",
     "cdist",
     "condense",
     "cosine_similarity",
+    "grouped_mmd2",
+    "kernel_logsumexp",
+    "kernel_matmul",
+    "median_distance",
+    "mmd2",
+    "mmd_test",
     "pairwise_distance",
     "pdist",
     "show_config",

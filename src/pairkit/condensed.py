@@ -1,7 +1,5 @@
 """Converts between square distance matrices and the condensed order of ``pdist``."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -23,7 +21,7 @@ def squareform(condensed: ArrayLike) -> Tensor:
     """
     flat = as_tensor("condensed", condensed)
     length = flat.shape[-1] if flat.ndim else 0
-    n = math.floor(math.sqrt(2 * length)) + 1
+    n = torch.sym_int(torch.sym_sqrt(2 * length)) + 1
     if flat.ndim == 0 or n * (n - 1) // 2 != length:
         raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n")
     if length == 0:
@@ -59,8 +57,11 @@ def condense(square: ArrayLike) -> Tensor:
     n = matrix.shape[-1]
 
     def rows(begin: int, end: int) -> Tensor:
-        i, j = torch.triu_indices(end - begin, n, begin + 1, device=matrix.device)
-        return matrix[..., i + begin, j]
+        # Unlike triu_indices, this keeps n symbolic under a tracer.
+        starts = condensed_start(n, torch.arange(begin, end, device=matrix.device))
+        places = torch.arange(condensed_start(n, begin), condensed_start(n, end), device=matrix.device)
+        row = torch.bucketize(places, starts, right=True) - 1
+        return matrix[..., row + begin, places - starts[row] + row + begin + 1]
 
     ranges = _row_ranges(matrix, n, matrix.shape[:-2])
     if len(ranges) <= 1:
@@ -73,11 +74,7 @@ def condense(square: ArrayLike) -> Tensor:
 
 def _row_ranges(source: Tensor, n: int, batch: torch.Size) -> list[tuple[int, int]]:
     # Backward would make a whole gradient per chunk, and a tracer would unroll the loop.
-    if (
-        (source.requires_grad and torch.is_grad_enabled())
-        or modes.is_observed()
-        or not modes.is_plain(source)
-    ):
+    if (source.requires_grad and torch.is_grad_enabled()) or modes.is_observed() or not modes.is_plain(source):
         return [(0, n)]
     step = max(_CHUNK // max(n * batch.numel(), 1), 1)
     return [(begin, min(begin + step, n)) for begin in range(0, n, step)]

@@ -50,6 +50,4 @@ def pdist(input: ArrayLike, p: float = 2.0, *, metric: str | None = None) -> Ten
     """
     found = find_metric(p, metric)
     points, _, dtype = as_points(input, None, ("input", ""))
-    return run(
-        Job("condensed", found.measure, found.p, (), 0.0, dtype), *found.prepared(points, None)
-    ).squeeze(-2)
+    return run(Job("condensed", found.measure, found.p, (), 0.0, dtype), *found.prepared(points, None)).squeeze(-2)

@@ -12,9 +12,7 @@ from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 
 
-def pairwise_distance(
-    x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
-) -> Tensor:
+def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of ``x1 - x2 + eps`` over the last dimension: (..., d) and (..., d) give (...).
 
     The inputs broadcast, without being expanded in memory.
@@ -55,13 +53,9 @@ def _aligned(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor, torch.dtype,
     if second is None:
         raise TypeError("x2 is None; it must be a tensor, a NumPy array or nested lists")
     if first.shape != second.shape and broadcast([first.shape, second.shape]) is None:
-        raise ValueError(
-            f"x1 has shape {tuple(first.shape)} and x2 has {tuple(second.shape)}; they must broadcast"
-        )
+        raise ValueError(f"x1 has shape {tuple(first.shape)} and x2 has {tuple(second.shape)}; they must broadcast")
     rank = max(first.ndim, second.ndim)
-    first, second = (
-        x if x.ndim == max(rank, 1) else x[(None,) * (max(rank, 1) - x.ndim)] for x in (first, second)
-    )
+    first, second = (x if x.ndim == max(rank, 1) else x[(None,) * (max(rank, 1) - x.ndim)] for x in (first, second))
     return first, second, dtype, rank
 
 

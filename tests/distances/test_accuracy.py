@@ -202,10 +202,7 @@ def test_every_half_value_converts_like_torch(isa, dtype):
 def test_any_finite_values(engine, data, p, dtype):
     n, d = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 5))
     numbers = st.floats(allow_nan=False, allow_infinity=False, width=torch.finfo(dtype).bits)
-    x = (
-        torch.tensor(data.draw(st.lists(numbers, min_size=n * d, max_size=n * d)), dtype=dtype).view(n, d)
-        / 16
-    )
+    x = torch.tensor(data.draw(st.lists(numbers, min_size=n * d, max_size=n * d)), dtype=dtype).view(n, d) / 16
     for points in (x, x.repeat(9, 1)):
         assert_relative(pk.cdist(points, p=p), oracle.distances(points, points, p))
 

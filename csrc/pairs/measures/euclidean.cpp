@@ -53,13 +53,11 @@ struct Range;
 // gradient.
 template <>
 struct Range<float> {
-  static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f,
-                         quotient = 0x1p50f;
+  static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f, quotient = 0x1p50f;
 };
 template <>
 struct Range<double> {
-  static constexpr double least = 0x1p-400, most = 0x1p440, weight = 0x1p100, least_sum = 0x1p-950,
-                          quotient = 0x1p400;
+  static constexpr double least = 0x1p-400, most = 0x1p440, weight = 0x1p100, least_sum = 0x1p-950, quotient = 0x1p400;
 };
 
 // Tracks whether any number is non-zero and below `least`, or above `most`.

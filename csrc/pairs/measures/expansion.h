@@ -56,8 +56,7 @@ class Expansion {
       if (doubtful_.size() > most) return resting_ = kRest, false;
     }
     Reducer<T>::some(
-        Squared{}, tile, int(doubtful_.size()), [next = doubtful_.data()]() mutable { return *next++; },
-        value);
+        Squared{}, tile, int(doubtful_.size()), [next = doubtful_.data()]() mutable { return *next++; }, value);
     return true;
   }
 
@@ -81,8 +80,7 @@ class Expansion {
       V sample[27];
       for (int i = 0; i < 27; ++i) sample[i] = read(tile.y[i * tile.columns / 27], k, d);
       for (int count = 9; count > 0; count /= 3) {
-        for (int i = 0; i < count; ++i)
-          sample[i] = median(sample[i], sample[i + count], sample[i + 2 * count]);
+        for (int i = 0; i < count; ++i) sample[i] = median(sample[i], sample[i + count], sample[i + 2 * count]);
       }
       store(centre + k, keep(magnitude(sample[0]) < kInfinity<T>, sample[0]));
       if (tile.weights) store(scales + k, root(read(tile.weights, k, d)));

@@ -32,8 +32,7 @@ MeasurePointer<T> make_minkowski(std::string_view name, const MeasureOptions& op
   if (name == "cityblock") return std::make_unique<Plain<T, Absolute>>();
   if (name == "differing") return std::make_unique<Plain<T, Differs>>();
   if (name == "chebyshev") return std::make_unique<Chebyshev<T>>();
-  if (name == "minkowski")
-    return std::make_unique<ScaledNorm<T, ScaledPower<T>>>(ScaledPower<T>(options.p), options.p);
+  if (name == "minkowski") return std::make_unique<ScaledNorm<T, ScaledPower<T>>>(ScaledPower<T>(options.p), options.p);
   return nullptr;
 }
 PK_INSTANTIATE_MEASURES(make_minkowski);

@@ -28,8 +28,7 @@ class CosineSimilarity : public Measure<T> {
 
     // The gradient of the point `own`.
     void differentiate(T pull, const T* own, S own_norm, const T* other, int64_t d, T* to) const {
-      const S towards = pull / divisor(),
-              away = own_norm > floor ? pull * cosine() / (own_norm * own_norm) : 0;
+      const S towards = pull / divisor(), away = own_norm > floor ? pull * cosine() / (own_norm * own_norm) : 0;
 #pragma omp simd
       for (int64_t k = 0; k < d; ++k) to[k] = T(towards * other[k] - away * own[k]);
     }
@@ -43,8 +42,7 @@ class CosineSimilarity : public Measure<T> {
     this->reducer_.reduce(Dot{}, tile, tile.plane(dots_));
     this->reducer_.reduce(LeftSquared{}, tile, tile.plane(x_squares_));
     this->reducer_.reduce(RightSquared{}, tile, tile.plane(y_squares_));
-    for_each_angle(tile,
-                   [&](int c, const auto& angle) { value[c] = std::clamp(T(angle.cosine()), T(-1), T(1)); });
+    for_each_angle(tile, [&](int c, const auto& angle) { value[c] = std::clamp(T(angle.cosine()), T(-1), T(1)); });
   }
 
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
@@ -63,8 +61,7 @@ class CosineSimilarity : public Measure<T> {
       return std::max(norm, floor) > 1 / kOrdinary && std::max(norm, floor) < kOrdinary;
     };
     for (int c = 0; c < tile.columns; ++c) {
-      const Angle<T> angle{dots_.data()[c], std::sqrt(x_squares_.data()[c]), std::sqrt(y_squares_.data()[c]),
-                           floor};
+      const Angle<T> angle{dots_.data()[c], std::sqrt(x_squares_.data()[c]), std::sqrt(y_squares_.data()[c]), floor};
       if (ordinary(angle.x_norm) && ordinary(angle.y_norm)) {
         visit(c, angle);
         continue;

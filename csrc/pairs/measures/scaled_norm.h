@@ -21,8 +21,7 @@ class ScaledNorm : public Measure<T> {
     } else {
       this->reducer_.reduce(Largest{}, tile, unit);
       // With 0, inf or NaN as the largest, unscaled terms give the right answer.
-      map_planes(
-          tile.size(), unit, [](V v) { return (v > T(0)) & (v < kInfinity<T>) ? v : splat(T(1)); }, unit);
+      map_planes(tile.size(), unit, [](V v) { return (v > T(0)) & (v < kInfinity<T>) ? v : splat(T(1)); }, unit);
     }
     this->reducer_.reduce(core_, tile, sum, unit);
     raise(tile, 1 / p_, unit, value);
@@ -30,8 +29,7 @@ class ScaledNorm : public Measure<T> {
 
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
     raise(tile, 1 / p_ - 1, pull, pull);
-    map_planes(
-        tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight); }, pull, sum_.data());
+    map_planes(tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight); }, pull, sum_.data());
     contract(core_, tile, pull, to, unit_.data());
   }
 
@@ -44,8 +42,7 @@ class ScaledNorm : public Measure<T> {
       return map_planes(tile.size(), to, times, factor, sum);
     }
     for (int line = 0; line < tile.size(); line += tile.ld) {
-      for (int i = line; i < line + tile.columns; ++i)
-        to[i] = T(factor[i] * std::pow(double(sum[i]), exponent));
+      for (int i = line; i < line + tile.columns; ++i) to[i] = T(factor[i] * std::pow(double(sum[i]), exponent));
       std::fill(to + line + tile.columns, to + line + tile.ld, T(0));
     }
   }

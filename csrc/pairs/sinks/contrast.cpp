@@ -76,9 +76,8 @@ class Contrast : public Sink<T> {
     if (row.group == weighed_group_) return row;
     weighed_group_ = row.group;
     for (int c = 0; c < tile.ld; ++c) {
-      wide_weights_[c] = c >= tile.columns
-                             ? 0
-                             : columns[c].weight * (columns[c].group == row.group ? columns[c].within : -1);
+      wide_weights_[c] =
+          c >= tile.columns ? 0 : columns[c].weight * (columns[c].group == row.group ? columns[c].within : -1);
       weights_[c] = T(wide_weights_[c]);
     }
     return row;
@@ -93,8 +92,7 @@ class Contrast : public Sink<T> {
       double sum = 0;
       for (int c = 0; c < tile.columns; ++c) {
         const bool together = columns[c].group == rows[r].group;
-        const double value = 2 * upstream_ * values[r * tile.ld + c],
-                     sign = together ? columns[c].within : -1;
+        const double value = 2 * upstream_ * values[r * tile.ld + c], sign = together ? columns[c].within : -1;
         sum += value * sign * columns[c].weight;
         by_column[3 * c] += value * sign * rows[r].weight;
         if (together) by_column[3 * c + 1] += value * rows[r].weight * columns[c].weight;

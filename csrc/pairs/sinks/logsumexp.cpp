@@ -37,12 +37,9 @@ class LogSumExp : public Sink<T> {
     std::fill(factors_ + tile.columns, factors_ + tile.ld, T(0));
     result_.read(0, tile.first_column, tile.columns, peaks_);
     result_.read(1, tile.first_column, tile.columns, sums_);
-    call_.batch.matrix(call_.upstream, at.entry)
-        .transposed()
-        .read(1, tile.first_column, tile.columns, factors_);
+    call_.batch.matrix(call_.upstream, at.entry).transposed().read(1, tile.first_column, tile.columns, factors_);
     // A sum with no terms has no gradient.
-    for (int c = 0; c < tile.columns; ++c)
-      factors_[c] *= sums_[c] == -kInfinity<double> ? 0 : T(std::exp(-sums_[c]));
+    for (int c = 0; c < tile.columns; ++c) factors_[c] *= sums_[c] == -kInfinity<double> ? 0 : T(std::exp(-sums_[c]));
   }
 
   void consume(const Tile<T>& tile, T* values) override {
@@ -99,8 +96,7 @@ class LogSumExp : public Sink<T> {
     T bias[kMaxSide];
     call_.batch.matrix(call_.in.right, at_.entry).transposed().read(0, tile.first_row, tile.rows, bias);
     for (int r = 0; r < tile.rows; ++r) {
-      map_planes(
-          tile.ld, plane + r * tile.ld, [shift = bias[r]](V v) { return v + shift; }, plane + r * tile.ld);
+      map_planes(tile.ld, plane + r * tile.ld, [shift = bias[r]](V v) { return v + shift; }, plane + r * tile.ld);
     }
   }
 

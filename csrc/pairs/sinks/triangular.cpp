@@ -67,15 +67,14 @@ class Triangular : public Sink<T> {
       const int begin = int(std::max<int64_t>(tile.diagonal(r) + 1 - Scheme::diagonal, 0));
       if (begin >= tile.columns) break;
       const Run run = Scheme::locate(call_.n(), tile.first_row + r, tile.first_column + begin);
-      visit(Matrix{flat.at(0, run.first), flat.dtype, 0, run.stride * flat.column_stride},
-            r * tile.ld + begin, tile.columns - begin);
+      visit(Matrix{flat.at(0, run.first), flat.dtype, 0, run.stride * flat.column_stride}, r * tile.ld + begin,
+            tile.columns - begin);
     }
   }
 
   void read(const Array& array, const Tile<T>& tile, T* plane) const {
     if (tile.crosses_diagonal() || tile.columns < tile.ld) std::fill_n(plane, tile.size(), T(0));
-    for_each_run(array, tile,
-                 [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
+    for_each_run(array, tile, [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
   }
 
   const Call& call_;

@@ -12,7 +12,5 @@ def forward(job: Job, operands: Operands, result: Tensor) -> None:
     _native.module.forward(job, operands, result, torch.get_num_threads(), listener.report)
 
 
-def backward(
-    job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands
-) -> None:
+def backward(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands) -> None:
     _native.module.backward(job, operands, result, upstream, gradients, torch.get_num_threads())

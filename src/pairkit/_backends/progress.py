@@ -1,41 +1,50 @@
 """Carries a progress bar from a public call to the back end that does the work."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+Step = TypeVar("Step")
 
 
 class _Listener(threading.local):
-    # Takes the share of the work that is done, from 0 to 1.
+    # Takes the share of the current step that is done, from 0 to 1.
     report: Callable[[float], None] | None = None
 
 
 listener = _Listener()
 
 
+def each(title: str, steps: Sequence[Step], work: Callable[[Step], torch.Tensor]) -> list[torch.Tensor]:
+    """Does the work on each of some equal steps, under a bar unless the title is empty."""
+    if not title or torch.compiler.is_compiling():
+        return [work(step) for step in steps]
+    results: list[torch.Tensor] = []
+    with _bar(title, len(steps), lambda: len(results)) as report:
+        for step in steps:
+            results.append(work(step))
+            report(0)
+    return results
+
+
 @contextmanager
-def bar(title: str, steps: int = 1) -> Iterator[Callable[[], None]]:
-    """Shows a bar for `steps` equal calls to a back end. Call the yielded function after each."""
+def _bar(title: str, total: int, finished: Callable[[], int]) -> Iterator[Callable[[float], None]]:
     try:
         from tqdm.auto import tqdm
     except ImportError as error:
         raise ImportError("progress=True needs tqdm: install pairkit's 'progress' extra") from error
 
-    done = 0
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
     # The delay keeps short calls quiet.
-    with tqdm(desc=title, total=steps, bar_format=layout, delay=0.25) as shown:
+    with tqdm(desc=title, total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", delay=0.25) as shown:
 
         def report(share: float) -> None:
-            shown.update(max(min(done + min(share, 1), steps) - shown.n, 0))
-
-        def step() -> None:
-            nonlocal done
-            done += 1
-            report(0)
+            shown.update(max(finished() + min(share, 1) - shown.n, 0))
 
         previous, listener.report = listener.report, report
         try:
-            yield step
+            yield report
         finally:
             listener.report = previous

@@ -26,13 +26,9 @@ def forward(job: Job, operands: Operands, result: Tensor) -> None:
         _mirror(result)
 
 
-def backward(
-    job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands
-) -> None:
+def backward(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands) -> None:
     mask = mask_of([gradient is not None for gradient in gradients])
-    evaluate(
-        job, (mask,), (*operands, upstream), [gradient for gradient in gradients if gradient is not None]
-    )
+    evaluate(job, (mask,), (*operands, upstream), [gradient for gradient in gradients if gradient is not None])
 
 
 def evaluate(job: Job, masks: Masks, inputs: Operands, outputs: Sequence[Tensor]) -> None:
@@ -105,12 +101,8 @@ def _chunk_outputs(job: Job, masks: Masks, chunk: Operands, begin: int, end: int
 
     if not masks:
         return [formula(chunk)]
-    # Inside an operator autograd is switched off; leaving inference mode switches it on. The hooks keep the
-    # caller's checkpointing away from this private graph.
-    with (
-        torch.inference_mode(False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-    ):
+    # Inside an operator autograd is switched off; leaving inference mode switches it on.
+    with torch.inference_mode(False):
         leaves = [t if t is None or not t.is_floating_point() else widen(t.detach()).clone() for t in chunk]
         pull_back = functools.partial(_pull_back, nested=len(masks) > 1)
         return [output.detach() for output in differentiate(formula, masks, leaves, pull_back)]
@@ -120,9 +112,7 @@ def _pull_back(
     function: Function, primals: Sequence[Tensor], cotangents: Sequence[Tensor], nested: bool
 ) -> tuple[Tensor, ...]:
     variables = [primal.view_as(primal).requires_grad_() for primal in primals]
-    products = [
-        (out * cotangent).sum() for out, cotangent in zip(function(*variables), cotangents, strict=True)
-    ]
+    products = [(out * cotangent).sum() for out, cotangent in zip(function(*variables), cotangents, strict=True)]
     loss = sum(products[1:], products[0])
     if not loss.requires_grad:
         return tuple(torch.zeros_like(variable) for variable in variables)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pairkit import _backends
 from pairkit._backends import tensor as tensor_backend
+from pairkit._engine import modes
 from pairkit._formulas.derivatives import Masks, picked
 from pairkit._formulas.job import OPERAND_COUNT, RIGHT, Job, Operands, second_points
 from pairkit._formulas.sinks import result_shape
@@ -22,27 +23,34 @@ def allocate(request: Request, inputs: Operands) -> tuple[Tensor, ...]:
     if request.masks:
         like = [inputs[index] for index in picked(request.masks[-1])]
         return tuple([torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in like])
-    return (
-        torch.empty(*result_shape(request.job, inputs), dtype=request.job.dtype, device=inputs[0].device),
-    )
+    return (torch.empty(*result_shape(request.job, inputs), dtype=request.job.dtype, device=inputs[0].device),)
 
 
 def execute(request: Request, inputs: Operands, result: Tensor | None = None) -> tuple[Tensor, ...]:
     """Takes plain tensors only. A first derivative may be given forward's result, to save work."""
-    job, forced, masks = request
-    name = _backends.resolve(forced, inputs[0])
     outputs = allocate(request, inputs)
+    if not request.masks:
+        _backend(request, inputs, outputs[0]).forward(request.job, inputs, outputs[0])
+    elif modes.saved_tensors_are_hooked():
+        # The caller's checkpointing must not see the private graphs of the "torch" back end.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            _differentiate(request, inputs, result, outputs)
+    else:
+        _differentiate(request, inputs, result, outputs)
+    return outputs
+
+
+def _backend(request: Request, inputs: Operands, like_result: Tensor) -> _backends.Backend:
+    name = _backends.resolve(request.backend, like_result)
+    empty = not (like_result.numel() and inputs[0].numel() and second_points(inputs).numel())
+    return _backends.load("torch" if empty else name)
+
+
+def _differentiate(request: Request, inputs: Operands, result: Tensor | None, outputs: tuple[Tensor, ...]) -> None:
+    job, forced, masks = request
     if len(masks) > 1:
         tensor_backend.evaluate(job, masks, inputs, outputs)
-        return outputs
-    empty = not (
-        (inputs[-1] if masks else outputs[0]).numel() and inputs[0].numel() and second_points(inputs).numel()
-    )
-    backend = _backends.load("torch" if empty else name)
-    if not masks:
-        backend.forward(job, inputs, outputs[0])
-        return outputs
-
+        return
     operands, upstream = inputs[:OPERAND_COUNT], inputs[OPERAND_COUNT]
     gradients: list[Tensor | None] = [None] * OPERAND_COUNT
     for index, gradient in zip(picked(masks[0]), outputs, strict=True):
@@ -56,6 +64,5 @@ def execute(request: Request, inputs: Operands, result: Tensor | None = None) ->
         of_v.copy_(execute(Request(wide, forced, ()), transposed)[0].sum_to_size(of_v.shape))
         gradients[RIGHT] = None
         if len(outputs) == 1:
-            return outputs
-    backend.backward(job, operands, result, upstream, tuple(gradients))
-    return outputs
+            return
+    _backend(request, operands, upstream).backward(job, operands, result, upstream, tuple(gradients))

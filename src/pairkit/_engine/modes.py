@@ -21,9 +21,7 @@ def in_forward_mode() -> bool:
 def transforms_take_rules() -> bool:
     """Whether all active ``torch.func`` transforms can use an ``autograd.Function``."""
     kinds = torch._C._functorch.TransformType
-    return all(
-        level.key() in (kinds.Vmap, kinds.Grad) for level in torch._C._functorch.get_interpreter_stack()
-    )
+    return all(level.key() in (kinds.Vmap, kinds.Grad) for level in torch._C._functorch.get_interpreter_stack())
 
 
 def is_observed() -> bool:

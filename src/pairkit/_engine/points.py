@@ -93,9 +93,7 @@ def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tens
         return torch.where(_is_inexact(points, floats), torch.nan, floats) if points.itemsize == 8 else floats
     # A broadcast is converted once, not per copy.
     distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
-    floats = distinct.to(
-        torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64
-    )
+    floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64)
     if points.itemsize == 8 and _is_inexact(distinct, floats).any():
         raise ValueError(
             f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"

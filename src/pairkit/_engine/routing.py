@@ -8,6 +8,7 @@
 A derivative is a request like any other, so backward routes again and every order works on every route.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -95,13 +96,11 @@ class _Direct(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-def _batched(info: Any, dims: Operands, request: Request, inputs: Operands) -> tuple[Tensor, ...]:
+def _batched(
+    info: Any, dims: Operands, request: Request, inputs: Operands, route: Callable[..., tuple[Tensor, ...]]
+) -> tuple[Tensor, ...]:
     """Makes the mapped dimension the first batch dimension."""
-    rank = max(
-        tensor.ndim - (dim is not None)
-        for tensor, dim in zip(inputs, dims, strict=True)
-        if tensor is not None
-    )
+    rank = max(tensor.ndim - (dim is not None) for tensor, dim in zip(inputs, dims, strict=True) if tensor is not None)
     # Each sample has its own gradient, even of an input that they share.
     differentiated = picked(request.masks[-1]) if request.masks else []
     mapped, shapes = list(inputs), {}
@@ -112,7 +111,7 @@ def _batched(info: Any, dims: Operands, request: Request, inputs: Operands) -> t
             tensor = tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
             shapes[index] = tensor.shape
             mapped[index] = tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
-    outputs = _route(request, tuple(mapped))
+    outputs = route(request, tuple(mapped))
     if not request.masks:
         return outputs
     return tuple(output.reshape(shapes[index]) for output, index in zip(outputs, differentiated, strict=True))
@@ -129,7 +128,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Operands, request: Request, *inputs: Any) -> tuple[tuple[Tensor, ...], int]:
-        return _batched(info, in_dims[1:], request, inputs), 0
+        return _batched(info, in_dims[1:], request, inputs, _route), 0
 
     backward = staticmethod(_backward)
 
@@ -157,9 +156,7 @@ def _spread(slots: list[int], values: Operands) -> Operands:
 
 def _unpack(arguments: Operands) -> tuple[Request, Operands]:
     sink, measure, p, terms, option, dtype, backend, masks, slots, tensors = arguments
-    return Request(Job(sink, measure, p, tuple(terms), option, dtype), backend, tuple(masks)), _spread(
-        slots, tensors
-    )
+    return Request(Job(sink, measure, p, tuple(terms), option, dtype), backend, tuple(masks)), _spread(slots, tensors)
 
 
 class _Dispatched(torch.autograd.Function):
@@ -193,7 +190,7 @@ def _operator_kernel(*arguments: Any) -> list[Tensor]:
 
 def _operator_vmap(info: Any, in_dims: Operands, *arguments: Any) -> tuple[list[Tensor], list[int]]:
     request, inputs = _unpack(arguments)
-    outputs = _batched(info, _spread(arguments[-2], in_dims[-1]), request, inputs)
+    outputs = _batched(info, _spread(arguments[-2], in_dims[-1]), request, inputs, _call_operator)
     return list(outputs), [0] * len(outputs)
 
 

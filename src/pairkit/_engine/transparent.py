@@ -37,7 +37,5 @@ def _result(job: Job, operands: Operands) -> Tensor:
     return result.to(job.dtype)
 
 
-def _pull_back(
-    function: Function, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
+def _pull_back(function: Function, primals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return torch.func.vjp(function, *primals)[1](tuple(cotangents))

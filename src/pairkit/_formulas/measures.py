@@ -40,9 +40,7 @@ def unit_vectors(points: Tensor, floor: float = 0.0) -> Tensor:
     unit = _unit(points)
     scaled = points / unit
     norm = power(scaled.square().sum(-1, keepdim=True), 0.5)
-    return scaled / (
-        torch.where(norm * unit > floor, norm, torch.full_like(unit, floor) / unit) if floor else norm
-    )
+    return scaled / (torch.where(norm * unit > floor, norm, torch.full_like(unit, floor) / unit) if floor else norm)
 
 
 def _corrected(value: Tensor, correct: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Where the pairs' values go. A sink's formula computes the part of the result that some of its rows give."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ def _rowwise(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
     return pair_values(job, operands, (difference + job.option) + error, x.new_zeros((1, 1)))
 
 
-def condensed_start(n: int, row: int) -> int:
+def condensed_start(n: int, row: Any) -> Any:
     return row * (2 * n - row - 1) // 2
 
 

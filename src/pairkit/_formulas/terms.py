@@ -90,10 +90,7 @@ def _term(kind: int, u: Tensor, shape: Tensor, form: Form) -> Tensor:
 def profile(kinds: tuple[int, ...], measured: Tensor, params: Tensor, form: Form) -> Tensor:
     """The kernel, from a matrix of the measure's values."""
     settings = [[params[..., t : t + 1, i : i + 1] for i in range(3)] for t in range(len(kinds))]
-    terms = [
-        (kind, scale, measured * rate, shape)
-        for kind, (scale, rate, shape) in zip(kinds, settings, strict=True)
-    ]
+    terms = [(kind, scale, measured * rate, shape) for kind, (scale, rate, shape) in zip(kinds, settings, strict=True)]
     if form != "log":
         values = [scale * _term(kind, u, shape, form) for kind, scale, u, shape in terms]
         return sum(values[1:], values[0])

@@ -1,0 +1,79 @@
+"""Checks kernel parameters: once when a kernel is made, and again at each call, as tensors change under it."""
+
+import math
+import numbers
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pairkit._arguments import as_tensor
+from pairkit._engine import modes
+from pairkit._engine.constants import constant
+
+# A float, the user's own tensor, or nested tuples of floats for an array that was not a tensor.
+Parameter: TypeAlias = Any
+
+_MAY_BE_ZERO = ("scale", "coef0", "noise")
+
+
+def as_parameter(name: str, value: Any) -> Parameter:
+    if isinstance(value, (float, int, numbers.Real)):
+        _check_range(name, value, value)
+        return float(value)
+    tensor = as_tensor(name, value)
+    per_feature = name == "lengthscale"
+    if (tensor.ndim >= 2 and tensor.shape[-2] != 1) or (not per_feature and tensor.ndim and tensor.shape[-1] != 1):
+        accepted = "a scalar, (d,) or (..., 1, d or 1)" if per_feature else "a scalar or (..., 1, 1)"
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {accepted}")
+    check_values(name, tensor)
+    return value if isinstance(value, Tensor) else _frozen(tensor.double().tolist())
+
+
+def check_values(name: str, tensor: Tensor) -> bool:
+    """Raises if a value is out of range. Returns False if the values cannot be looked at."""
+    if not modes.is_readable(tensor):
+        return False
+    if tensor.numel():
+        _check_range(name, *extremes(tensor))
+    return True
+
+
+def extremes(tensor: Tensor) -> tuple[float, float]:
+    if tensor.numel() == 1:
+        return (tensor.item(),) * 2
+    least, most = tensor.detach().aminmax()
+    return least.item(), most.item()
+
+
+def current_value(name: str, parameter: Parameter, points: Tensor) -> float | Tensor:
+    """A float, or a float64 tensor (..., 1, d or 1) with NaN for any invalid value that could not be checked."""
+    if isinstance(parameter, float):
+        return parameter
+    if isinstance(parameter, tuple):
+        tensor = constant(parameter, points)
+    else:
+        # As in torch, a 0-d CPU tensor goes with any device.
+        moved = parameter.to(points.device) if parameter.ndim == 0 and parameter.is_cpu else parameter
+        tensor = checked(name, as_tensor(name, moved, points.device)).double()
+    return tensor if tensor.ndim >= 2 else tensor.reshape(1, tensor.numel())
+
+
+def checked(name: str, tensor: Tensor) -> Tensor:
+    """The tensor, if its values are in range. Where they cannot be looked at, invalid ones become NaN."""
+    if check_values(name, tensor):
+        return tensor
+    valid = (tensor >= 0 if name in _MAY_BE_ZERO else tensor > 0) & (tensor < math.inf)
+    return torch.where(valid, tensor, torch.nan)
+
+
+def _check_range(name: str, least: Any, most: Any) -> None:
+    may_be_zero = name in _MAY_BE_ZERO
+    high_enough = least >= 0 if may_be_zero else least > 0
+    if not (high_enough and most < math.inf):
+        accepted = "not negative" if may_be_zero else "positive"
+        raise ValueError(f"{name} has the value {most if high_enough else least}; it must be finite and {accepted}")
+
+
+def _frozen(values: Any) -> Any:
+    return tuple(map(_frozen, values)) if isinstance(values, list) else values

@@ -1,0 +1,210 @@
+"""Kernels: immutable descriptions that can be called, scaled and added."""
+
+import math
+import numbers
+from typing import Any
+
+from torch import Tensor
+
+from pairkit._arguments import ArrayLike, as_integer, as_number
+from pairkit._engine.lowering import Term, add_passes, lower
+from pairkit._engine.parameters import as_parameter
+from pairkit._engine.points import as_points
+from pairkit._formulas import terms
+
+_HIGHEST_DEGREE = 1024
+
+
+class Kernel:
+    """Any kernel: one of the six below, ``scale * kernel``, or a sum of kernels.
+
+    A parameter is a number or a tensor. Tensors are held by reference and get gradients. A scale is a scalar
+    or (..., 1, 1), and not negative.
+
+    >>> kernel = 2 * pk.RBF() + pk.Laplacian()
+    >>> kernel(torch.zeros(1, 5))
+    tensor([[3.]])
+    """
+
+    _terms: tuple[Term, ...]
+    # What it was made from, for repr.
+    _origin: tuple[Any, ...]
+    # Makes NumPy hand `array * kernel` over.
+    __array_ufunc__ = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Kernel is for annotations; make an RBF, Matern or another of its subclasses")
+
+    def _define(self, origin: tuple[Any, ...], *parts: Term) -> None:
+        object.__setattr__(self, "_terms", parts)
+        object.__setattr__(self, "_origin", origin)
+
+    def __call__(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Tensor:
+        """The kernel between the rows of ``x1`` (..., n, d) and ``x2`` (..., m, d), as (..., n, m)."""
+        x1, x2, dtype = as_points(x1, x2)
+        return add_passes(lower(self._terms, x1, x2, {}), "dense", dtype)
+
+    def __add__(self, other: Any) -> "Kernel":
+        if isinstance(other, Kernel):
+            return _Sum(self, other)
+        # sum() starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __mul__(self, scale: ArrayLike) -> "Kernel":
+        if isinstance(scale, Kernel):
+            raise TypeError("scale is a kernel; kernels can be added, and multiplied by numbers or tensors")
+        return _Scaled(scale, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """torch.compile does not try ``__rmul__`` when a tensor is on the left, but it does come here."""
+        if func.__name__ not in ("mul", "__mul__", "__rmul__") or kwargs:
+            return NotImplemented
+        kernel, scale = args if isinstance(args[0], Kernel) else args[::-1]
+        return _Scaled(scale, kernel)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("kernels are immutable: make a new one")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and _identity(self._terms) == _identity(other._terms)
+
+    def __hash__(self) -> int:
+        return hash(_identity(self._terms))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._origin if value is not None)
+        return f"{type(self).__name__}({arguments})"
+
+
+def _identity(value: Any) -> Any:
+    """Numbers count by value, and tensors by reference."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return ("tensor", id(value)) if isinstance(value, Tensor) else value
+
+
+class _Sum(Kernel):
+    def __init__(self, first: Kernel, second: Kernel) -> None:
+        summands = [kernel._origin if isinstance(kernel, _Sum) else (kernel,) for kernel in (first, second)]
+        self._define((*summands[0], *summands[1]), *first._terms, *second._terms)
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self._origin))
+
+
+class _Scaled(Kernel):
+    def __init__(self, scale: ArrayLike, kernel: Kernel) -> None:
+        scale = as_parameter("scale", scale)
+        self._define((scale, kernel), *[Term(*term[:-1], (*term.scales, scale)) for term in kernel._terms])
+
+    def __repr__(self) -> str:
+        scale, kernel = self._origin
+        return f"{scale!r} * ({kernel!r})" if isinstance(kernel, _Sum) else f"{scale!r} * {kernel!r}"
+
+
+class RBF(Kernel):
+    """``exp(-r²/2)`` with ``r = ‖(x - y) / lengthscale‖``, or ``exp(-gamma ‖x - y‖²)``.
+
+    ``lengthscale`` is a scalar, (d,) or (..., 1, d or 1); ``gamma`` is a scalar or (..., 1, 1). Give at most
+    one: neither means a lengthscale of 1.
+
+    >>> pk.RBF(gamma=1.0)(torch.zeros(1, 1), torch.ones(1, 1))
+    tensor([[0.3679]])
+    """
+
+    def __init__(self, lengthscale: ArrayLike | None = None, *, gamma: ArrayLike | None = None) -> None:
+        if gamma is None:
+            lengthscale = as_parameter("lengthscale", 1.0 if lengthscale is None else lengthscale)
+        elif lengthscale is None:
+            gamma = as_parameter("gamma", gamma)
+        else:
+            raise ValueError("lengthscale and gamma were both given; give one, as gamma = 1 / (2 lengthscale²)")
+        term = Term("squared", terms.EXPONENTIAL, 0.5 if gamma is None else 1.0, lengthscale, gamma)
+        self._define((("lengthscale", lengthscale), ("gamma", gamma)), term)
+
+
+class Matern(Kernel):
+    """The Matérn kernel. ``nu`` is a half-integer up to 20.5, or inf for the RBF kernel.
+
+    ``lengthscale`` is a scalar, (d,) or (..., 1, d or 1).
+
+    >>> pk.Matern(nu=3.5)(torch.zeros(1, 1), torch.ones(1, 1))
+    tensor([[0.5449]])
+    """
+
+    def __init__(self, lengthscale: ArrayLike = 1.0, *, nu: float = 2.5) -> None:
+        lengthscale, nu = as_parameter("lengthscale", lengthscale), as_number("nu", nu)
+        if nu == math.inf:
+            term = Term("squared", terms.EXPONENTIAL, 0.5, lengthscale)
+        elif 0 < nu < terms.HIGHEST_MATERN_ORDER + 1 and int(nu) + 0.5 == nu:
+            term = Term("squared", terms.MATERN + int(nu), 2 * nu, lengthscale)
+        else:
+            raise ValueError(f"nu is {nu}; it must be one of 0.5, 1.5, ..., 20.5, or inf")
+        self._define((("lengthscale", lengthscale), ("nu", nu)), term)
+
+
+class RationalQuadratic(Kernel):
+    """``(1 + r² / (2 alpha)) ** -alpha`` with ``r = ‖(x - y) / lengthscale‖``.
+
+    ``lengthscale`` is a scalar, (d,) or (..., 1, d or 1); ``alpha`` is a scalar or (..., 1, 1).
+
+    >>> pk.RationalQuadratic()(torch.zeros(1, 2), torch.ones(1, 2))
+    tensor([[0.5000]])
+    """
+
+    def __init__(self, lengthscale: ArrayLike = 1.0, *, alpha: ArrayLike = 1.0) -> None:
+        lengthscale, alpha = as_parameter("lengthscale", lengthscale), as_parameter("alpha", alpha)
+        term = Term("squared", terms.RATIONAL_QUADRATIC, 0.5, lengthscale, None, ("alpha", alpha))
+        self._define((("lengthscale", lengthscale), ("alpha", alpha)), term)
+
+
+class Laplacian(Kernel):
+    """``exp(-‖(x - y) / lengthscale‖₁)``. ``lengthscale`` is a scalar, (d,) or (..., 1, d or 1).
+
+    >>> pk.Laplacian(2.0)(torch.zeros(1, 2), torch.ones(1, 2))
+    tensor([[0.3679]])
+    """
+
+    def __init__(self, lengthscale: ArrayLike = 1.0) -> None:
+        lengthscale = as_parameter("lengthscale", lengthscale)
+        self._define((("lengthscale", lengthscale),), Term("cityblock", terms.EXPONENTIAL, 1.0, lengthscale))
+
+
+class Polynomial(Kernel):
+    """``(gamma x·y + coef0) ** degree``, for an integer degree from 1 to 1024.
+
+    ``gamma`` and ``coef0`` are scalars or (..., 1, 1); ``gamma`` defaults to 1/d.
+
+    >>> pk.Polynomial()(torch.ones(1, 4))
+    tensor([[8.]])
+    """
+
+    def __init__(self, degree: int = 3, *, gamma: ArrayLike | None = None, coef0: ArrayLike = 1.0) -> None:
+        whole = isinstance(degree, numbers.Real) and degree % 1 == 0
+        degree = int(degree) if whole else as_integer("degree", degree)
+        if not 1 <= degree <= _HIGHEST_DEGREE:
+            raise ValueError(f"degree is {degree}; it must be an integer from 1 to {_HIGHEST_DEGREE}")
+        gamma, coef0 = None if gamma is None else as_parameter("gamma", gamma), as_parameter("coef0", coef0)
+        term = Term("dot", -degree, 1.0, None, gamma, ("coef0", coef0), gamma is None)
+        self._define((("degree", degree), ("gamma", gamma), ("coef0", coef0)), term)
+
+
+class Energy(Kernel):
+    """``-‖x - y‖``. Its ``mmd2`` is the energy distance.
+
+    >>> pk.Energy()(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
+    tensor([[-5.]])
+    """
+
+    def __init__(self) -> None:
+        self._define((), Term("euclidean", terms.NEGATED))
+
+
+def terms_of(kernel: Any) -> tuple[Term, ...]:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel is {kernel!r}; it must be a pairkit kernel, such as RBF(1.0)")
+    return kernel._terms

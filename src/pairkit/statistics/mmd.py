@@ -1,0 +1,168 @@
+"""The squared maximum mean discrepancy, between two samples or many groups, each as one pass over the pairs."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from pairkit._arguments import ArrayLike, as_tensor, device_of
+from pairkit._engine import modes
+from pairkit._engine.constants import constant, is_cacheable
+from pairkit._engine.lowering import add_passes, lower
+from pairkit._engine.parameters import extremes
+from pairkit._engine.points import as_points, common_batch
+from pairkit.kernels import Kernel, terms_of
+from pairkit.statistics.samples import pool, terms_or_default
+
+# Up to this many rows, building the table of members would be a fair share of the call.
+_CACHED_ROWS = 1024
+
+
+def mmd2(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel: Kernel | None = None,
+    *,
+    unbiased: bool = False,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+    progress: bool = False,
+) -> Tensor:
+    """``mean k(x, x) + mean k(y, y) - 2 mean k(x, y)`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
+
+    It takes O(n + m) memory, forward and backward. ``unbiased`` leaves out the two diagonals, and may be
+    negative. Weights are (..., n) and (..., m), and are normalised to sum to 1. The default kernel is
+    ``RBF(median_distance(x, y))``, with no gradient through the median. ``progress`` shows a bar on long calls.
+
+    >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
+    tensor(2.)
+    """
+    pooled, n, dtype = pool(x, y, 2 if unbiased else 1, device_of(x_weights, y_weights))
+    m = pooled.shape[-2] - n
+    if x_weights is not None or y_weights is not None:
+        sides = {
+            "x_weights": _weighted_members("x_weights", x_weights, n, 0, unbiased, pooled),
+            "y_weights": _weighted_members("y_weights", y_weights, m, 1, unbiased, pooled),
+        }
+        batch = common_batch({"the points": pooled, **sides})
+        members = torch.cat([side.expand(*batch, -1, -1) for side in sides.values()], -2)
+    elif is_cacheable(pooled) and n + m <= _CACHED_ROWS:
+        members = _cached_members(n, m, bool(unbiased))
+    else:
+        members = _uniform_members(n, m, unbiased, pooled)
+    passes = lower(terms_or_default(kernel, pooled), pooled, None, {"the weights": members} if members.ndim > 2 else {})
+    title = "mmd2" if progress else ""
+    total = add_passes(passes, "contrast", torch.float64, 1.0 if unbiased else 0.0, members, title=title)
+    return _finished(total, dtype, unbiased)
+
+
+def _finished(total: Tensor, dtype: torch.dtype, unbiased: bool) -> Tensor:
+    total = total.squeeze((-2, -1))
+    if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
+        # Only rounding makes it negative, which is no reason to lose the gradient.
+        total = total - total.detach().clamp(max=0)
+    return total.to(dtype)
+
+
+def _uniform_members(n: int, m: int, unbiased: bool, points: Tensor) -> Tensor:
+    """Each row's weight, the factor on pairs within its group, and its group."""
+    groups = [constant(((1.0, 1.0, group),), points).expand(size, 3).clone() for group, size in ((0.0, n), (1.0, m))]
+    for members, size in zip(groups, (n, m), strict=True):
+        members[:, 0] /= size
+        if unbiased:
+            members[:, 1] *= size
+            members[:, 1] /= size - 1
+    return torch.cat(groups)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_members(n: int, m: int, unbiased: bool) -> Tensor:
+    return _uniform_members(n, m, unbiased, torch.empty(0, device="cpu"))
+
+
+def _weighted_members(
+    name: str, weights: ArrayLike | None, size: int, group: int, unbiased: bool, points: Tensor
+) -> Tensor:
+    if weights is None:
+        weights = torch.ones(size, device=points.device)
+    weights = as_tensor(name, weights, points.device).double()
+    if weights.ndim == 0 or weights.shape[-1] != size:
+        raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
+    if not modes.is_readable(weights):
+        weights = torch.where(weights >= 0, weights, torch.nan)
+    elif weights.numel():
+        least, most = extremes(weights)
+        if not (least >= 0 and most < math.inf):
+            raise ValueError(
+                f"{name} has the value {most if least >= 0 else least}; weights must be finite and not negative"
+            )
+        if (weights.count_nonzero(-1) <= bool(unbiased)).any():
+            raise ValueError(f"{name} must have at least {1 + bool(unbiased)} weights above zero")
+    largest, place = weights.detach().max(-1, keepdim=True)
+    weights = weights / largest
+    weights = weights / weights.sum(-1, keepdim=True)
+    within = torch.ones_like(weights)
+    if unbiased:
+        # 1 - Σw² is Σ w (1 - w), where 1 - w would cancel for a weight that dominates.
+        is_largest = torch.arange(size, device=points.device) == place
+        rest = torch.where(is_largest, weights.masked_fill(is_largest, 0).sum(-1, keepdim=True), 1 - weights)
+        within = within / (weights * rest).sum(-1, keepdim=True)
+    return torch.stack([weights, within, torch.full_like(weights, group)], -1)
+
+
+def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: ArrayLike | None = None) -> Tensor:
+    """The sum of the biased :func:`mmd2` over all unordered pairs of groups inside each stratum, as a scalar.
+
+    ``z`` is (n, d). ``groups`` is (n,) and ``strata`` is (n,) or (n, columns); labels are any integers or floats
+    but NaN. A stratum with one group adds 0.
+
+    >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), [0, 1, 1], pk.Energy(), strata=[7, 7, 8])
+    tensor(2.)
+    """
+    terms = terms_of(kernel)
+    points, _, dtype = as_points(z, None, ("z", ""), device_of(groups, strata))
+    if points.ndim != 2 or points.shape[0] == 0:
+        raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
+    keys = [
+        *_labels("groups", groups, points),
+        *([] if strata is None else _labels("strata", strata, points)),
+    ]
+    order, members, bounds = _arrange(keys)
+    passes = lower(terms, points.index_select(0, order), None, {})
+    return _finished(add_passes(passes, "contrast", torch.float64, 0.0, members, bounds), dtype, False)
+
+
+def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
+    """The columns of the labels."""
+    labels, n = as_tensor(name, labels, points.device).detach(), points.shape[0]
+    several = name == "strata"
+    if labels.ndim not in (1, 2) or labels.shape[0] != n or not (several or labels.numel() == n):
+        accepted = f"({n},) or ({n}, columns)" if several else f"({n},)"
+        raise ValueError(f"{name} has shape {tuple(labels.shape)}; it must be {accepted}, one label for each row")
+    if not labels.is_floating_point():
+        labels = labels.long()
+    elif labels.isnan().any():
+        raise ValueError(f"{name} holds NaN; labels must be integers or other floats")
+    return (labels,) if labels.ndim == 1 else labels.unbind(1)
+
+
+def _arrange(keys: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts the rows by stratum, then group. Returns that order, the sorted members, and the strata's bounds."""
+    order = keys[0].argsort(stable=True)
+    for key in keys[1:]:
+        order = order[key[order].argsort(stable=True)]
+
+    def starts(key: Tensor) -> Tensor:
+        ordered = key[order]
+        return ordered != ordered.roll(1)
+
+    new_stratum = torch.arange(len(order), device=order.device) == 0
+    for key in keys[1:]:
+        new_stratum = new_stratum | starts(key)
+    new_group = new_stratum | starts(keys[0])
+    group, stratum = new_group.cumsum(0) - 1, new_stratum.cumsum(0) - 1
+    # A group meets each of the others in its stratum once.
+    others = stratum[new_group].bincount()[stratum] - 1
+    members = torch.stack([group.bincount().double().reciprocal()[group], others.double(), group.double()], -1)
+    return order, members, torch.nn.functional.pad(stratum.bincount().cumsum(0), (1, 0)).unsqueeze(-1)

@@ -1,0 +1,87 @@
+"""Pools two samples, and finds their median distance."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pairkit._arguments import ArrayLike
+from pairkit._engine import modes
+from pairkit._engine.lowering import Term
+from pairkit._engine.points import as_points, common_batch, computing_dtype
+from pairkit.distances import cdist, pdist
+from pairkit.kernels import RBF, Kernel, terms_of
+
+# Above this many pooled rows, the median is that of a subsample.
+_MEDIAN_ROWS = 2048
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def pool(
+    x: ArrayLike, y: ArrayLike, fewest: int, device: torch.device | None = None
+) -> tuple[Tensor, int, torch.dtype]:
+    """The rows of x then y, the number from x, and the result's dtype."""
+    if y is None:
+        raise TypeError("y is None; it must be a sample of shape (..., m, d)")
+    first, second, dtype = as_points(x, y, ("x", "y"), device)
+    second = first if second is None else second
+    for name, rows in (("x", first.shape[-2]), ("y", second.shape[-2])):
+        if rows < fewest:
+            need = "the unbiased statistic needs at least 2" if rows else "a sample must not be empty"
+            raise ValueError(f"{name} has {rows} rows; {need}")
+    if first.shape[:-2] != second.shape[:-2]:
+        batch = common_batch({"x": first, "y": second})
+        first, second = first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)
+    return torch.cat([first, second], -2), first.shape[-2], dtype
+
+
+def terms_or_default(kernel: Kernel | None, pooled: Tensor) -> tuple[Term, ...]:
+    if kernel is not None:
+        return terms_of(kernel)
+    median = _median(pooled.detach())
+    # Points that are not finite will show in the statistic.
+    return terms_of(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
+
+
+def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
+    """The lower median of the non-zero distances between the pooled rows of ``x`` and ``y``, per batch entry.
+
+    ``x`` is (..., n, d) and ``y`` is (..., m, d); the result is (...). Above 2048 pooled rows it uses a fixed
+    subsample of that many. If all rows are equal it raises ``ValueError``.
+
+    >>> pk.median_distance(torch.tensor([[0.0], [0.0], [1.0], [3.0]]))
+    tensor(2.)
+    """
+    if y is None:
+        pooled, _, dtype = as_points(x, None, ("x", "y"))
+    else:
+        pooled, _, dtype = pool(x, y, 0)
+    return _median(pooled).to(dtype)
+
+
+def _median(pooled: Tensor) -> Tensor:
+    pooled, rows = pooled.to(computing_dtype(pooled, None)), pooled.shape[-2]
+    if rows < 2:
+        raise ValueError(f"the pooled samples have {rows} rows; a median distance needs at least 2")
+    if rows <= _MEDIAN_ROWS:
+        median = _non_zero_median(pdist(pooled))
+    else:
+        median = _non_zero_median(pdist(pooled[..., _subsample(rows, pooled.device), :]))
+        # The subsample may have missed the few rows that differ.
+        from_first = _non_zero_median(cdist(pooled[..., :1, :], pooled).squeeze(-2))
+        median = torch.where(median.isnan(), from_first, median)
+    has_nan = pooled.isnan().any((-2, -1))
+    if modes.is_readable(pooled) and (median.isnan() & ~has_nan).any():
+        raise ValueError("all rows are equal, so there is no median distance; pass a kernel with a lengthscale")
+    return torch.where(has_nan, torch.nan, median)
+
+
+def _non_zero_median(distances: Tensor) -> Tensor:
+    return distances.masked_fill_(distances == 0, torch.nan).nanmedian(-1).values
+
+
+def _subsample(rows: int, device: torch.device) -> Tensor:
+    """One row from each of equal runs, at places that no period in the data lines up with."""
+    runs = torch.arange(_MEDIAN_ROWS + 1, device=device)
+    bounds = runs * rows // _MEDIAN_ROWS
+    return bounds[:-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()

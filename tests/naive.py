@@ -1,0 +1,73 @@
+"""The operations as their definitions read, in plain torch: the reference for derivatives in every mode."""
+
+import math
+
+import torch
+
+
+def differences(x, y):
+    return x.unsqueeze(-2) - y.unsqueeze(-3)
+
+
+def norm(vectors, p=2):
+    """With no derivative at 0."""
+    if p == math.inf:
+        return vectors.abs().amax(-1)
+    zero = (vectors == 0).all(-1)
+    safe = torch.where(zero.unsqueeze(-1), 1, vectors)
+    return torch.where(zero, 0, (safe.abs() ** p).sum(-1) ** (1 / p))
+
+
+def cdist(x, y, p=2):
+    return norm(differences(x, y), p)
+
+
+def upper(square):
+    i, j = torch.triu_indices(square.shape[-1], square.shape[-1], 1)
+    return square[..., i, j]
+
+
+def cosine(x, y):
+    return (x * y).sum(-1) / norm(x) / norm(y)
+
+
+def rbf(x, y, lengthscale=1.0):
+    return torch.exp(-(differences(x, y) / lengthscale).square().sum(-1) / 2)
+
+
+def matern52(x, y, lengthscale=1.0):
+    a = math.sqrt(5) * norm(differences(x, y) / lengthscale)
+    return (1 + a + a * a / 3) * torch.exp(-a)
+
+
+def rational_quadratic(x, y, alpha):
+    return (1 + differences(x, y).square().sum(-1) / (2 * alpha)) ** -alpha
+
+
+def laplacian(x, y, lengthscale=1.0):
+    return torch.exp(-(differences(x, y) / lengthscale).abs().sum(-1))
+
+
+def mmd2(x, y, kernel, unbiased=False, x_weights=None, y_weights=None):
+    a, b = (torch.ones_like(z[..., 0]) if w is None else w for z, w in ((x, x_weights), (y, y_weights)))
+    a, b = a / a.sum(-1, keepdim=True), b / b.sum(-1, keepdim=True)
+
+    def mean(u, v, left, right, without_diagonal):
+        weights = left.unsqueeze(-1) * right.unsqueeze(-2)
+        if without_diagonal:
+            weights = weights.triu(1) + weights.tril(-1)
+        return (weights * kernel(u, v)).sum((-2, -1)) / weights.sum((-2, -1))
+
+    return mean(x, x, a, a, unbiased) + mean(y, y, b, b, unbiased) - 2 * mean(x, y, a, b, False)
+
+
+def grouped_mmd2(z, groups, kernel, strata):
+    """Labels are Python lists."""
+    total = z.sum() * 0
+    for stratum in set(strata):
+        labels = sorted({group for group, s in zip(groups, strata, strict=True) if s == stratum})
+        rows = [[i for i in range(len(groups)) if (groups[i], strata[i]) == (label, stratum)] for label in labels]
+        for index, first in enumerate(rows):
+            for second in rows[index + 1 :]:
+                total = total + mmd2(z[first], z[second], kernel)
+    return total

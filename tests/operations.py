@@ -1,0 +1,97 @@
+"""Every differentiable operation beside its naive formula. An operation joins tests/modes with a line here.
+
+Each takes x (5, 3), y (4, 3) and positive w (3,), and uses whichever of them it needs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import naive
+import torch
+from oracle import INF
+
+import pairkit as pk
+
+
+class Operation(NamedTuple):
+    ours: Callable
+    naive: Callable
+    # False where the interface allows a graph break.
+    traceable: bool = True
+
+
+def inputs(dtype=torch.float64, requires_grad=False, n=5):
+    tensors = torch.randn(n, 3, dtype=dtype), torch.randn(4, 3, dtype=dtype), torch.rand(3, dtype=dtype) + 0.7
+    return tuple(tensor.requires_grad_(requires_grad) for tensor in tensors)
+
+
+def _p_norm(p):
+    return Operation(lambda x, y, w: pk.cdist(x, y, p), lambda x, y, w: naive.cdist(x, y, p))
+
+
+GROUPS, STRATA = [0, 1, 1, 2, 0], [0, 0, 0, 0, 1]
+
+OPERATIONS = {
+    **{f"cdist p={p}": _p_norm(p) for p in (0.5, 1, 2, 3, INF)},
+    "cdist p=0": Operation(lambda x, y, w: pk.cdist(x, y, 0), lambda x, y, w: 0 * naive.cdist(x, y) + 3),
+    "cdist with itself": Operation(lambda x, y, w: pk.cdist(x, x), lambda x, y, w: naive.cdist(x, x)),
+    "cdist broadcast": Operation(lambda x, y, w: pk.cdist(x[:, None], y), lambda x, y, w: naive.cdist(x[:, None], y)),
+    "sqeuclidean": Operation(
+        lambda x, y, w: pk.cdist(x, y, metric="sqeuclidean"), lambda x, y, w: naive.cdist(x, y) ** 2
+    ),
+    "cosine": Operation(
+        lambda x, y, w: pk.cdist(x, y, metric="cosine"), lambda x, y, w: 1 - naive.cosine(x[:, None], y)
+    ),
+    "pdist": Operation(lambda x, y, w: pk.pdist(x), lambda x, y, w: naive.upper(naive.cdist(x, x))),
+    "squareform": Operation(lambda x, y, w: pk.squareform(pk.pdist(x)), lambda x, y, w: naive.cdist(x, x)),
+    "condense": Operation(lambda x, y, w: pk.condense(x @ x.T), lambda x, y, w: naive.upper(x @ x.T)),
+    "pairwise_distance": Operation(
+        lambda x, y, w: pk.pairwise_distance(x, w), lambda x, y, w: naive.norm(x - w + 1e-6)
+    ),
+    "cosine_similarity": Operation(
+        lambda x, y, w: pk.cosine_similarity(x[:, None], y, -1), lambda x, y, w: naive.cosine(x[:, None], y)
+    ),
+    "RBF": Operation(lambda x, y, w: pk.RBF(w)(x), lambda x, y, w: naive.rbf(x, x, w)),
+    "Matern": Operation(lambda x, y, w: pk.Matern(w)(x, y), naive.matern52),
+    "Polynomial": Operation(
+        lambda x, y, w: pk.Polynomial(gamma=w[0], coef0=w[1])(x), lambda x, y, w: (w[0] * x @ x.T + w[1]) ** 3
+    ),
+    "sum of kernels": Operation(
+        lambda x, y, w: (w[0] * pk.RationalQuadratic(alpha=w[1]) + pk.RBF(2.0) + pk.Laplacian(w) + pk.Energy())(x, y),
+        lambda x, y, w: (
+            w[0] * naive.rational_quadratic(x, y, w[1])
+            + naive.rbf(x, y, 2)
+            + naive.laplacian(x, y, w)
+            - naive.cdist(x, y)
+        ),
+    ),
+    "kernel_matmul": Operation(
+        lambda x, y, w: pk.kernel_matmul(x, y, y[:, :2], pk.Matern(w)),
+        lambda x, y, w: naive.matern52(x, y, w) @ y[:, :2],
+    ),
+    "kernel_matmul with itself": Operation(
+        lambda x, y, w: pk.kernel_matmul(x, None, x[:, 0], pk.RBF(w[0])),
+        lambda x, y, w: naive.rbf(x, x, w[0]) @ x[:, 0],
+    ),
+    "kernel_logsumexp": Operation(
+        lambda x, y, w: pk.kernel_logsumexp(x, y, w[0] * pk.Matern(w[1]) + pk.RBF(), bias=y[:, 0]),
+        lambda x, y, w: ((w[0] * naive.matern52(x, y, w[1]) + naive.rbf(x, y)) @ y[:, 0].exp()).log(),
+    ),
+    "mmd2": Operation(
+        lambda x, y, w: pk.mmd2(x, y, pk.Matern(w)),
+        lambda x, y, w: naive.mmd2(x, y, partial(naive.matern52, lengthscale=w)),
+    ),
+    "mmd2 weighted": Operation(
+        lambda x, y, w: pk.mmd2(x, y[:3], w[0] * pk.RBF(), unbiased=True, y_weights=w),
+        lambda x, y, w: w[0] * naive.mmd2(x, y[:3], naive.rbf, True, None, w),
+    ),
+    "median_distance": Operation(
+        lambda x, y, w: pk.median_distance(x), lambda x, y, w: naive.upper(naive.cdist(x, x)).median(-1).values
+    ),
+    "grouped_mmd2": Operation(
+        lambda x, y, w: pk.grouped_mmd2(x[:5], GROUPS, pk.RBF(w), strata=STRATA),
+        lambda x, y, w: naive.grouped_mmd2(x, GROUPS, partial(naive.rbf, lengthscale=w), STRATA),
+        traceable=False,
+    ),
+}
