@@ -44,6 +44,12 @@ OPERATIONS = {
         lambda x, y, w: pk.cdist(x, y, metric="cosine"), lambda x, y, w: 1 - naive.cosine(x[:, None], y)
     ),
     "pdist": Operation(lambda x, y, w: pk.pdist(x), lambda x, y, w: naive.upper(naive.cdist(x, x))),
+    "knn": Operation(
+        lambda x, y, w: pk.knn(x, y, 2).distances, lambda x, y, w: naive.cdist(x, y).sort(-1).values[..., :2]
+    ),
+    "knn with itself": Operation(
+        lambda x, y, w: pk.knn(x, k=2).distances, lambda x, y, w: naive.cdist(x, x).sort(-1).values[..., 1:3]
+    ),
     "squareform": Operation(lambda x, y, w: pk.squareform(pk.pdist(x)), lambda x, y, w: naive.cdist(x, x)),
     "condense": Operation(lambda x, y, w: pk.condense(x @ x.T), lambda x, y, w: naive.upper(x @ x.T)),
     "pairwise_distance": Operation(

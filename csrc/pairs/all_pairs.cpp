@@ -1,5 +1,6 @@
 // The tile walk, forward and backward: load points -> measure -> profile -> sink.
 #include <atomic>
+#include <numeric>
 
 #include "pairs/drivers.h"
 #include "pairs/measure.h"
@@ -7,6 +8,13 @@
 
 namespace pairkit {
 namespace {
+
+// Steps of this length visit each of `count` places once, and spread evenly from the start.
+int64_t scattering_step(int64_t count) {
+  int64_t step = int64_t(0.618 * double(count));
+  while (std::gcd(step, count) != 1) ++step;
+  return step;
+}
 
 // One shard's stages and scratch.
 template <class T>
@@ -22,7 +30,7 @@ class Walker {
         outputs_(outputs),
         team_(team),
         tile_(plan.layout, call.d()),
-        measure_(make_measure<T>(call, plan.expand)),
+        measure_(make_measure<T>(call, plan.expand, traits.screen)),
         profile_(call.terms, traits.form),
         sink_(kind.make(call, outputs)),
         collector_(traits.transposed ? x2_gradient() : &outputs.x1, traits.transposed ? &outputs.x1 : x2_gradient(),
@@ -38,7 +46,10 @@ class Walker {
       if (span.row_begin >= row_end) continue;
       tile_.load_columns(columns_, c, int(column_end - c));
       sink_->begin_panel(tile_, at);
-      for (int64_t r = span.row_begin; r < row_end; r += plan_.height) {
+      const int64_t tiles = ceil_div(row_end - span.row_begin, plan_.height);
+      const int64_t step = traits_.scatters ? scattering_step(tiles) : 1;
+      for (int64_t done = 0, index = 0; done < tiles; ++done, index += step - (index + step < tiles ? 0 : tiles)) {
+        const int64_t r = span.row_begin + index * plan_.height;
         tile_.load_rows(rows_, r, int(std::min<int64_t>(plan_.height, row_end - r)));
         call_.backward() ? backward(at) : forward();
         unreported_ += tile_work(tile_.rows * tile_.columns, tile_.d);

@@ -52,6 +52,7 @@ void run(Call& call, int threads, nb::handle progress) {
   const bool wide = call.in.x1.dtype == Dtype::kFloat64 || call.x2().dtype == Dtype::kFloat64;
   nb::gil_scoped_release released;
   if (call.sink == "rowwise") return wide ? walk_row_by_row<double>(call, team) : walk_row_by_row<float>(call, team);
+  if (call.sink == "indexed") return wide ? walk_indexed<double>(call, team) : walk_indexed<float>(call, team);
   wide ? walk_all_pairs<double>(call, team) : walk_all_pairs<float>(call, team);
 }
 

@@ -72,9 +72,10 @@ MeasurePointer<T> make_product(std::string_view name, const MeasureOptions& opti
   template MeasurePointer<double> factory(std::string_view, const MeasureOptions&)
 
 template <class T>
-MeasurePointer<T> make_measure(const Call& call, bool expand) {
+MeasurePointer<T> make_measure(const Call& call, bool expand, std::string_view instead = {}) {
+  const std::string_view name = instead.empty() ? call.measure : instead;
   for (const auto factory : {make_euclidean<T>, make_minkowski<T>, make_product<T>}) {
-    if (auto measure = factory(call.measure, {call.p, call.option, expand})) return measure;
+    if (auto measure = factory(name, {call.p, call.option, expand})) return measure;
   }
   throw std::invalid_argument("unknown measure");
 }

@@ -2,7 +2,9 @@
 // much each pair matters. Each thread has its own.
 #pragma once
 
+#include <any>
 #include <memory>
+#include <mutex>
 
 #include "pairs/collector.h"
 #include "pairs/profile.h"
@@ -17,6 +19,7 @@ struct SinkTraits {
                  // threads
     kSummed,     // added to Outputs::result, by column
     kScalar,     // added to Outputs::scalar
+    kMerged,     // by column; the sink merges what each span found, through Outputs::shared
   };
   Output output = Output::kPerPair;
   // x1 gives the columns and x2 the rows. Sums over x2 then stay within lanes and within one thread.
@@ -29,6 +32,10 @@ struct SinkTraits {
   Form form = Form::kValue;
   // If set, only pairs within the same run of rows count; these are the runs' bounds, from 0 to n.
   const Array* segments = nullptr;
+  // Rows are met out of order, so that sorted points are not the sink's worst case.
+  bool scatters = false;
+  // If set, the tiles hold this measure in place of the call's.
+  std::string_view screen = {};
 };
 
 // Every sum of one call.
@@ -36,6 +43,9 @@ template <class T>
 struct Outputs {
   Totals<T> x1, x2, weights, result;
   Totals<double> params, left, right, scalar;
+  // Anything else that a sink's shards have in common, and its guard.
+  std::any shared;
+  std::mutex mutex;
 
   template <class Visit>
   void for_each(Visit visit) {
@@ -92,6 +102,8 @@ template <class T>
 SinkKind<T> logsumexp_sink();
 template <class T>
 SinkKind<T> contrast_sink();
+template <class T>
+SinkKind<T> nearest_sink();
 
 #define PK_DEFINE_SINK(function, ...)  \
   template <class T>                   \
@@ -109,6 +121,7 @@ SinkKind<T> find_sink(std::string_view name) {
   if (name == "matmul") return matmul_sink<T>();
   if (name == "logsumexp") return logsumexp_sink<T>();
   if (name == "contrast") return contrast_sink<T>();
+  if (name == "nearest") return nearest_sink<T>();
   throw std::invalid_argument("unknown sink");
 }
 

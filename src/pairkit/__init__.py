@@ -5,6 +5,7 @@ from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
 from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
+from pairkit.neighbors import knn
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
 from pairkit.statistics.mmd import grouped_mmd2, mmd2
@@ -27,6 +28,7 @@ __all__ = [
     "grouped_mmd2",
     "kernel_logsumexp",
     "kernel_matmul",
+    "knn",
     "median_distance",
     "mmd2",
     "mmd_test",

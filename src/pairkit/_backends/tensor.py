@@ -64,18 +64,19 @@ def evaluate(job: Job, masks: Masks, inputs: Operands, outputs: Sequence[Tensor]
 def row_ranges(job: Job, operands: Operands, budget: int = _CHUNK) -> list[tuple[int, int]]:
     """Cuts the sink's rows into ranges of about `budget` differences per batch entry."""
     rows = SINKS[job.sink].rows(operands[0].shape[-2])
-    step = max(budget // _row_size(operands), 1)
+    step = max(budget // _row_size(job, operands), 1)
     return [(begin, min(begin + step, rows)) for begin in range(0, rows, step)]
 
 
-def _row_size(operands: Operands) -> int:
-    return max(math.prod(second_points(operands).shape[-2:]), 1)
+def _row_size(job: Job, operands: Operands) -> int:
+    return max(SINKS[job.sink].partners(operands) * operands[0].shape[-1], 1)
 
 
 def _chunks(job: Job, masks: Masks, operands: Operands) -> Iterator[tuple[tuple[slice, ...], int, int]]:
-    # Each chunk makes a whole gradient of x1, which must not outweigh its share of the work.
-    budget = max(_CHUNK, math.prod(operands[0].shape[-2:])) if masks else _CHUNK
-    room = budget // max(operands[0].shape[-2] * _row_size(operands), 1)
+    # Each chunk makes a whole gradient of the points, which must not outweigh its share of the work.
+    sizes = [math.prod(points.shape[-2:]) for points in (operands[0], second_points(operands))]
+    budget = max(_CHUNK, *sizes) if masks else _CHUNK
+    room = budget // max(operands[0].shape[-2] * _row_size(job, operands), 1)
     cuts: list[list[slice]] = []
     for size in reversed(result_shape(job, operands)[:-2]):
         step = max(room, 1)

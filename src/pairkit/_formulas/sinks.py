@@ -12,6 +12,9 @@ from pairkit._formulas.job import Job, Operands, second_points
 from pairkit._formulas.measures import MEASURES
 from pairkit._formulas.terms import Form, profile
 
+# Elements of x2 that the search for neighbours takes at a time.
+_BLOCK = 2**20
+
 
 class Sink(NamedTuple):
     # The result's last two dimensions.
@@ -24,6 +27,8 @@ class Sink(NamedTuple):
     start: Callable[[int, int], int] = lambda n, row: row
     # Given n, the number of rows.
     rows: Callable[[int], int] = lambda n: n
+    # How many points each row meets.
+    partners: Callable[[Operands], int] = lambda operands: second_points(operands).shape[-2]
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -33,8 +38,13 @@ def widen(tensor: Tensor) -> Tensor:
 
 def pair_values(job: Job, operands: Operands, x: Tensor, y: Tensor, form: Form = "value") -> Tensor:
     """The matrix of distances or kernel values between some points."""
+    return _values(job, operands, x, y.unsqueeze(-3), form)
+
+
+def _values(job: Job, operands: Operands, x: Tensor, partners: Tensor, form: Form) -> Tensor:
+    """Each of the n rows of x against its own (..., n or 1, m, d) partners."""
     weights = None if operands[2] is None else widen(operands[2]).unsqueeze(-2)
-    measured = MEASURES[job.measure].formula(widen(x).unsqueeze(-2), widen(y).unsqueeze(-3), weights, job)
+    measured = MEASURES[job.measure].formula(widen(x).unsqueeze(-2), widen(partners), weights, job)
     return profile(job.terms, measured, widen(operands[3]), form) if job.terms else measured
 
 
@@ -119,6 +129,32 @@ def _contrast(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
     return both_sides.sum((-2, -1), keepdim=True)
 
 
+def _nearest(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """The int64 indices of the k = option nearest rows of x2, nearest first. It has no derivative.
+
+    Ties go to the lower index, and NaN is last. Without x2, a row is not its own neighbour.
+    """
+    x, y, k = operands[0][..., begin:end, :], second_points(operands), int(job.option)
+    dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+    # Even one row's differences from a large database would be several times its size.
+    blocks = y.split(max(_BLOCK // y.shape[-1], 1), -2)
+    values = torch.cat([pair_values(job._replace(dtype=dtype), operands, x, block).to(dtype) for block in blocks], -1)
+    order = values.argsort(dim=-1, stable=True)
+    if operands[1] is not None:
+        return order[..., :k]
+    itself = order[..., :k] == torch.arange(begin, end, device=x.device).unsqueeze(-1)
+    return torch.where(itself.cumsum(-1) > 0, order[..., 1 : k + 1], order[..., :k])
+
+
+def _indexed(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
+    """Each row of x1 against the rows of x2 that its line of right, (n, k) int64, names."""
+    y, indices = second_points(operands), operands[5][..., begin:end, :]
+    batch = broadcast([y.shape[:-2], indices.shape[:-2]]) or ()
+    flat = indices.flatten(-2).unsqueeze(-1)
+    chosen = y.expand(*batch, -1, -1).gather(-2, flat.expand(*batch, -1, y.shape[-1]))
+    return _values(job, operands, operands[0][..., begin:end, :], chosen.unflatten(-2, indices.shape[-2:]), "value")
+
+
 def _n(operands: Operands) -> int:
     return operands[0].shape[-2]
 
@@ -137,6 +173,8 @@ SINKS = {
     "matmul": Sink(lambda job, ops: (_n(ops), ops[5].shape[-1]), _matmul),
     "logsumexp": Sink(lambda job, ops: (_n(ops), 2), _logsumexp),
     "contrast": Sink(lambda job, ops: (1, 1), _contrast, None),
+    "nearest": Sink(lambda job, ops: (_n(ops), int(job.option)), _nearest),
+    "indexed": Sink(lambda job, ops: (_n(ops), ops[5].shape[-1]), _indexed, partners=lambda ops: ops[5].shape[-1]),
 }
 
 

@@ -1,0 +1,57 @@
+// Measures pairs that are picked one by one. Each pair's features are summed in the same order wherever it
+// stands in the tile, so equal pairs give equal bits.
+#pragma once
+
+#include "pairs/measure.h"
+
+namespace pairkit {
+
+struct Pair {
+  int64_t i, j;  // rows of x1 and x2
+};
+
+template <class T>
+class Paired {
+ public:
+  explicit Paired(const Call& call)
+      : call_(call), tile_(Layout::kPaired, call.d()), measure_(make_measure<T>(call, false)) {
+    require(call.terms.empty(), "picked pairs take no kernel");
+    tile_.rows = 1;
+  }
+
+  // The most pairs in one tile. Several passes read their points, so they should stay in L1.
+  static int width(int64_t d) { return int(std::clamp<int64_t>(4096 / (d * sizeof(T)) / 4 * 4, 4, 64)); }
+
+  void load_entry(int64_t entry) {
+    x1_ = call_.batch.matrix(call_.in.x1, entry);
+    x2_ = call_.batch.matrix(call_.x2(), entry);
+    if (!call_.in.weights) return;
+    call_.batch.matrix(call_.in.weights, entry).read(0, 0, tile_.d, weights_.reserve(tile_.d));
+    tile_.weights = weights_.data();
+  }
+
+  // The values of pair(0) ... pair(count - 1).
+  template <class Pick>
+  const T* evaluate(int count, Pick pair) {
+    tile_.start_panel(0, count);
+    tile_.x.load_each([&](int c) { return x1_.from(pair(c).i, 0); }, count, tile_.d);
+    tile_.y.load_each([&](int c) { return x2_.from(pair(c).j, 0); }, count, tile_.d);
+    measure_->evaluate(tile_, tile_.plane(values_));
+    return values_.data();
+  }
+
+  // For the pairs that were evaluated last: their gradients, one row of x1 and one of x2 per pair.
+  void differentiate(const T* pull, const Partials<T>& to) {
+    std::copy_n(pull, tile_.columns, pull_.zeroed(tile_.ld));
+    measure_->differentiate(tile_, values_.data(), pull_.data(), to);
+  }
+
+ private:
+  const Call& call_;
+  Tile<T> tile_;
+  MeasurePointer<T> measure_;
+  Matrix x1_{}, x2_{};
+  Buffer<T> weights_, values_, pull_;
+};
+
+}  // namespace pairkit

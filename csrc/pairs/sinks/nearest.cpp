@@ -1,0 +1,188 @@
+// The indices of the k = `option` rows of x2 nearest to each row of x1, nearest first. Without x2, a row is not
+// its own neighbour. There is no backward.
+//
+// The tiles' values only screen the candidates, as their rounding depends on the tile. Those within rounding
+// error of the k-th are measured again one by one, and ranked on that. So equal rows tie, and the result does
+// not depend on how the work was cut.
+#include <map>
+
+#include "pairs/paired.h"
+#include "pairs/sink.h"
+#include "pairs/sinks/shortlist.h"
+
+namespace pairkit {
+namespace {
+
+template <class T>
+class Nearest : public Sink<T> {
+  using V = Vec<T>;
+  static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+
+  // What the spans have found so far for a panel of queries, when its candidates are split between them.
+  struct Merged {
+    int64_t rows_seen = 0;
+    std::vector<std::vector<Candidate<T>>> best;  // per query, sorted
+  };
+  using Panels = std::map<std::pair<int64_t, int64_t>, Merged>;
+
+ public:
+  static SinkTraits describe(const Call& call) {
+    require(!call.backward() && call.result.dtype == Dtype::kInt64, "neighbours are int64 and have no gradient");
+    require(call.option >= 1 && call.option <= double(call.m() - call.symmetric()), "k is out of range");
+    call.expect_result(call.n(), int64_t(call.option));
+    // Each span warms up its own limits, which only a long run of candidates repays.
+    const bool splits = call.n() < 64 || call.m() > 1024 * (call.option + 8);
+    SinkTraits traits{.output = splits ? SinkTraits::Output::kMerged : SinkTraits::Output::kPerColumn,
+                      .transposed = true,
+                      .uses_symmetry = false,
+                      .scatters = true};
+    // Roots keep the order. Squares that overflow or underflow tie, and so are rescored; a weight could bring
+    // them back into range.
+    if (call.measure == "euclidean" || call.measure == "sqeuclidean") {
+      traits.screen = call.in.weights ? "sqeuclidean" : "squared";
+    }
+    return traits;
+  }
+
+  Nearest(const Call& call, Outputs<T>& outputs)
+      : call_(call),
+        outputs_(outputs),
+        k_(int64_t(call.option)),
+        // Both values of both pairs may be off by 64 eps, and more where a root of p < 1 magnifies that.
+        margin_(T(1 + 320 * kEpsilon / (call.measure == "minkowski" ? std::min(call.p, 1.0) : 1.0))),
+        // Cosine distances below 32 eps^2 count as 0, and squares lose their digits as they underflow.
+        floor_(call.measure == "cosine" ? 64 * kEpsilon * kEpsilon : T(call.d()) * std::numeric_limits<T>::min()),
+        paired_(call) {}
+
+  void begin_panel(const Tile<T>& tile, Place at) override {
+    paired_.load_entry(at.entry);
+    rows_seen_ = 0;
+    if (int(lists_.size()) < tile.columns) lists_.resize(tile.columns);
+    for (int c = 0; c < tile.columns; ++c) lists_[c].reset(k_);
+    std::fill_n(limits_, tile.columns, kInfinity<T>);
+    std::fill(limits_ + tile.columns, limits_ + tile.ld, -kInfinity<T>);
+
+    const std::lock_guard lock(outputs_.mutex);
+    const auto earlier = panels().find({at.entry, tile.first_column});
+    for (int c = 0; c < tile.columns && earlier != panels().end(); ++c) {
+      const auto& best = earlier->second.best[c];
+      if (int64_t(best.size()) == k_) limits_[c] = limit(std::ranges::max(best, {}, &Candidate<T>::screened).screened);
+    }
+  }
+
+  void consume(const Tile<T>& tile, T* values) override {
+    rows_seen_ += tile.rows;
+    const int ld = tile.ld, size = tile.size();
+    for (int c = 0; c < tile.columns; c += 2 * kLanes<T>) {
+      // This passes over NaN, which matters only while the limit is inf.
+      V first = splat(kInfinity<T>), second = first;
+      for (int i = c; i < size; i += ld) {
+        first = lesser(load(values + i), first);
+        second = lesser(load(values + i + kLanes<T>), second);
+      }
+      if (lane_mask(first <= load(limits_ + c))) admit(tile, values, c);
+      if (lane_mask(second <= load(limits_ + c + kLanes<T>))) admit(tile, values, c + kLanes<T>);
+    }
+  }
+
+  void end_panel(const Tile<T>& tile, Place at) override {
+    for (int c = 0; c < tile.columns; ++c) {
+      lists_[c].drop_above(limits_[c]);
+      rescore(tile.first_column + c, lists_[c]);
+      lists_[c].sort();
+    }
+    if (rows_seen_ < call_.m()) return merge(tile, at);
+    for (int c = 0; c < tile.columns; ++c) write(at, tile.first_column + c, lists_[c].candidates());
+  }
+
+  void supply(const Tile<T>&, T*, T*) override {}
+
+ private:
+  // No pair that screens above this can be nearer than one that screens at `value`.
+  T limit(T value) const { return value * margin_ + floor_; }
+
+  // Shortlists what passes in one vector of columns.
+  void admit(const Tile<T>& tile, const T* values, int first) {
+    const V limits = load(limits_ + first);
+    const unsigned real = (2u << (std::min(tile.columns - first, kLanes<T>) - 1)) - 1;
+    // Noted without a branch, as hardly any could be predicted.
+    int count = 0;
+    for (int r = 0; r < tile.rows; ++r) {
+      const unsigned lanes = lane_mask(~(load(values + r * tile.ld + first) > limits)) & real;
+      passed_[count] = {r, lanes};
+      count += lanes != 0;
+    }
+    for (auto [r, lanes] : std::span(passed_, count)) {
+      for (; lanes; lanes &= lanes - 1) {
+        const int c = first + std::countr_zero(lanes);
+        const T value = values[r * tile.ld + c], screened = value == value ? value : kInfinity<T>;
+        if (screened > limits_[c] || (call_.symmetric() && tile.diagonal(r) == c)) continue;
+        Shortlist<T>& list = lists_[c];
+        list.add(screened, tile.first_row + r);
+        limits_[c] = std::min(limits_[c], limit(list.kth()));
+        if (!list.is_full()) continue;
+        list.drop_above(limits_[c]);
+        if (list.is_crowded()) rescore(tile.first_column + c, list);
+      }
+    }
+  }
+
+  // Cuts the list to the k that are truly nearest.
+  void rescore(int64_t query, Shortlist<T>& list) {
+    const size_t width = Paired<T>::width(call_.d());
+    for (auto rest = list.candidates(); !rest.empty();) {
+      const int count = int(std::min(rest.size(), width));
+      const T* values = paired_.evaluate(count, [&](int c) { return Pair{query, rest[c].index}; });
+      for (int c = 0; c < count; ++c) rest[c].exact = values[c];
+      rest = rest.subspan(count);
+    }
+    list.keep_best();
+  }
+
+  // The order is total, so it does not matter which span comes first.
+  void merge(const Tile<T>& tile, Place at) {
+    const std::lock_guard lock(outputs_.mutex);
+    Merged& merged = panels()[{at.entry, tile.first_column}];
+    merged.best.resize(tile.columns);
+    merged.rows_seen += rows_seen_;
+    for (int c = 0; c < tile.columns; ++c) {
+      auto& best = merged.best[c];
+      const auto found = lists_[c].candidates();
+      const auto middle = best.insert(best.end(), found.begin(), found.end());
+      std::inplace_merge(best.begin(), middle, best.end());
+      if (int64_t(best.size()) > k_) best.resize(k_);
+      if (merged.rows_seen == call_.m()) write(at, tile.first_column + c, best);
+    }
+    if (merged.rows_seen == call_.m()) panels().erase({at.entry, tile.first_column});
+  }
+
+  void write(Place at, int64_t query, std::span<const Candidate<T>> best) const {
+    require(int64_t(best.size()) == k_, "distances must not be negative");
+    int64_t* line = call_.batch.matrix(call_.result, at.entry).template row<int64_t>(query);
+    std::ranges::transform(best, line, &Candidate<T>::index);
+  }
+
+  Panels& panels() {
+    if (!outputs_.shared.has_value()) outputs_.shared = Panels{};
+    return std::any_cast<Panels&>(outputs_.shared);
+  }
+
+  const Call& call_;
+  Outputs<T>& outputs_;
+  const int64_t k_;
+  const T margin_, floor_;
+  Paired<T> paired_;
+  std::vector<Shortlist<T>> lists_;
+  int64_t rows_seen_ = 0;
+  T limits_[kMaxSide];
+  struct {
+    int row;
+    unsigned lanes;
+  } passed_[kMaxSide + 1];
+};
+
+}  // namespace
+
+PK_DEFINE_SINK(nearest_sink, Nearest<T>);
+
+}  // namespace pairkit
