@@ -1,6 +1,7 @@
 // The extension module. It is built once per instruction set, and named after it.
 #include "base/python.h"
 #include "pairs/bind.h"
+#include "sampling/bindings.h"
 
 #define PK_MODULE(name, variable) NB_MODULE(name, variable)
 
@@ -8,4 +9,5 @@ PK_MODULE(PAIRKIT_ISA, module) {
   module.doc() = "pairkit's CPU kernels";
   pairkit::look_up_torch();
   pairkit::bind_pairs(module);
+  pairkit::bind_sampling(module);
 }

@@ -241,4 +241,13 @@ PK_INLINE void add_compensated(V& total, V& carry, V term) {
   total = next;
 }
 
+// The full products of the lanes' low 32 bits.
+PK_INLINE Vec<uint64_t> multiply_low_halves(Vec<uint64_t> a, Vec<uint64_t> b) {
+#if defined(PK_X86)
+  return Vec<uint64_t>(PK_X86(mul_epu32)(Vec<long long>(a), Vec<long long>(b)));
+#else
+  return (a & 0xffffffff) * (b & 0xffffffff);
+#endif
+}
+
 }  // namespace pairkit

@@ -21,13 +21,15 @@ def device_of(*values: ArrayLike) -> torch.device | None:
     return None
 
 
-def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
+def as_tensor(
+    name: str, value: ArrayLike, device: torch.device | None = None, *, any_dtype: bool = False
+) -> Tensor:
     """A dense real tensor on ``device``. Tensors pass through untouched; Python floats become float64."""
     tensor = value if isinstance(value, Tensor) else _convert(name, value, device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
         raise TypeError(f"{name} is a {kind} tensor; only dense tensors are accepted")
-    if tensor.dtype.is_complex or tensor.is_quantized:
+    if not any_dtype and (tensor.dtype.is_complex or tensor.is_quantized):
         raise TypeError(f"{name} has dtype {tensor.dtype}; only floats, integers and booleans are accepted")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")

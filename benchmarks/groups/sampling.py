@@ -1,0 +1,130 @@
+"""`choice` and `AliasTable` against NumPy, torch and SciPy, and a sweep of k/n across every change of algorithm.
+
+A sample's error is how far its mean index lies from the expected one, in standard errors, or infinity if it is
+not a valid sample at all.
+"""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from scipy.stats.sampling import DiscreteAliasUrn
+
+import pairkit as pk
+from benchmarks.harness import MIB, Call, Contest, Memory, Speed
+
+TOLERANCE = 5.0
+
+
+def sample_error(result, weights: torch.Tensor, k: int, replace: bool) -> float:
+    indices, n = torch.as_tensor(result).long(), len(weights)
+    if len(indices) != k or indices.min() < 0 or indices.max() >= n:
+        return math.inf
+    if not replace:
+        if torch.bincount(indices).max() > 1:
+            return math.inf
+        # Only the early draws still follow the weights.
+        indices = indices[: max(1, int(0.01 * weights.sum() / weights.max()))]
+    p, items = weights.double() / weights.double().sum(), torch.arange(n, dtype=torch.float64)
+    mean = p @ items
+    return float((indices.double().mean() - mean).abs() / (p @ (items - mean) ** 2 / len(indices)).sqrt())
+
+
+def rising_weights(n: int) -> torch.Tensor:
+    """Random, with a trend that moves the mean index, so that ignoring them counts as an error."""
+    return torch.rand(n) * torch.linspace(0.5, 1.5, n)
+
+
+def zipf_weights(n: int) -> torch.Tensor:
+    """A few items hold nearly all the weight, so most draws with replacement would be repeats."""
+    return (torch.randperm(n) + 1.0) ** -1.5
+
+
+def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: bool) -> Contest:
+    rng, w = np.random.default_rng(0), make_weights(n) if make_weights else None
+    p = None if w is None else (w.double() / w.double().sum()).numpy()
+    population = torch.arange(n) if from_tensor else n
+    array = population.numpy() if from_tensor else n
+    if w is not None:
+        draw = functools.partial(torch.multinomial, w, k, replace)
+    else:
+        draw = functools.partial(torch.randint, n, (k,)) if replace else lambda: torch.randperm(n)[:k]
+    peers = {"torch": (lambda: population[draw()]) if from_tensor else lambda: draw()}
+    # NumPy redraws until it has enough distinct items, which takes minutes on skewed weights.
+    if replace or make_weights is not zipf_weights:
+        peers["NumPy"] = lambda: rng.choice(array, k, replace, p)
+    return Contest(
+        ours=lambda: pk.choice(population, k, replace, w),
+        peers=peers,
+        error=lambda result: sample_error(result, torch.ones(n) if w is None else w, k, replace),
+        tolerance=TOLERANCE,
+        bytes=8 * k * (1 + 3 * from_tensor) + (0 if w is None else w.nbytes),
+    )
+
+
+def choice_speed(k, n, make_weights, replace, target, from_tensor=False, prefix="choice") -> Speed:
+    kind = {None: "uniform", rising_weights: "weighted", zipf_weights: "Zipf"}[make_weights]
+    name = f"{prefix} {k:,} of {'a tensor of ' * from_tensor}{n:,}, {kind} with{'out' * (not replace)} replacement"
+    return Speed(name, target, functools.partial(choice_contest, k, n, make_weights, replace, from_tensor))
+
+
+def alias_contest(k: int, n: int) -> Contest:
+    w = rising_weights(n)
+    table, urn = pk.AliasTable(w), DiscreteAliasUrn(w.double().numpy(), random_state=np.random.default_rng(0))
+    return Contest(
+        ours=lambda: table.sample(k),
+        peers={"SciPy": lambda: urn.rvs(k)},
+        error=lambda result: sample_error(result, w, k, True),
+        tolerance=TOLERANCE,
+        bytes=24 * k,
+    )
+
+
+def uniform_call(k: int, n: int, replace: bool) -> Call:
+    return lambda: pk.choice(n, k, replace)
+
+
+MODES = [(None, True), (None, False), (rising_weights, True), (rising_weights, False)]
+TARGETS = [
+    *[(2000, 10_000, *mode, target) for mode, target in zip(MODES, [1.3, 1.5, 3, 4], strict=True)],
+    *[(10**4, 10**7, *mode, target) for mode, target in zip(MODES[1:], [1.5, 6, 15], strict=True)],
+    *[(6, 10, *mode, 0.8) for mode in MODES],
+]
+# Both sides of each change of algorithm: 1/256 and 3/4 for uniform draws, about 1/3 and 1 for weighted ones.
+SWEEP = [
+    1,
+    10,
+    100,
+    1000,
+    3800,
+    4000,
+    10**4,
+    10**5,
+    200_000,
+    300_000,
+    400_000,
+    500_000,
+    740_000,
+    760_000,
+    10**6,
+]
+
+WORKLOADS = [
+    *[choice_speed(*row, from_tensor) for from_tensor in (False, True) for row in TARGETS],
+    Speed("AliasTable.sample, 1,000,000 of 1,000,000", 2, functools.partial(alias_contest, 10**6, 10**6)),
+    *[
+        choice_speed(k, 10**6, *mode, None, prefix="sweep")
+        for mode in [*MODES, (zipf_weights, False)]
+        for k in SWEEP
+    ],
+    # O(k), read as 64 bytes a draw, whatever n is.
+    *[
+        Memory(
+            f"uniform choice of 1,000,000 from {n:.0e}, with{'out' * (not replace)} replacement",
+            64 * 10**6 / MIB,
+            functools.partial(uniform_call, 10**6, n, replace),
+        )
+        for n, replace in [(10**18, True), (10**18, False), (25 * 10**7, False)]
+    ],
+]

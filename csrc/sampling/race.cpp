@@ -1,0 +1,142 @@
+#include "sampling/race.h"
+
+#include "base/elementary.h"
+
+namespace pairkit::sampling {
+namespace {
+
+using V = Vec<double>;
+
+constexpr int64_t kGrain = 1 << 14;
+
+// Keeps a superset of the `count` earliest arrivals that it is shown, in at most `capacity` places.
+class Leaders {
+ public:
+  Leaders(Arrival* arrivals, int64_t count, int64_t capacity)
+      : arrivals_(arrivals), count_(count), capacity_(capacity) {}
+
+  int64_t size() const { return size_; }
+
+  // Shows it the items first ... first + kBatch - 1.
+  template <class T>
+  PK_INLINE void enter(const uint64_t* words, const T* weights, int64_t first, const SeenBits& seen) {
+    for (int i = 0; i < kBatch; i += kLanes<double>) {
+      const V weight = load_as_double(weights + i), u = unit_interval(load(words + i));
+      // E = -log(1 - u) is above u, so most items, and every zero weight, are out before any logarithm.
+      unsigned lanes = lane_mask(u < weight * time_limit_);
+      if (!lanes) continue;
+      const V log_time = logarithm(-logarithm(1 - u)) - logarithm(weight);
+      for (; lanes; lanes &= lanes - 1) {
+        const int lane = std::countr_zero(lanes);
+        if (size_ == capacity_) drop_laggards();
+        arrivals_[size_] = {log_time[lane], first + i + lane};
+        size_ += (log_time[lane] <= log_limit_) & !seen.contains(first + i + lane);
+      }
+    }
+  }
+
+ private:
+  void drop_laggards() {
+    std::nth_element(arrivals_, arrivals_ + count_ - 1, arrivals_ + size_);
+    size_ = count_;
+    log_limit_ = arrivals_[count_ - 1].log_time;
+    // Rounded up generously: this limit only saves work, and must never decide.
+    time_limit_ = std::max(std::exp(log_limit_ + 1e-9), std::numeric_limits<double>::min());
+  }
+
+  Arrival* arrivals_;
+  int64_t count_, capacity_, size_ = 0;
+  double log_limit_ = kInfinity<double>, time_limit_ = kInfinity<double>;
+};
+
+// Sorts from[begin, end) into the same places of `to`, which may be `from`. Fast if they are nearly sorted.
+void insertion_sort(const Arrival* from, Arrival* to, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) {
+    const Arrival arrival = from[i];
+    int64_t place = i;
+    for (; place > begin && arrival < to[place - 1]; --place) to[place] = to[place - 1];
+    to[place] = arrival;
+  }
+}
+
+// Puts the earliest `count` arrivals first, in order. A bucket sort: random times spread evenly once their
+// range is narrow, and buckets past `count` are never looked at.
+void sort_earliest(Arrival* arrivals, Arrival* spare, int64_t size, int64_t count, Workers workers) {
+  constexpr int64_t kFew = 16, kMostBuckets = 2048;
+  if (size <= kFew) return insertion_sort(arrivals, arrivals, 0, size);
+  double low = kInfinity<double>, high = -low;
+  for (int64_t i = 0; i < size; ++i) {
+    low = std::min(low, arrivals[i].log_time);
+    high = std::max(high, arrivals[i].log_time);
+  }
+  // Either about one arrival for each bucket, or buckets that are each worth a call.
+  const int64_t buckets = size <= kMostBuckets ? size : std::min(kMostBuckets, size / 128);
+  const double scale = (buckets - 0.5) / (high - low);
+  if (!(scale > 0 && scale < kInfinity<double>)) return std::sort(arrivals, arrivals + size);
+  const auto bucket_of = [=](const Arrival& arrival) { return int64_t((arrival.log_time - low) * scale); };
+
+  // After the scatter, bucket b is [edges[b], edges[b + 1]).
+  int64_t edges[kMostBuckets + 2];
+  std::fill_n(edges, buckets + 2, 0);
+  for (int64_t i = 0; i < size; ++i) ++edges[bucket_of(arrivals[i]) + 2];
+  for (int64_t b = 2; b <= buckets; ++b) edges[b] += edges[b - 1];
+  workers.alone().for_ranges(size, kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) spare[edges[bucket_of(arrivals[i]) + 1]++] = arrivals[i];
+  });
+
+  const int64_t needed = std::lower_bound(edges, edges + buckets, count) - edges;
+  workers.for_ranges(needed, ceil_div(buckets * (kGrain / 4), size), [&](int64_t begin, int64_t end) {
+    for (int64_t b = begin; b < end; ++b) {
+      const int64_t first = edges[b], length = edges[b + 1] - first;
+      if (length > kFew)
+        sort_earliest(spare + first, arrivals + first, length, count - first, workers.alone());
+    }
+    // A bucket that was cut short has an unsorted tail, which must not be inserted.
+    const int64_t last = edges[end] - edges[end - 1] > kFew ? std::min(count, edges[end]) : edges[end];
+    insertion_sort(spare, arrivals, edges[begin], last);
+  });
+}
+
+}  // namespace
+
+template <class T>
+bool Race::run(Stream stream, const T* weights, int64_t size, const SeenBits& seen, int64_t count,
+               int64_t* out, Workers workers) {
+  const int shards = workers.shards(size, kGrain / 4);
+  const int64_t share = round_up(ceil_div(size, shards), kBatch), capacity = std::min(share, 3 * count + 64);
+  Arrival* arrivals = reserve_large(arrivals_, shards * capacity);
+  kept_.resize(shards);
+  workers.run(shards, [&](int shard) {
+    Leaders leaders(arrivals + shard * capacity, count, capacity);
+    const int64_t end = std::min(size, (shard + 1) * share);
+    for (int64_t first = shard * share; first < end; first += kBatch) {
+      uint64_t words[kBatch];
+      T padded[kBatch];
+      const T* batch = weights + first;
+      if (end - first < kBatch) {
+        std::fill(std::copy(batch, weights + end, padded), padded + kBatch, T{0});
+        batch = padded;
+      }
+      stream.fill(first / kBatch, words);
+      leaders.enter(words, batch, first, seen);
+      if ((first + kBatch) % kGrain == 0) workers.allow_interrupt();
+    }
+    kept_[shard] = leaders.size();
+  });
+
+  int64_t kept = kept_[0];
+  for (int shard = 1; shard < shards; kept += kept_[shard++]) {
+    if (kept != shard * capacity) std::copy_n(arrivals + shard * capacity, kept_[shard], arrivals + kept);
+  }
+  if (kept < count) return false;
+  sort_earliest(arrivals, reserve_large(spare_, kept), kept, count, workers);
+  workers.for_ranges(count, kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) out[i] = arrivals[i].item;
+  });
+  return true;
+}
+
+template bool Race::run(Stream, const float*, int64_t, const SeenBits&, int64_t, int64_t*, Workers);
+template bool Race::run(Stream, const double*, int64_t, const SeenBits&, int64_t, int64_t*, Workers);
+
+}  // namespace pairkit::sampling

@@ -1,0 +1,35 @@
+// Weighted draws without replacement, as a race: item i arrives at time E_i / w_i, with E_i exponential, and
+// the order of arrival is that of successive draws. Times are compared as logarithms, which no weight
+// overflows.
+#pragma once
+
+#include <vector>
+
+#include "sampling/philox.h"
+#include "sampling/seen.h"
+
+namespace pairkit::sampling {
+
+struct Arrival {
+  double log_time;
+  int64_t item;
+
+  // A total order, so that the winners do not depend on how the items were shared between threads.
+  bool operator<(const Arrival& other) const {
+    return log_time < other.log_time || (log_time == other.log_time && item < other.item);
+  }
+};
+
+class Race {
+ public:
+  // The first `count` arrivals that are not in `seen`. False if too few have a positive weight.
+  template <class T>
+  bool run(Stream stream, const T* weights, int64_t size, const SeenBits& seen, int64_t count, int64_t* out,
+           Workers workers);
+
+ private:
+  Buffer<Arrival> arrivals_, spare_;
+  std::vector<int64_t> kept_;
+};
+
+}  // namespace pairkit::sampling

@@ -1,0 +1,121 @@
+#include "sampling/weighted.h"
+
+#include "sampling/race.h"
+
+namespace pairkit::sampling {
+namespace {
+
+// Draws from one row after another, reusing its scratch memory. No choice here may look at the thread count.
+template <class T>
+class RowSampler {
+ public:
+  RowSampler(int64_t size, int64_t count, Workers workers) : size_(size), count_(count), workers_(workers) {}
+
+  bool draw(Streams streams, const T* weights, bool replace, int64_t* out) {
+    const bool distinct = !replace && count_ > 1;
+    const bool searches = distinct ? worth_searching(count_, count_) : count_ < size_ + kAliasOverhead;
+    if (!sums_.build(weights, size_, searches ? count_ : 1, workers_)) return false;
+    if (distinct) {
+      seen_.reset(size_);
+      const int64_t taken = drop_repeats(streams.first, out);
+      return taken == count_ ||
+             race_.run(streams.second, weights, size_, seen_, count_ - taken, out + taken, workers_);
+    }
+    if (searches) {
+      sums_.draw(streams.first, 0, count_, out, workers_);
+    } else {
+      AliasColumn* table = reserve_large(table_, size_);
+      build_alias(weights, size_, sums_, table, workers_);
+      draw_alias(streams, table, size_, count_, out, workers_);
+    }
+    return true;
+  }
+
+ private:
+  // Setting up an alias table costs about this many searches, plus one for each column.
+  static constexpr int64_t kAliasOverhead = 32;
+  static constexpr int64_t kLongestRound = 1 << 16;
+
+  // Whether that many searches cost less than a race for the `missing` items.
+  bool worth_searching(double searches, int64_t missing) const {
+    return searches <= size_ / 8. + 0.7 * missing;
+  }
+
+  // Draws with replacement, keeping first occurrences for as long as that is cheaper than a race. Stopping on
+  // what has been drawn adds no bias: the next draw depends only on which items are left.
+  int64_t drop_repeats(Stream stream, int64_t* out) {
+    int64_t taken = 0, made = 0;
+    double fresh_share = 1;
+    while (taken < count_) {
+      const int64_t missing = count_ - taken;
+      const double expected = missing / fresh_share;
+      // The second test bounds the loss when the share keeps falling.
+      if (!worth_searching(expected, missing) || !worth_searching(made / 2., count_)) break;
+      const int64_t round = round_up(int64_t(std::min<double>(expected, kLongestRound)), kBatch);
+      int64_t* draws = draws_.reserve(round);
+      sums_.draw(stream, made, round, draws, workers_);
+      made += round;
+      const int64_t before = std::exchange(taken, append_unseen(seen_, draws, round, out, taken, count_));
+      fresh_share = (taken - before + 0.5) / round;
+    }
+    return taken;
+  }
+
+  int64_t size_, count_;
+  Workers workers_;
+  Cumulative<T> sums_;
+  Buffer<AliasColumn> table_;
+  Buffer<int64_t> draws_;
+  SeenBits seen_;
+  Race race_;
+};
+
+int64_t row_offset(const Array& weights, int64_t row) {
+  int64_t offset = 0;
+  for (int dim = weights.dims - 2; dim > 0; row /= weights.shape[dim--]) {
+    offset += row % weights.shape[dim] * weights.strides[dim];
+  }
+  return offset + row * weights.strides[0];
+}
+
+template <class T>
+bool draw_rows(uint64_t seed, const Array& weights, int64_t count, bool replace, int64_t* out,
+               Workers workers) {
+  const int64_t size = weights.size(-1), rows = weights.elements() / size;
+  // In units of reading one weight.
+  const int64_t row_cost = size + 64 * count + 256, grain = ceil_div(1 << 17, row_cost);
+  // Whole rows need no hand-overs, but a few long ones would leave threads idle.
+  const bool share_rows = row_cost < 1 << 20 || rows >= 2 * workers.shards(rows, 1) + 2;
+  std::atomic<bool> valid{true};
+  (share_rows ? workers : workers.alone()).for_ranges(rows, grain, [&](int64_t begin, int64_t end) {
+    RowSampler<T> sampler(size, count, share_rows && rows >= 2 * grain ? workers.alone() : workers);
+    for (int64_t row = begin; row < end && valid; ++row) {
+      const T* from = weights.as<T>() + row_offset(weights, row);
+      if (!sampler.draw(Streams(seed, row), from, replace, out + row * count)) valid = false;
+    }
+  });
+  return valid;
+}
+
+template <class T>
+bool tabulate(const T* weights, int64_t size, AliasColumn* table, Workers workers) {
+  Cumulative<T> sums;
+  if (!sums.build(weights, size, 1, workers)) return false;
+  build_alias(weights, size, sums, table, workers);
+  return true;
+}
+
+}  // namespace
+
+bool draw_weighted(uint64_t seed, const Array& weights, int64_t count, bool replace, int64_t* out,
+                   Workers workers) {
+  const auto draw = weights.dtype == Dtype::kFloat32 ? draw_rows<float> : draw_rows<double>;
+  return draw(seed, weights, count, replace, out, workers);
+}
+
+bool tabulate_alias(const Array& weights, AliasColumn* table, Workers workers) {
+  return weights.dtype == Dtype::kFloat32 ? tabulate(weights.as<float>(), weights.size(0), table, workers)
+                                          : tabulate(weights.as<double>(), weights.size(0), table, workers);
+}
+
+}  // namespace pairkit::sampling

@@ -1,0 +1,71 @@
+// How the samplers use threads and scratch memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/array.h"
+#include "base/buffer.h"
+#include "base/team.h"
+
+namespace pairkit::sampling {
+
+class Workers {
+ public:
+  explicit Workers(Team& team) : team_(team), threads_(team.threads()) {}
+
+  // For work that is ordered, or that is already on one of several threads.
+  Workers alone() const {
+    Workers one = *this;
+    one.threads_ = 1;
+    return one;
+  }
+
+  // How many threads `count` items deserve, if `grain` of them are just worth waking one.
+  int shards(int64_t count, int64_t grain) const {
+    return int(std::clamp<int64_t>(count / grain, 1, threads_));
+  }
+
+  template <class Task>
+  void run(int shards, const Task& task) const {
+    shards == 1 ? task(0) : team_.run(shards, std::cref(task));
+  }
+
+  // Calls task(begin, end) on consecutive ranges of `grain` items, and lets Ctrl-C in between them.
+  template <class Task>
+  void for_ranges(int64_t count, int64_t grain, const Task& task) const {
+    if (count <= grain) return task(int64_t{0}, count);
+    std::atomic<int64_t> next{0};
+    run(shards(count, grain), [&](int) {
+      for (int64_t begin; (begin = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
+        task(begin, std::min(begin + grain, count));
+        allow_interrupt();
+      }
+    });
+  }
+
+  void allow_interrupt() const { team_.advance(0); }
+
+ private:
+  Team& team_;
+  int threads_;
+};
+
+// In a large fresh block, small pages cost more in faults and TLB misses than the draws do.
+template <class T>
+T* with_huge_pages(T* data, [[maybe_unused]] int64_t count) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t bytes = count * sizeof(T), skipped = -reinterpret_cast<uintptr_t>(data) % 4096;
+  if (bytes >= 4 << 20) madvise(reinterpret_cast<char*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+template <class T>
+T* reserve_large(Buffer<T>& buffer, int64_t count) {
+  return with_huge_pages(buffer.reserve(count), count);
+}
+
+}  // namespace pairkit::sampling

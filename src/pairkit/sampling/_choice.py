@@ -1,0 +1,138 @@
+"""``choice``: NumPy's sampling for tensors."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from pairkit._arguments import ArrayLike, as_integer, as_tensor, device_of
+from pairkit._engine.sampling import default_place, draw_uniform, draw_weighted
+from pairkit.sampling._checks import LARGEST, Size, as_flag, as_shape, check_generator, check_population
+
+
+class _Default(int):
+    """Tells ``axis=0`` from no ``axis``."""
+
+
+_FIRST_AXIS = _Default(0)
+
+
+def choice(
+    input: ArrayLike,
+    size: Size = None,
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = _FIRST_AXIS,
+    shuffle: bool = True,
+    *,
+    dim: int | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Draw random slices of ``input``, as ``numpy.random.Generator.choice`` does.
+
+    Args:
+        input: the population, of any dtype, with n slices along ``axis``. An integer n, up to 2⁶³ − 1,
+            stands for ``arange(n)``, which is never built.
+        size: the shape of the draws. ``None`` is one draw, with no dimension of its own.
+        replace: whether a slice can be drawn again. If not, the result is in the order of successive draws.
+        p: ``(n,)`` finite, non-negative weights, which need not sum to 1. A zero weight is never drawn.
+        axis: the dimension to draw along.
+        shuffle: ``False`` leaves the order of draws without replacement unspecified.
+        dim: torch's word for ``axis``. Give at most one of them.
+        generator: the source of randomness, if not torch's default generator.
+
+    Returns:
+        ``input``'s shape with ``size`` in the place of ``axis``. Gradients flow to the chosen slices. For an
+        integer ``input`` it is int64, on the device of ``p``, else of the generator, else the default one.
+
+    >>> pk.choice(torch.zeros(100, 3), (4, 5)).shape
+    torch.Size([4, 5, 3])
+    >>> pk.choice(10**18, 2, replace=False).shape
+    torch.Size([2])
+    >>> pk.choice(torch.tensor([10, 20, 30]), 4, p=[0, 7, 0])
+    tensor([20, 20, 20, 20])
+    """
+    # The usual arguments are told apart inline: a small call is over in a few microseconds.
+    shape, count = ((size,), size) if type(size) is int and 0 <= size < 2**40 else as_shape("size", size)
+    if type(replace) is not bool or shuffle is not True:
+        replace, shuffle = as_flag("replace", replace), as_flag("shuffle", shuffle)
+    if dim is not None and axis is not _FIRST_AXIS:
+        raise ValueError(f"axis is {axis!r} and dim is {dim!r}; they mean the same, so give only one")
+
+    if type(input) is int or (not isinstance(input, Tensor) and _is_scalar(input)):
+        items, population = (
+            None,
+            input if type(input) is int and 0 < input <= LARGEST else _as_count(input, count),
+        )
+    else:
+        items = as_tensor("input", input, None if isinstance(input, Tensor) else device_of(p), any_dtype=True)
+        axis = _as_axis(items, axis, dim)
+        population = items.shape[axis]
+    if population < count:
+        check_population("input", population, count, replace)
+
+    if p is not None:
+        like = as_tensor("p", p, items.device if items is not None else _weights_device(p, generator))
+        if like.shape != (population,):
+            raise ValueError(
+                f"p has shape {tuple(like.shape)}, but its length must be that of the population: ({population},)"
+            )
+    elif items is not None:
+        like = items
+    else:
+        if generator is not None:
+            check_generator(generator)
+        like = default_place(generator)
+    if generator is not None:
+        check_generator(generator, like)
+
+    if p is None:
+        indices = draw_uniform(population, count, replace, like, generator)
+    else:
+        indices = draw_weighted("p", like, count, replace, generator)
+    if items is None:
+        return indices if len(shape) == 1 else indices.view(shape)
+    chosen = _take(items, axis, indices)
+    return chosen if len(shape) == 1 else chosen.view(items.shape[:axis] + shape + items.shape[axis + 1 :])
+
+
+def _is_scalar(input: Any) -> bool:
+    return isinstance(input, (numbers.Number, torch.SymInt)) or getattr(input, "ndim", None) == 0
+
+
+def _as_count(input: Any, count: int) -> int:
+    try:
+        population = as_integer("input", input) + 0
+    except TypeError:
+        raise ValueError(
+            f"input is {input!r}; it must be an integer or have at least one dimension"
+        ) from None
+    if population > LARGEST or (population < 0 and count > 0):
+        raise ValueError(f"input is {population}; an integer population must be from 1 to 2**63 - 1")
+    return max(population, 0)
+
+
+def _as_axis(items: Tensor, axis: int, dim: int | None) -> int:
+    dims = items.ndim
+    if dims == 0:
+        raise ValueError("input is a 0-d tensor; pass int(input) to draw from arange(input)")
+    if dim is None and axis is _FIRST_AXIS:
+        return 0
+    name = "axis" if dim is None else "dim"
+    axis = as_integer(name, axis if dim is None else dim)
+    if not -dims <= axis < dims:
+        raise ValueError(f"{name} is {axis}; for a {dims}-D input it must be from {-dims} to {dims - 1}")
+    return axis % dims
+
+
+def _weights_device(p: ArrayLike, generator: Generator | None) -> torch.device | None:
+    """Where weights that are not yet a tensor go, when the population is an integer."""
+    return generator.device if isinstance(generator, Generator) and not isinstance(p, Tensor) else None
+
+
+def _take(items: Tensor, axis: int, indices: Tensor) -> Tensor:
+    # Each device gets the operation whose backward adds repeated draws in a fixed order there.
+    if items.is_cpu or not items.requires_grad:
+        return items.index_select(axis, indices)
+    return items[(slice(None),) * axis + (indices,)]
