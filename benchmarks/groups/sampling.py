@@ -33,7 +33,7 @@ def sample_error(result, weights: torch.Tensor, k: int, replace: bool) -> float:
 
 def rising_weights(n: int) -> torch.Tensor:
     """Random, with a trend that moves the mean index, so that ignoring them counts as an error."""
-    return torch.rand(n) * torch.linspace(0.5, 1.5, n)
+    return (1 - torch.rand(n)) * torch.linspace(0.5, 1.5, n)
 
 
 def zipf_weights(n: int) -> torch.Tensor:

@@ -38,7 +38,7 @@ void uniform(uint64_t seed, int64_t population, int64_t count, bool replace, uin
   require(population >= (replace ? 1 : count), "the population is too small");
   int64_t* out = output_at(output, count);
   const auto draw = replace ? draw_uniform : draw_uniform_distinct;
-  run(threads, count, [&](Workers workers) { draw(seed, population, count, out, workers); });
+  run(threads, count, [&](Workers workers) { draw(Seed(seed), population, count, out, workers); });
 }
 
 bool weighted(uint64_t seed, nb::handle tensor, int64_t count, bool replace, uintptr_t output, int threads) {
@@ -46,7 +46,7 @@ bool weighted(uint64_t seed, nb::handle tensor, int64_t count, bool replace, uin
   const int64_t draws = weights.elements() / weights.size(-1) * count;
   int64_t* out = output_at(output, draws);
   return run(threads, weights.elements() + draws,
-             [&](Workers workers) { return draw_weighted(seed, weights, count, replace, out, workers); });
+             [&](Workers workers) { return draw_weighted(Seed(seed), weights, count, replace, out, workers); });
 }
 
 bool alias_table(nb::handle tensor, uintptr_t output, int threads) {
@@ -64,7 +64,7 @@ void alias(uint64_t seed, nb::handle tensor, int64_t count, uintptr_t output, in
           "this is not an alias table");
   int64_t* out = output_at(output, count);
   run(threads, count, [&](Workers workers) {
-    draw_alias(Streams(seed, 0), table.as<AliasColumn>(), table.size(0), count, out, workers);
+    draw_alias(Streams(Seed(seed), 0), table.as<AliasColumn>(), table.size(0), count, out, workers);
   });
 }
 
@@ -72,7 +72,8 @@ void alias(uint64_t seed, nb::handle tensor, int64_t count, uintptr_t output, in
 nb::tuple philox(uint64_t key, uint64_t counter_low, uint64_t counter_high) {
   constexpr int kCounters = kBatch / 2;
   uint64_t words[kBatch];
-  Stream{key, counter_high}.fill(counter_low / kCounters, words);
+  const Seed seed(key);
+  Stream{&seed, counter_high}.fill(counter_low / kCounters, words);
   return nb::make_tuple(words[counter_low % kCounters], words[kCounters + counter_low % kCounters]);
 }
 

@@ -5,37 +5,58 @@
 namespace pairkit::sampling {
 namespace {
 
-using V = Vec<double>;
-
 constexpr int64_t kGrain = 1 << 14;
 
 // Keeps a superset of the `count` earliest arrivals that it is shown, in at most `capacity` places.
 class Leaders {
  public:
-  Leaders(Arrival* arrivals, int64_t count, int64_t capacity)
-      : arrivals_(arrivals), count_(count), capacity_(capacity) {}
-
-  int64_t size() const { return size_; }
+  Leaders(Arrival* arrivals, int64_t count, int64_t capacity, const SeenBits& seen)
+      : seen_(seen), arrivals_(arrivals), count_(count), capacity_(capacity) {}
 
   // Shows it the items first ... first + kBatch - 1.
   template <class T>
-  PK_INLINE void enter(const uint64_t* words, const T* weights, int64_t first, const SeenBits& seen) {
+  PK_INLINE void enter(const uint64_t* words, const T* weights, int64_t first) {
+    double u[kBatch];
+    uint32_t hopeful = 0;
+    PK_UNROLL
     for (int i = 0; i < kBatch; i += kLanes<double>) {
-      const V weight = load_as_double(weights + i), u = unit_interval(load(words + i));
+      store(u + i, unit_interval(load(words + i)));
       // E = -log(1 - u) is above u, so most items, and every zero weight, are out before any logarithm.
-      unsigned lanes = lane_mask(u < weight * time_limit_);
-      if (!lanes) continue;
-      const V log_time = logarithm(-logarithm(1 - u)) - logarithm(weight);
-      for (; lanes; lanes &= lanes - 1) {
-        const int lane = std::countr_zero(lanes);
-        if (size_ == capacity_) drop_laggards();
-        arrivals_[size_] = {log_time[lane], first + i + lane};
-        size_ += (log_time[lane] <= log_limit_) & !seen.contains(first + i + lane);
-      }
+      hopeful |= lane_mask(load(u + i) < load_as_double(weights + i) * time_limit_) << i;
     }
+    if (!hopeful) return;
+    int waiting = waiting_;
+    for (hopeful &= ~uint32_t(*seen_.place(first) >> first % 64); hopeful; hopeful &= hopeful - 1, ++waiting) {
+      const int i = std::countr_zero(hopeful);
+      times_[waiting] = 1 - u[i];
+      weights_[waiting] = weights[i];
+      items_[waiting] = first + i;
+    }
+    waiting_ = waiting;
+    if (waiting >= kBatch) time_waiting();
+  }
+
+  // How many places are in use.
+  int64_t finish() {
+    time_waiting();
+    return size_;
   }
 
  private:
+  // Logarithms have a long latency, so they are taken many at a time.
+  void time_waiting() {
+    const int waiting = std::exchange(waiting_, 0);
+    for (int i = 0; i < waiting; i += kLanes<double>) store(times_ + i, -logarithm(load(times_ + i)));
+    for (int i = 0; i < waiting; i += kLanes<double>) {
+      store(times_ + i, logarithm(load(times_ + i)) - logarithm(load(weights_ + i)));
+    }
+    for (int i = 0; i < waiting; ++i) {
+      if (size_ == capacity_) drop_laggards();
+      arrivals_[size_] = {times_[i], items_[i]};
+      size_ += times_[i] <= log_limit_;
+    }
+  }
+
   void drop_laggards() {
     std::nth_element(arrivals_, arrivals_ + count_ - 1, arrivals_ + size_);
     size_ = count_;
@@ -44,6 +65,10 @@ class Leaders {
     time_limit_ = std::max(std::exp(log_limit_ + 1e-9), std::numeric_limits<double>::min());
   }
 
+  const SeenBits& seen_;
+  double times_[2 * kBatch]{}, weights_[2 * kBatch]{};
+  int64_t items_[2 * kBatch];
+  int waiting_ = 0;
   Arrival* arrivals_;
   int64_t count_, capacity_, size_ = 0;
   double log_limit_ = kInfinity<double>, time_limit_ = kInfinity<double>;
@@ -107,7 +132,7 @@ bool Race::run(Stream stream, const T* weights, int64_t size, const SeenBits& se
   Arrival* arrivals = reserve_large(arrivals_, shards * capacity);
   kept_.resize(shards);
   workers.run(shards, [&](int shard) {
-    Leaders leaders(arrivals + shard * capacity, count, capacity);
+    Leaders leaders(arrivals + shard * capacity, count, capacity, seen);
     const int64_t end = std::min(size, (shard + 1) * share);
     for (int64_t first = shard * share; first < end; first += kBatch) {
       uint64_t words[kBatch];
@@ -118,10 +143,10 @@ bool Race::run(Stream stream, const T* weights, int64_t size, const SeenBits& se
         batch = padded;
       }
       stream.fill(first / kBatch, words);
-      leaders.enter(words, batch, first, seen);
+      leaders.enter(words, batch, first);
       if ((first + kBatch) % kGrain == 0) workers.allow_interrupt();
     }
-    kept_[shard] = leaders.size();
+    kept_[shard] = leaders.finish();
   });
 
   int64_t kept = kept_[0];

@@ -109,13 +109,13 @@ void UniformDraws::fill_group(int64_t group, int64_t* out) const {
   }
 }
 
-void draw_uniform(uint64_t seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
+void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
   const UniformDraws draws(Streams(seed, 0).first, population);
   workers.for_ranges(count, 1 << 14,
                      [&](int64_t begin, int64_t end) { draws.fill(begin, end, out + begin); });
 }
 
-void draw_uniform_distinct(uint64_t seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
+void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
   const Streams streams(seed, 0);
   const UniformDraws draws(streams.first, population);
   if (population / kItemsPerDrawForBits > count) {

@@ -27,9 +27,9 @@ class UniformDraws {
   uint64_t remainder_;
 };
 
-void draw_uniform(uint64_t seed, int64_t population, int64_t count, int64_t* out, Workers workers);
+void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers);
 
 // Without replacement, in O(count) time and memory. count <= population.
-void draw_uniform_distinct(uint64_t seed, int64_t population, int64_t count, int64_t* out, Workers workers);
+void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers);
 
 }  // namespace pairkit::sampling

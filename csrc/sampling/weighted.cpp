@@ -13,7 +13,7 @@ class RowSampler {
 
   bool draw(Streams streams, const T* weights, bool replace, int64_t* out) {
     const bool distinct = !replace && count_ > 1;
-    const bool searches = distinct ? worth_searching(count_, count_) : count_ < size_ + kAliasOverhead;
+    const bool searches = distinct || count_ < size_ / 2 + kAliasOverhead;
     if (!sums_.build(weights, size_, searches ? count_ : 1, workers_)) return false;
     if (distinct) {
       seen_.reset(size_);
@@ -32,13 +32,13 @@ class RowSampler {
   }
 
  private:
-  // Setting up an alias table costs about this many searches, plus one for each column.
+  // Setting up an alias table costs about this many searches, plus one for every two columns.
   static constexpr int64_t kAliasOverhead = 32;
   static constexpr int64_t kLongestRound = 1 << 16;
 
   // Whether that many searches cost less than a race for the `missing` items.
   bool worth_searching(double searches, int64_t missing) const {
-    return searches <= size_ / 8. + 0.7 * missing;
+    return searches <= size_ / 8. + 2.5 * missing;
   }
 
   // Draws with replacement, keeping first occurrences for as long as that is cheaper than a race. Stopping on
@@ -50,8 +50,10 @@ class RowSampler {
       const int64_t missing = count_ - taken;
       const double expected = missing / fresh_share;
       // The second test bounds the loss when the share keeps falling.
-      if (!worth_searching(expected, missing) || !worth_searching(made / 2., count_)) break;
-      const int64_t round = round_up(int64_t(std::min<double>(expected, kLongestRound)), kBatch);
+      if (!worth_searching(expected, missing) || !worth_searching(made, count_)) break;
+      // Rounds start short, to find out early that the weights are too skewed.
+      const auto longest = double(std::min({kLongestRound, made + 4096, size_ / 4 + 1}));
+      const int64_t round = round_up(int64_t(std::min(expected, longest)), kBatch);
       int64_t* draws = draws_.reserve(round);
       sums_.draw(stream, made, round, draws, workers_);
       made += round;
@@ -79,7 +81,7 @@ int64_t row_offset(const Array& weights, int64_t row) {
 }
 
 template <class T>
-bool draw_rows(uint64_t seed, const Array& weights, int64_t count, bool replace, int64_t* out,
+bool draw_rows(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out,
                Workers workers) {
   const int64_t size = weights.size(-1), rows = weights.elements() / size;
   // In units of reading one weight.
@@ -107,7 +109,7 @@ bool tabulate(const T* weights, int64_t size, AliasColumn* table, Workers worker
 
 }  // namespace
 
-bool draw_weighted(uint64_t seed, const Array& weights, int64_t count, bool replace, int64_t* out,
+bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out,
                    Workers workers) {
   const auto draw = weights.dtype == Dtype::kFloat32 ? draw_rows<float> : draw_rows<double>;
   return draw(seed, weights, count, replace, out, workers);
