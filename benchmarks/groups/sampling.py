@@ -1,7 +1,7 @@
-"""`choice` and `AliasTable` against NumPy, torch and SciPy, and a sweep of k/n across every change of algorithm.
+"""`choice` and `AliasTable` against NumPy, torch and SciPy, and a sweep of k/n from 1e-6 to 1.
 
-A sample's error is how far its mean index lies from the expected one, in standard errors, or infinity if it is
-not a valid sample at all.
+A sample's error is how far its mean index lies from the expected one, in standard errors, or infinity if it
+is not a valid sample at all.
 """
 
 import functools
@@ -18,7 +18,7 @@ TOLERANCE = 5.0
 
 
 def sample_error(result, weights: torch.Tensor, k: int, replace: bool) -> float:
-    indices, n = torch.as_tensor(result).long(), len(weights)
+    indices, n = torch.as_tensor(result).long().cpu(), len(weights)
     if len(indices) != k or indices.min() < 0 or indices.max() >= n:
         return math.inf
     if not replace:
@@ -41,32 +41,60 @@ def zipf_weights(n: int) -> torch.Tensor:
     return (torch.randperm(n) + 1.0) ** -1.5
 
 
-def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: bool) -> Contest:
-    rng, w = np.random.default_rng(0), make_weights(n) if make_weights else None
-    p = None if w is None else (w.double() / w.double().sum()).numpy()
-    population = torch.arange(n) if from_tensor else n
-    array = population.numpy() if from_tensor else n
+def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: bool, device: str) -> Contest:
+    w = make_weights(n).to(device) if make_weights else None
+    population = torch.arange(n, device=device) if from_tensor else n
+    # Each peer is written as a user would write it, with no wrapper: the small calls would notice one.
+    calls = {"ours": lambda: pk.choice(population, k, replace, w)}
     if w is not None:
-        draw = functools.partial(torch.multinomial, w, k, replace)
+        calls["torch"] = (
+            (lambda: population[torch.multinomial(w, k, replace)])
+            if from_tensor
+            else lambda: torch.multinomial(w, k, replace)
+        )
+    elif replace:
+        calls["torch"] = (
+            (lambda: population[torch.randint(n, (k,), device=device)])
+            if from_tensor
+            else lambda: torch.randint(n, (k,))
+        )
     else:
-        draw = functools.partial(torch.randint, n, (k,)) if replace else lambda: torch.randperm(n)[:k]
-    peers = {"torch": (lambda: population[draw()]) if from_tensor else lambda: draw()}
+        calls["torch"] = (
+            (lambda: population[torch.randperm(n, device=device)[:k]])
+            if from_tensor
+            else lambda: torch.randperm(n)[:k]
+        )
+    if device == "cuda":
+        calls = {name: functools.partial(finished, call) for name, call in calls.items()}
     # NumPy redraws until it has enough distinct items, which takes minutes on skewed weights.
-    if replace or make_weights is not zipf_weights:
-        peers["NumPy"] = lambda: rng.choice(array, k, replace, p)
+    elif make_weights is not zipf_weights:
+        rng, array = np.random.default_rng(0), population.numpy() if from_tensor else n
+        p = None if w is None else (w.double() / w.double().sum()).numpy()
+        calls["NumPy"] = lambda: rng.choice(array, k, replace, p)
     return Contest(
-        ours=lambda: pk.choice(population, k, replace, w),
-        peers=peers,
-        error=lambda result: sample_error(result, torch.ones(n) if w is None else w, k, replace),
+        ours=calls.pop("ours"),
+        peers=calls,
+        error=lambda result: sample_error(result, torch.ones(n) if w is None else w.cpu(), k, replace),
         tolerance=TOLERANCE,
-        bytes=8 * k * (1 + 3 * from_tensor) + (0 if w is None else w.nbytes),
+        bytes=(8 * k * (1 + 3 * from_tensor) + (0 if w is None else w.nbytes)) * (device == "cpu"),
     )
 
 
-def choice_speed(k, n, make_weights, replace, target, from_tensor=False, prefix="choice") -> Speed:
+def finished(call: Call) -> torch.Tensor:
+    result = call()
+    torch.cuda.synchronize()
+    return result
+
+
+def choice_speed(
+    k, n, make_weights, replace, target, from_tensor=False, prefix="choice", device="cpu"
+) -> Speed:
     kind = {None: "uniform", rising_weights: "weighted", zipf_weights: "Zipf"}[make_weights]
-    name = f"{prefix} {k:,} of {'a tensor of ' * from_tensor}{n:,}, {kind} with{'out' * (not replace)} replacement"
-    return Speed(name, target, functools.partial(choice_contest, k, n, make_weights, replace, from_tensor))
+    population = f"a tensor of {n:,}" if from_tensor else f"{n:,}"
+    name = f"{prefix} {k:,} of {population}, {kind} with{'out' * (not replace)} replacement"
+    return Speed(
+        name, target, functools.partial(choice_contest, k, n, make_weights, replace, from_tensor, device)
+    )
 
 
 def alias_contest(k: int, n: int) -> Contest:
@@ -91,24 +119,12 @@ TARGETS = [
     *[(10**4, 10**7, *mode, target) for mode, target in zip(MODES[1:], [1.5, 6, 15], strict=True)],
     *[(6, 10, *mode, 0.8) for mode in MODES],
 ]
-# Both sides of each change of algorithm: 1/256 and 3/4 for uniform draws, about 1/3 and 1 for weighted ones.
-SWEEP = [
-    1,
-    10,
-    100,
-    1000,
-    3800,
-    4000,
-    10**4,
-    10**5,
-    200_000,
-    300_000,
-    400_000,
-    500_000,
-    740_000,
-    760_000,
-    10**6,
+GPU_TARGETS = [
+    *[(10**4, 10**7, *mode, 2) for mode in MODES[2:]],
+    *[(1000, 10**5, *mode, 1) for mode in MODES],
 ]
+# Both sides of each change of algorithm: 1/256 and 3/4 for uniform draws, 1/2 for weighted ones.
+SWEEP = [1, 10, 100, 1000, 3800, 4000, *[n * 10**4 for n in (1, 3, 10, 25, 49, 51, 74, 76, 100)]]
 
 WORKLOADS = [
     *[choice_speed(*row, from_tensor) for from_tensor in (False, True) for row in TARGETS],
@@ -118,6 +134,7 @@ WORKLOADS = [
         for mode in [*MODES, (zipf_weights, False)]
         for k in SWEEP
     ],
+    *[choice_speed(*row, True, "GPU choice", "cuda") for row in GPU_TARGETS if torch.cuda.is_available()],
     # O(k), read as 64 bytes a draw, whatever n is.
     *[
         Memory(

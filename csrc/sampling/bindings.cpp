@@ -1,5 +1,6 @@
-// The samplers as Python sees them: pure functions of their arguments. `output` is the address of a fresh
-// int64 tensor, because reading that tensor's layout would take longer than a handful of draws.
+// The samplers as Python sees them: pure functions of their arguments. `seed` and `output` are the addresses
+// of int64 tensors that the caller made, because reading their layout would take longer than a handful of
+// draws.
 #include "sampling/bindings.h"
 
 #include "sampling/uniform.h"
@@ -14,7 +15,7 @@ using namespace sampling;
 template <class Job>
 auto run(int threads, int64_t work, const Job& job) {
   Team team = make_team(threads);
-  if (work < 1024) return job(Workers(team).alone());
+  if (work < 4096) return job(Workers(team).alone());
   nb::gil_scoped_release released;
   return job(Workers(team));
 }
@@ -23,6 +24,13 @@ template <class T = int64_t>
 T* output_at(uintptr_t address, int64_t count) {
   require(address && count > 0, "the output is empty");
   return with_huge_pages(reinterpret_cast<T*>(address), count);
+}
+
+// `random_` leaves 63 bits, and `randint` below 2^62 the lower 62 of the same: a traced call repeats an eager
+// one.
+Seed seed_at(uintptr_t address) {
+  require(address, "the seed has no memory");
+  return Seed(*reinterpret_cast<const uint64_t*>(address) % (uint64_t{1} << 62));
 }
 
 Array read_weights(nb::handle tensor) {
@@ -34,19 +42,20 @@ Array read_weights(nb::handle tensor) {
   return weights;
 }
 
-void uniform(uint64_t seed, int64_t population, int64_t count, bool replace, uintptr_t output, int threads) {
+void uniform(uintptr_t seed, int64_t population, int64_t count, bool replace, uintptr_t output, int threads) {
   require(population >= (replace ? 1 : count), "the population is too small");
   int64_t* out = output_at(output, count);
   const auto draw = replace ? draw_uniform : draw_uniform_distinct;
-  run(threads, count, [&](Workers workers) { draw(Seed(seed), population, count, out, workers); });
+  run(threads, count, [&](Workers workers) { draw(seed_at(seed), population, count, out, workers); });
 }
 
-bool weighted(uint64_t seed, nb::handle tensor, int64_t count, bool replace, uintptr_t output, int threads) {
+bool weighted(uintptr_t seed, nb::handle tensor, int64_t count, bool replace, uintptr_t output, int threads) {
   const Array weights = read_weights(tensor);
   const int64_t draws = weights.elements() / weights.size(-1) * count;
   int64_t* out = output_at(output, draws);
-  return run(threads, weights.elements() + draws,
-             [&](Workers workers) { return draw_weighted(Seed(seed), weights, count, replace, out, workers); });
+  return run(threads, weights.elements() + draws, [&](Workers workers) {
+    return draw_weighted(seed_at(seed), weights, count, replace, out, workers);
+  });
 }
 
 bool alias_table(nb::handle tensor, uintptr_t output, int threads) {
@@ -57,14 +66,14 @@ bool alias_table(nb::handle tensor, uintptr_t output, int threads) {
              [&](Workers workers) { return tabulate_alias(weights, table, workers); });
 }
 
-void alias(uint64_t seed, nb::handle tensor, int64_t count, uintptr_t output, int threads) {
+void alias(uintptr_t seed, nb::handle tensor, int64_t count, uintptr_t output, int threads) {
   const Array table = read_tensor(tensor);
   require(table.dtype == Dtype::kInt64 && table.dims == 2 && table.size(0) > 0 && table.size(1) == 2 &&
               table.contiguous(),
           "this is not an alias table");
   int64_t* out = output_at(output, count);
   run(threads, count, [&](Workers workers) {
-    draw_alias(Streams(Seed(seed), 0), table.as<AliasColumn>(), table.size(0), count, out, workers);
+    draw_alias(Streams(seed_at(seed), 0), table.as<AliasColumn>(), table.size(0), count, out, workers);
   });
 }
 

@@ -94,7 +94,8 @@ class Cumulative {
     if (block_ > kGroup) {
       for (int i = 0; i < count; ++i) find_group(targets[i], groups[i]);
     }
-    for (int i = 0; i < count; i += kWidth) find_items(targets + i, groups + i, std::min(kWidth, count - i), out + i);
+    for (int i = 0; i < count; i += kWidth)
+      find_items(targets + i, groups + i, std::min(kWidth, count - i), out + i);
   }
 
   // Binary searches, side by side. Gives the blocks' first items, and makes the targets relative to them.

@@ -26,7 +26,8 @@ class Leaders {
     }
     if (!hopeful) return;
     int waiting = waiting_;
-    for (hopeful &= ~uint32_t(*seen_.place(first) >> first % 64); hopeful; hopeful &= hopeful - 1, ++waiting) {
+    for (hopeful &= ~uint32_t(*seen_.place(first) >> first % 64); hopeful;
+         hopeful &= hopeful - 1, ++waiting) {
       const int i = std::countr_zero(hopeful);
       times_[waiting] = 1 - u[i];
       weights_[waiting] = weights[i];
@@ -58,9 +59,26 @@ class Leaders {
   }
 
   void drop_laggards() {
-    std::nth_element(arrivals_, arrivals_ + count_ - 1, arrivals_ + size_);
-    size_ = count_;
-    log_limit_ = arrivals_[count_ - 1].log_time;
+    // A sample's median nearly always keeps enough, and splitting at it needs no unpredictable branch.
+    constexpr int kSample = 31;
+    double sample[kSample];
+    for (int i = 0; i < kSample; ++i) sample[i] = arrivals_[i * size_ / kSample].log_time;
+    std::nth_element(sample, sample + kSample / 2, sample + kSample);
+    double limit = sample[kSample / 2];
+    int64_t kept = 0;
+    for (int64_t i = 0; i < size_; ++i) kept += arrivals_[i].log_time <= limit;
+    if (kept >= count_ && kept <= size_ * 3 / 4) {
+      for (int64_t i = 0, place = 0; i < size_; ++i) {
+        const Arrival arrival = arrivals_[place] = arrivals_[i];
+        place += arrival.log_time <= limit;
+      }
+    } else {
+      kept = count_;
+      std::nth_element(arrivals_, arrivals_ + kept - 1, arrivals_ + size_);
+      limit = arrivals_[kept - 1].log_time;
+    }
+    size_ = kept;
+    log_limit_ = limit;
     // Rounded up generously: this limit only saves work, and must never decide.
     time_limit_ = std::max(std::exp(log_limit_ + 1e-9), std::numeric_limits<double>::min());
   }

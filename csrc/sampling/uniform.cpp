@@ -115,7 +115,8 @@ void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* 
                      [&](int64_t begin, int64_t end) { draws.fill(begin, end, out + begin); });
 }
 
-void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
+void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out,
+                           Workers workers) {
   const Streams streams(seed, 0);
   const UniformDraws draws(streams.first, population);
   if (population / kItemsPerDrawForBits > count) {

@@ -7,9 +7,6 @@ from torch import Generator, Tensor
 
 from pairkit import _native
 
-# Inductor computes with the bound of a randint, so it must fit in an int64.
-SEEDS = 2**62
-
 
 class _Scratch(threading.local):
     """Reused, because making a tensor takes longer than a small call's draws."""
@@ -24,12 +21,12 @@ _new_indices = _scratch.seed.new_empty
 
 
 def _seed(source: Generator | Tensor | None) -> int:
-    """The same number as ``torch.randint(SEEDS, ())``, so that a traced call repeats an eager one."""
+    """The address of the seed, good until this thread's next call."""
     if source is None:
-        return _scratch.seed.random_().tolist() % SEEDS
-    if isinstance(source, Generator):
-        return _scratch.seed.random_(generator=source).tolist() % SEEDS
-    return int(source)
+        return _scratch.seed.random_().data_ptr()
+    if isinstance(source, Tensor):
+        return _scratch.seed.copy_(source).data_ptr()
+    return _scratch.seed.random_(generator=source).data_ptr()
 
 
 def draw_uniform(

@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 from pairkit._backends import choose, sampling_cpu, sampling_torch
 from pairkit._engine.modes import in_transform, is_observed, is_plain
 
+_SEEDS = 2**62
 _CPU = torch.empty(0, dtype=torch.int64, device="cpu")
 _has_torch_function = torch.overrides.has_torch_function_unary
 
@@ -31,6 +32,8 @@ def draw_uniform(
     """``count`` indices below ``population``, on the device of ``like``."""
     if count == 0:
         return torch.empty(0, dtype=torch.int64, device=like.device)
+    if generator is not None:
+        _check_device(generator, like)
     backend = choose(like)
     if is_observed() or in_transform() or like.is_meta:
         return torch.ops.pairkit.draw_uniform(
@@ -46,10 +49,13 @@ def draw_weighted(
     """``count`` indices from each row of the weights, which errors call ``name``."""
     if count == 0 or weights.numel() == 0:
         return torch.empty(*weights.shape[:-1], count, dtype=torch.int64, device=weights.device)
+    if generator is not None:
+        _check_device(generator, weights)
+    backend = choose(weights)
     if _is_direct(weights):
-        return _weighted(generator, name, weights, count, replace, choose(weights))
+        return _weighted(generator, name, weights, count, replace, backend)
     seed = _draw_seed(weights, generator)
-    return torch.ops.pairkit.draw_weighted(seed, name, weights.detach(), count, replace, choose(weights))
+    return torch.ops.pairkit.draw_weighted(seed, name, weights.detach(), count, replace, backend)
 
 
 def build_alias(weights: Tensor) -> Tensor:
@@ -62,9 +68,17 @@ def build_alias(weights: Tensor) -> Tensor:
 def draw_alias(table: Tensor, count: int, generator: Generator | None) -> Tensor:
     if count == 0:
         return table.new_empty(0)
+    if generator is not None:
+        _check_device(generator, table)
+    backend = choose(table)
     if _is_direct(table):
-        return _alias(generator, table, count, choose(table))
-    return torch.ops.pairkit.draw_alias(_draw_seed(table, generator), table, count, choose(table))
+        return _alias(generator, table, count, backend)
+    return torch.ops.pairkit.draw_alias(_draw_seed(table, generator), table, count, backend)
+
+
+def _check_device(generator: Generator, like: Tensor) -> None:
+    if not like.is_meta and generator.device.type != like.device.type:
+        raise ValueError(f"generator is on {generator.device}, but the tensors are on {like.device}")
 
 
 def _is_direct(tensor: Tensor) -> bool:
@@ -74,8 +88,8 @@ def _is_direct(tensor: Tensor) -> bool:
 def _draw_seed(like: Tensor, generator: Generator | None) -> Tensor:
     # Naming a generator, even None, selects an overload that compilers handle less well.
     if generator is None:
-        return torch.randint(sampling_cpu.SEEDS, (), device=like.device)
-    return torch.randint(sampling_cpu.SEEDS, (), device=like.device, generator=generator)
+        return torch.randint(_SEEDS, (), device=like.device)
+    return torch.randint(_SEEDS, (), device=like.device, generator=generator)
 
 
 def _uniform(seed: Tensor, population: int, count: int, replace: bool, backend: str) -> Tensor:

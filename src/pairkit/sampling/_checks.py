@@ -1,12 +1,14 @@
 """Checks of the arguments that the samplers share. The weights' values are checked as they are read."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Generator, Tensor
 
-from pairkit._arguments import as_integer
+from pairkit._arguments import ArrayLike, as_integer, as_tensor
 
 Size: TypeAlias = int | Sequence[int] | None
 
@@ -17,7 +19,8 @@ def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
     """The shape that a NumPy ``size`` stands for, and the number of draws in it."""
     if size is None:
         return (), 1
-    listed = isinstance(size, (tuple, list, range)) or getattr(size, "ndim", 0) == 1
+    is_array = not isinstance(size, int) and getattr(size, "ndim", 0) == 1
+    listed = is_array or isinstance(size, (tuple, list, range))
     shape = tuple([as_integer(name, length) + 0 for length in (size if listed else (size,))])
     for length in shape:
         if length < 0:
@@ -26,6 +29,14 @@ def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
     if count > LARGEST // 8:
         raise ValueError(f"{name} is {size!r}, which is more draws than a tensor can hold")
     return shape, count
+
+
+def as_weights(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
+    if type(value) is list or type(value) is tuple:
+        # Straight to float64, which holds integers beyond int64. If that fails, as_tensor says why.
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            return torch.as_tensor(value, dtype=torch.float64, device=device)
+    return as_tensor(name, value, device)
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -37,11 +48,9 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def check_generator(generator: Any, like: Tensor | None = None) -> None:
+def check_generator(generator: Any) -> None:
     if not isinstance(generator, Generator):
         raise TypeError(f"generator is {generator!r}; it must be a torch.Generator or None")
-    if like is not None and not like.is_meta and generator.device.type != like.device.type:
-        raise ValueError(f"generator is on {generator.device}, but the tensors are on {like.device}")
 
 
 def check_population(name: str, population: int, count: int, replace: bool) -> None:

@@ -6,9 +6,17 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_tensor, device_of
+from pairkit._arguments import ArrayLike, as_integer, as_tensor
 from pairkit._engine.sampling import default_place, draw_uniform, draw_weighted
-from pairkit.sampling._checks import LARGEST, Size, as_flag, as_shape, check_generator, check_population
+from pairkit.sampling._checks import (
+    LARGEST,
+    Size,
+    as_flag,
+    as_shape,
+    as_weights,
+    check_generator,
+    check_population,
+)
 
 
 class _Default(int):
@@ -16,6 +24,8 @@ class _Default(int):
 
 
 _FIRST_AXIS = _Default(0)
+# torch cannot index these dtypes, but it can move their bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def choice(
@@ -59,38 +69,32 @@ def choice(
         replace, shuffle = as_flag("replace", replace), as_flag("shuffle", shuffle)
     if dim is not None and axis is not _FIRST_AXIS:
         raise ValueError(f"axis is {axis!r} and dim is {dim!r}; they mean the same, so give only one")
+    if generator is not None:
+        check_generator(generator)
 
-    if type(input) is int or (not isinstance(input, Tensor) and _is_scalar(input)):
-        items, population = (
-            None,
-            input if type(input) is int and 0 < input <= LARGEST else _as_count(input, count),
-        )
-    else:
-        items = as_tensor("input", input, None if isinstance(input, Tensor) else device_of(p), any_dtype=True)
+    items: Tensor | None = None
+    if type(input) is int and 0 < input <= LARGEST:
+        population = input
+    elif isinstance(input, Tensor) or not _is_scalar(input):
+        device = None if isinstance(input, Tensor) else _device_of(p, generator)
+        items = as_tensor("input", input, device, any_dtype=True)
         axis = _as_axis(items, axis, dim)
         population = items.shape[axis]
+    else:
+        population = _as_population(input, count)
     if population < count:
         check_population("input", population, count, replace)
 
-    if p is not None:
-        like = as_tensor("p", p, items.device if items is not None else _weights_device(p, generator))
-        if like.shape != (population,):
-            raise ValueError(
-                f"p has shape {tuple(like.shape)}, but its length must be that of the population: ({population},)"
-            )
-    elif items is not None:
-        like = items
-    else:
-        if generator is not None:
-            check_generator(generator)
-        like = default_place(generator)
-    if generator is not None:
-        check_generator(generator, like)
-
     if p is None:
+        like = default_place(generator) if items is None else items
         indices = draw_uniform(population, count, replace, like, generator)
     else:
-        indices = draw_weighted("p", like, count, replace, generator)
+        weights = as_weights("p", p, _device_of(p, generator) if items is None else items.device)
+        if weights.shape != (population,):
+            raise ValueError(
+                f"p has shape {tuple(weights.shape)}; its length must be the population's, {population}"
+            )
+        indices = draw_weighted("p", weights, count, replace, generator)
     if items is None:
         return indices if len(shape) == 1 else indices.view(shape)
     chosen = _take(items, axis, indices)
@@ -101,7 +105,7 @@ def _is_scalar(input: Any) -> bool:
     return isinstance(input, (numbers.Number, torch.SymInt)) or getattr(input, "ndim", None) == 0
 
 
-def _as_count(input: Any, count: int) -> int:
+def _as_population(input: Any, count: int) -> int:
     try:
         population = as_integer("input", input) + 0
     except TypeError:
@@ -126,13 +130,20 @@ def _as_axis(items: Tensor, axis: int, dim: int | None) -> int:
     return axis % dims
 
 
-def _weights_device(p: ArrayLike, generator: Generator | None) -> torch.device | None:
-    """Where weights that are not yet a tensor go, when the population is an integer."""
-    return generator.device if isinstance(generator, Generator) and not isinstance(p, Tensor) else None
+def _device_of(p: ArrayLike, generator: Generator | None) -> torch.device | None:
+    """Where lists and NumPy arrays go when ``input`` is not a tensor."""
+    return p.device if isinstance(p, Tensor) else None if generator is None else generator.device
 
 
 def _take(items: Tensor, axis: int, indices: Tensor) -> Tensor:
-    # Each device gets the operation whose backward adds repeated draws in a fixed order there.
-    if items.is_cpu or not items.requires_grad:
-        return items.index_select(axis, indices)
-    return items[(slice(None),) * axis + (indices,)]
+    """``index_select``, but for the cases that it serves badly."""
+    if items.dtype in _SIGNED:
+        return _take(items.view(_SIGNED[items.dtype]), axis, indices).view(items.dtype)
+    if not items.is_cpu and items.requires_grad:
+        # On a GPU only this backward adds repeated draws in a fixed order; on a CPU only index_select's does.
+        return items[(slice(None),) * axis + (indices,)]
+    if axis == 1 and not items.is_contiguous():
+        return (
+            items[None].index_select(2, indices).squeeze(0)
+        )  # along dimension 1 it would copy all the items
+    return items.index_select(axis, indices)

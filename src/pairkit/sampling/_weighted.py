@@ -6,9 +6,9 @@ import torch
 import torch.utils.data
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_tensor
+from pairkit._arguments import ArrayLike, as_integer
 from pairkit._engine.sampling import build_alias, draw_alias, draw_weighted
-from pairkit.sampling._checks import Size, as_flag, as_shape, check_generator, check_population
+from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator, check_population
 
 
 def multinomial(
@@ -24,15 +24,17 @@ def multinomial(
     tensor([[1, 1],
             [2, 2]])
     """
-    weights = as_tensor("input", input)
+    if generator is not None:
+        check_generator(generator)
+    weights = as_weights(
+        "input", input, None if generator is None or isinstance(input, Tensor) else generator.device
+    )
     if weights.ndim == 0:
         raise ValueError("input is a 0-d tensor; it must be weights of shape (..., n)")
     count = _as_num_samples(num_samples)
     if type(replacement) is not bool:
         replacement = as_flag("replacement", replacement)
     check_population("a row of input", weights.shape[-1], count, replacement)
-    if generator is not None:
-        check_generator(generator, weights)
     return draw_weighted("input", weights, count, replacement, generator)
 
 
@@ -58,7 +60,7 @@ class AliasTable:
         """
         shape, count = as_shape("size", size)
         if generator is not None:
-            check_generator(generator, self._table)
+            check_generator(generator)
         indices = draw_alias(self._table, count, generator)
         return indices if len(shape) == 1 else indices.view(shape)
 
@@ -88,7 +90,7 @@ class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
             raise ValueError(*error.args) from None  # as torch's does
         self.weights = _as_row(weights, self.num_samples, self.replacement).double()
         if generator is not None:
-            check_generator(generator, self.weights)
+            check_generator(generator)
         self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
@@ -106,7 +108,7 @@ def _as_num_samples(num_samples: int) -> int:
 
 
 def _as_row(weights: ArrayLike, count: int, replace: bool = True) -> Tensor:
-    row = as_tensor("weights", weights)
+    row = as_weights("weights", weights)
     if row.ndim != 1:
         raise ValueError(f"weights has shape {tuple(row.shape)}; it must have one dimension")
     check_population("weights", row.shape[0], count, replace)
