@@ -17,7 +17,8 @@ class RowSampler {
     if (!sums_.build(weights, size_, searches ? count_ : 1, workers_)) return false;
     if (distinct) {
       seen_.reset(size_);
-      const int64_t taken = drop_repeats(streams.first, out);
+      // The shortest round of searches costs more than a race among so few.
+      const int64_t taken = size_ <= kBatch / 2 ? 0 : drop_repeats(streams.first, out);
       return taken == count_ ||
              race_.run(streams.second, weights, size_, seen_, count_ - taken, out + taken, workers_);
     }

@@ -204,6 +204,16 @@ def test_exported_and_traced_calls_stay_random(call):
         assert not torch.equal(model(w), model(w))
 
 
+def test_export_with_a_dynamic_population():
+    class Bootstrap(torch.nn.Module):
+        def forward(self, x):
+            n = x.shape[0]
+            return pk.choice(x, n, p=x), pk.choice(n, n, False), pk.choice(x, 5)
+
+    program = torch.export.export(Bootstrap(), (torch.ones(9),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    assert [len(result) for result in program.module()(torch.ones(3))] == [3, 3, 5]
+
+
 @each_call
 def test_vmap_follows_its_randomness_argument(engine, call):
     w = torch.rand(100).expand(3, -1)
@@ -259,6 +269,7 @@ def test_the_device_of_an_integer_population():
     weights, generator = torch.ones(3), torch.Generator()
     with torch.device("meta"):
         assert pk.choice(3, 2).is_meta
+        assert torch.compile(lambda: pk.choice(3, 2), backend="eager", fullgraph=True)().is_meta
         assert pk.choice(3, 2, p=[1, 2, 3]).is_meta
         assert pk.choice(3, 2, p=weights).is_cpu
         assert pk.choice(weights, 2, p=[1, 2, 3]).is_cpu

@@ -108,8 +108,12 @@ def test_half_precision_one_hot(engine, hot):
     ],
     ids=str,
 )
-def test_ordered_tuples(engine, weights, k):
-    assert_tuples_follow(pk.multinomial(weights.expand(60_000, -1), k), weights.tolist())
+@pytest.mark.parametrize("padding", [0, 20, 300], ids=["race", "one round first", "several rounds first"])
+def test_ordered_tuples(engine, weights, k, padding):
+    padded = torch.cat([weights.new_zeros(padding), weights]).expand(
+        10_000 if engine == "torch" else 60_000, -1
+    )
+    assert_tuples_follow(pk.multinomial(padded, k) - padding, weights.tolist())
 
 
 def test_ordered_tuples_from_the_race_among_many(engine):

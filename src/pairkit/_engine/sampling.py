@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 
 from pairkit._backends import choose, sampling_cpu, sampling_torch
-from pairkit._engine.modes import in_transform, is_observed, is_plain
+from pairkit._engine.modes import in_transform, is_compiling, is_observed, is_plain
 
 _SEEDS = 2**62
 _CPU = torch.empty(0, dtype=torch.int64, device="cpu")
@@ -23,7 +23,7 @@ def default_place(generator: Generator | None) -> Tensor:
     if generator is not None:
         return torch.empty(0, device=generator.device)
     # The default device is set by a function mode, and asking for it takes longer than a small call.
-    return torch.empty(0) if _has_torch_function(_CPU) else _CPU
+    return torch.empty(0) if is_compiling() or _has_torch_function(_CPU) else _CPU
 
 
 def draw_uniform(

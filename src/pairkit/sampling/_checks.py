@@ -26,7 +26,7 @@ def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
         if length < 0:
             raise ValueError(f"{name} is {size!r}; it must not be negative")
     count = math.prod(shape)
-    if count > LARGEST // 8:
+    if type(count) is int and count > LARGEST // 8:
         raise ValueError(f"{name} is {size!r}, which is more draws than a tensor can hold")
     return shape, count
 

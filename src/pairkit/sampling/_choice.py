@@ -82,7 +82,7 @@ def choice(
         population = items.shape[axis]
     else:
         population = _as_population(input, count)
-    if population < count:
+    if population == 0 or (not replace and population < count):
         check_population("input", population, count, replace)
 
     if p is None:
@@ -112,6 +112,8 @@ def _as_population(input: Any, count: int) -> int:
         raise ValueError(
             f"input is {input!r}; it must be an integer or have at least one dimension"
         ) from None
+    if isinstance(population, torch.SymInt):
+        return population
     if population > LARGEST or (population < 0 and count > 0):
         raise ValueError(f"input is {population}; an integer population must be from 1 to 2**63 - 1")
     return max(population, 0)
