@@ -32,9 +32,10 @@ class SeenBits {
 // An open-addressed table, for uniform items of a far larger population: their low bits are already a hash.
 class SeenTable {
  public:
-  explicit SeenTable(int64_t capacity) : mask_(std::bit_ceil(uint64_t(capacity) * 5 / 2) - 1) {
+  SeenTable(int64_t capacity, Workers workers) : mask_(std::bit_ceil(uint64_t(capacity) * 5 / 2) - 1) {
     slots_ = reserve_large(buffer_, mask_ + 1);
-    std::fill_n(slots_, mask_ + 1, kEmpty);
+    workers.for_ranges(mask_ + 1, 1 << 18,
+                       [&](int64_t begin, int64_t end) { std::fill(slots_ + begin, slots_ + end, kEmpty); });
   }
   const uint64_t* place(uint64_t item) const { return slots_ + (item & mask_); }
   bool insert(uint64_t item) {

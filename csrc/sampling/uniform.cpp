@@ -120,7 +120,7 @@ void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, 
   const Streams streams(seed, 0);
   const UniformDraws draws(streams.first, population);
   if (population / kItemsPerDrawForBits > count) {
-    SeenTable seen(count);
+    SeenTable seen(count, workers);
     return draw_until_distinct(draws, seen, count, out, workers);
   }
   SeenBits seen;
