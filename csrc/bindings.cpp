@@ -1,7 +1,8 @@
 // The extension module. It is built once per instruction set, and named after it.
+#include "sampling/bindings.h"
+
 #include "base/python.h"
 #include "pairs/bind.h"
-#include "sampling/bindings.h"
 
 #define PK_MODULE(name, variable) NB_MODULE(name, variable)
 

@@ -60,9 +60,7 @@ def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: boo
         )
     else:
         calls["torch"] = (
-            (lambda: population[torch.randperm(n, device=device)[:k]])
-            if from_tensor
-            else lambda: torch.randperm(n)[:k]
+            (lambda: population[torch.randperm(n, device=device)[:k]]) if from_tensor else lambda: torch.randperm(n)[:k]
         )
     if device == "cuda":
         calls = {name: functools.partial(finished, call) for name, call in calls.items()}
@@ -86,15 +84,11 @@ def finished(call: Call) -> torch.Tensor:
     return result
 
 
-def choice_speed(
-    k, n, make_weights, replace, target, from_tensor=False, prefix="choice", device="cpu"
-) -> Speed:
+def choice_speed(k, n, make_weights, replace, target, from_tensor=False, prefix="choice", device="cpu") -> Speed:
     kind = {None: "uniform", rising_weights: "weighted", zipf_weights: "Zipf"}[make_weights]
     population = f"a tensor of {n:,}" if from_tensor else f"{n:,}"
     name = f"{prefix} {k:,} of {population}, {kind} with{'out' * (not replace)} replacement"
-    return Speed(
-        name, target, functools.partial(choice_contest, k, n, make_weights, replace, from_tensor, device)
-    )
+    return Speed(name, target, functools.partial(choice_contest, k, n, make_weights, replace, from_tensor, device))
 
 
 def alias_contest(k: int, n: int) -> Contest:
@@ -129,11 +123,7 @@ SWEEP = [1, 10, 100, 1000, 3800, 4000, *[n * 10**4 for n in (1, 3, 10, 25, 49, 5
 WORKLOADS = [
     *[choice_speed(*row, from_tensor) for from_tensor in (False, True) for row in TARGETS],
     Speed("AliasTable.sample, 1,000,000 of 1,000,000", 2, functools.partial(alias_contest, 10**6, 10**6)),
-    *[
-        choice_speed(k, 10**6, *mode, None, prefix="sweep")
-        for mode in [*MODES, (zipf_weights, False)]
-        for k in SWEEP
-    ],
+    *[choice_speed(k, 10**6, *mode, None, prefix="sweep") for mode in [*MODES, (zipf_weights, False)] for k in SWEEP],
     *[choice_speed(*row, True, "GPU choice", "cuda") for row in GPU_TARGETS if torch.cuda.is_available()],
     # O(k), read as 64 bytes a draw, whatever n is.
     *[

@@ -35,8 +35,7 @@ class Cursor {
 }  // namespace
 
 template <class T>
-void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, AliasColumn* table,
-                 Workers workers) {
+void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, AliasColumn* table, Workers workers) {
   const int shift = std::bit_width(uint64_t(size));
   const int64_t full = int64_t{1} << (kCoinBits - shift);
   const double scale = sums.scale(), mass_per_weight = double(full * size) / sums.total();
@@ -60,8 +59,7 @@ void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, Alia
     }
     missing -= sum;
   });
-  if (((table[heaviest].keep += missing) > full) != (most > full))
-    heavy[heaviest / 64] ^= uint64_t{1} << heaviest % 64;
+  if (((table[heaviest].keep += missing) > full) != (most > full)) heavy[heaviest / 64] ^= uint64_t{1} << heaviest % 64;
 
   // The current heavy item tops up light columns until it is light itself; then the next heavy one tops it
   // up.
@@ -83,8 +81,7 @@ void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, Alia
 template void build_alias(const float*, int64_t, const Cumulative<float>&, AliasColumn*, Workers);
 template void build_alias(const double*, int64_t, const Cumulative<double>&, AliasColumn*, Workers);
 
-void draw_alias(Streams streams, const AliasColumn* table, int64_t size, int64_t count, int64_t* out,
-                Workers workers) {
+void draw_alias(Streams streams, const AliasColumn* table, int64_t size, int64_t count, int64_t* out, Workers workers) {
   const UniformDraws columns(streams.first, size);
   workers.for_ranges(count, 1 << 12, [&](int64_t begin, int64_t end) {
     columns.fill(begin, end, out + begin);

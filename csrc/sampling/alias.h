@@ -12,10 +12,8 @@ struct AliasColumn {
 
 // `sums` was built from the same weights.
 template <class T>
-void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, AliasColumn* table,
-                 Workers workers);
+void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, AliasColumn* table, Workers workers);
 
-void draw_alias(Streams streams, const AliasColumn* table, int64_t size, int64_t count, int64_t* out,
-                Workers workers);
+void draw_alias(Streams streams, const AliasColumn* table, int64_t size, int64_t count, int64_t* out, Workers workers);
 
 }  // namespace pairkit::sampling

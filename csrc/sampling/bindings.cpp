@@ -35,8 +35,7 @@ Seed seed_at(uintptr_t address) {
 
 Array read_weights(nb::handle tensor) {
   const Array weights = read_tensor(tensor);
-  require(weights.dtype == Dtype::kFloat32 || weights.dtype == Dtype::kFloat64,
-          "weights must be float32 or float64");
+  require(weights.dtype == Dtype::kFloat32 || weights.dtype == Dtype::kFloat64, "weights must be float32 or float64");
   require(weights.dims >= 1 && weights.elements() > 0 && (weights.size(-1) == 1 || weights.stride(-1) == 1),
           "weights must have contiguous rows that are not empty");
   return weights;
@@ -53,24 +52,22 @@ bool weighted(uintptr_t seed, nb::handle tensor, int64_t count, bool replace, ui
   const Array weights = read_weights(tensor);
   const int64_t draws = weights.elements() / weights.size(-1) * count;
   int64_t* out = output_at(output, draws);
-  return run(threads, weights.elements() + draws, [&](Workers workers) {
-    return draw_weighted(seed_at(seed), weights, count, replace, out, workers);
-  });
+  return run(threads, weights.elements() + draws,
+             [&](Workers workers) { return draw_weighted(seed_at(seed), weights, count, replace, out, workers); });
 }
 
 bool alias_table(nb::handle tensor, uintptr_t output, int threads) {
   const Array weights = read_weights(tensor);
   require(weights.dims == 1, "an alias table takes one row of weights");
   AliasColumn* table = output_at<AliasColumn>(output, weights.size(0));
-  return run(threads, weights.size(0),
-             [&](Workers workers) { return tabulate_alias(weights, table, workers); });
+  return run(threads, weights.size(0), [&](Workers workers) { return tabulate_alias(weights, table, workers); });
 }
 
 void alias(uintptr_t seed, nb::handle tensor, int64_t count, uintptr_t output, int threads) {
   const Array table = read_tensor(tensor);
-  require(table.dtype == Dtype::kInt64 && table.dims == 2 && table.size(0) > 0 && table.size(1) == 2 &&
-              table.contiguous(),
-          "this is not an alias table");
+  require(
+      table.dtype == Dtype::kInt64 && table.dims == 2 && table.size(0) > 0 && table.size(1) == 2 && table.contiguous(),
+      "this is not an alias table");
   int64_t* out = output_at(output, count);
   run(threads, count, [&](Workers workers) {
     draw_alias(Streams(seed_at(seed), 0), table.as<AliasColumn>(), table.size(0), count, out, workers);

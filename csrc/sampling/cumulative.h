@@ -38,8 +38,7 @@ class Cumulative {
   void draw(Stream stream, int64_t first, int64_t count, int64_t* out, Workers workers) const {
     workers.for_ranges(count, 16 * kBatch, [&](int64_t begin, int64_t end) {
       for (; begin < end; begin += kBatch) {
-        draw_batch(stream, (first + begin) / kBatch, int(std::min<int64_t>(kBatch, end - begin)),
-                   out + begin);
+        draw_batch(stream, (first + begin) / kBatch, int(std::min<int64_t>(kBatch, end - begin)), out + begin);
       }
     });
   }
@@ -94,8 +93,7 @@ class Cumulative {
     if (block_ > kGroup) {
       for (int i = 0; i < count; ++i) find_group(targets[i], groups[i]);
     }
-    for (int i = 0; i < count; i += kWidth)
-      find_items(targets + i, groups + i, std::min(kWidth, count - i), out + i);
+    for (int i = 0; i < count; i += kWidth) find_items(targets + i, groups + i, std::min(kWidth, count - i), out + i);
   }
 
   // Binary searches, side by side. Gives the blocks' first items, and makes the targets relative to them.

@@ -26,8 +26,7 @@ class Leaders {
     }
     if (!hopeful) return;
     int waiting = waiting_;
-    for (hopeful &= ~uint32_t(*seen_.place(first) >> first % 64); hopeful;
-         hopeful &= hopeful - 1, ++waiting) {
+    for (hopeful &= ~uint32_t(*seen_.place(first) >> first % 64); hopeful; hopeful &= hopeful - 1, ++waiting) {
       const int i = std::countr_zero(hopeful);
       times_[waiting] = 1 - u[i];
       weights_[waiting] = weights[i];
@@ -131,8 +130,7 @@ void sort_earliest(Arrival* arrivals, Arrival* spare, int64_t size, int64_t coun
   workers.for_ranges(needed, ceil_div(buckets * (kGrain / 4), size), [&](int64_t begin, int64_t end) {
     for (int64_t b = begin; b < end; ++b) {
       const int64_t first = edges[b], length = edges[b + 1] - first;
-      if (length > kFew)
-        sort_earliest(spare + first, arrivals + first, length, count - first, workers.alone());
+      if (length > kFew) sort_earliest(spare + first, arrivals + first, length, count - first, workers.alone());
     }
     // A bucket that was cut short has an unsorted tail, which must not be inserted.
     const int64_t last = edges[end] - edges[end - 1] > kFew ? std::min(count, edges[end]) : edges[end];
@@ -143,8 +141,8 @@ void sort_earliest(Arrival* arrivals, Arrival* spare, int64_t size, int64_t coun
 }  // namespace
 
 template <class T>
-bool Race::run(Stream stream, const T* weights, int64_t size, const SeenBits& seen, int64_t count,
-               int64_t* out, Workers workers) {
+bool Race::run(Stream stream, const T* weights, int64_t size, const SeenBits& seen, int64_t count, int64_t* out,
+               Workers workers) {
   const int shards = workers.shards(size, kGrain / 4);
   const int64_t share = round_up(ceil_div(size, shards), kBatch), capacity = std::min(share, 3 * count + 64);
   Arrival* arrivals = reserve_large(arrivals_, shards * capacity);

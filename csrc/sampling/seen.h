@@ -53,8 +53,7 @@ class SeenTable {
 
 // Appends the draws not seen before to out[0, taken), up to `wanted` in all, and returns the new length.
 template <class Seen>
-int64_t append_unseen(Seen& seen, const int64_t* draws, int64_t count, int64_t* out, int64_t taken,
-                      int64_t wanted) {
+int64_t append_unseen(Seen& seen, const int64_t* draws, int64_t count, int64_t* out, int64_t taken, int64_t wanted) {
   constexpr int kAhead = 24;
   for (int64_t i = 0; i < count && taken < wanted; ++i) {
     if (i + kAhead < count) __builtin_prefetch(seen.place(draws[i + kAhead]));

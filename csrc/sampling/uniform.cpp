@@ -13,8 +13,7 @@ constexpr int64_t kNarrowPopulation = 1 << 24;
 constexpr int64_t kItemsPerDrawForBits = 256;
 
 template <class Seen>
-void draw_until_distinct(const UniformDraws& draws, Seen& seen, int64_t count, int64_t* out,
-                         Workers workers) {
+void draw_until_distinct(const UniformDraws& draws, Seen& seen, int64_t count, int64_t* out, Workers workers) {
   constexpr int64_t kRound = 16 * UniformDraws::kGroup;
   int64_t candidates[kRound];
   for (int64_t taken = 0, made = 0, round = 1; taken < count; ++round) {
@@ -111,12 +110,10 @@ void UniformDraws::fill_group(int64_t group, int64_t* out) const {
 
 void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
   const UniformDraws draws(Streams(seed, 0).first, population);
-  workers.for_ranges(count, 1 << 14,
-                     [&](int64_t begin, int64_t end) { draws.fill(begin, end, out + begin); });
+  workers.for_ranges(count, 1 << 14, [&](int64_t begin, int64_t end) { draws.fill(begin, end, out + begin); });
 }
 
-void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out,
-                           Workers workers) {
+void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
   const Streams streams(seed, 0);
   const UniformDraws draws(streams.first, population);
   if (population / kItemsPerDrawForBits > count) {

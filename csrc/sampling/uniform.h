@@ -30,7 +30,6 @@ class UniformDraws {
 void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers);
 
 // Without replacement, in O(count) time and memory. count <= population.
-void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out,
-                           Workers workers);
+void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers);
 
 }  // namespace pairkit::sampling

@@ -19,8 +19,7 @@ class RowSampler {
       seen_.reset(size_);
       // The shortest round of searches costs more than a race among so few.
       const int64_t taken = size_ <= kBatch / 2 ? 0 : drop_repeats(streams.first, out);
-      return taken == count_ ||
-             race_.run(streams.second, weights, size_, seen_, count_ - taken, out + taken, workers_);
+      return taken == count_ || race_.run(streams.second, weights, size_, seen_, count_ - taken, out + taken, workers_);
     }
     if (searches) {
       sums_.draw(streams.first, 0, count_, out, workers_);
@@ -38,9 +37,7 @@ class RowSampler {
   static constexpr int64_t kLongestRound = 1 << 16;
 
   // Whether that many searches cost less than a race for the `missing` items.
-  bool worth_searching(double searches, int64_t missing) const {
-    return searches <= size_ / 8. + 2.5 * missing;
-  }
+  bool worth_searching(double searches, int64_t missing) const { return searches <= size_ / 8. + 2.5 * missing; }
 
   // Draws with replacement, keeping first occurrences for as long as that is cheaper than a race. Stopping on
   // what has been drawn adds no bias: the next draw depends only on which items are left.
@@ -82,8 +79,7 @@ int64_t row_offset(const Array& weights, int64_t row) {
 }
 
 template <class T>
-bool draw_rows(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out,
-               Workers workers) {
+bool draw_rows(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out, Workers workers) {
   const int64_t size = weights.size(-1), rows = weights.elements() / size;
   // In units of reading one weight.
   const int64_t row_cost = size + 64 * count + 256, grain = ceil_div(1 << 17, row_cost);
@@ -110,8 +106,7 @@ bool tabulate(const T* weights, int64_t size, AliasColumn* table, Workers worker
 
 }  // namespace
 
-bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out,
-                   Workers workers) {
+bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out, Workers workers) {
   const auto draw = weights.dtype == Dtype::kFloat32 ? draw_rows<float> : draw_rows<double>;
   return draw(seed, weights, count, replace, out, workers);
 }

@@ -7,8 +7,7 @@ namespace pairkit::sampling {
 
 // Weights are float32 or float64, with rows contiguous and not empty. Both return false, with the output
 // unfinished, if some row cannot be drawn from.
-bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out,
-                   Workers workers);
+bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out, Workers workers);
 bool tabulate_alias(const Array& weights, AliasColumn* table, Workers workers);
 
 }  // namespace pairkit::sampling

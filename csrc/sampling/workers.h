@@ -24,9 +24,7 @@ class Workers {
   }
 
   // How many threads `count` items deserve, if `grain` of them are just worth waking one.
-  int shards(int64_t count, int64_t grain) const {
-    return int(std::clamp<int64_t>(count / grain, 1, threads_));
-  }
+  int shards(int64_t count, int64_t grain) const { return int(std::clamp<int64_t>(count / grain, 1, threads_)); }
 
   template <class Task>
   void run(int shards, const Task& task) const {

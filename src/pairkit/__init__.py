@@ -8,6 +8,7 @@ from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, 
 from pairkit.neighbors import knn
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
+from pairkit.sampling import AliasTable, WeightedRandomSampler, choice, multinomial
 from pairkit.statistics.mmd import grouped_mmd2, mmd2
 from pairkit.statistics.permutation import mmd_test
 from pairkit.statistics.samples import median_distance
@@ -15,14 +16,17 @@ from pairkit.statistics.samples import median_distance
 __version__ = VERSION
 __all__ = [
     "RBF",
+    "AliasTable",
     "Energy",
     "Kernel",
     "Laplacian",
     "Matern",
     "Polynomial",
     "RationalQuadratic",
+    "WeightedRandomSampler",
     "backend",
     "cdist",
+    "choice",
     "condense",
     "cosine_similarity",
     "grouped_mmd2",
@@ -32,6 +36,7 @@ __all__ = [
     "median_distance",
     "mmd2",
     "mmd_test",
+    "multinomial",
     "pairwise_distance",
     "pdist",
     "show_config",

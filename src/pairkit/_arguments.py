@@ -21,9 +21,7 @@ def device_of(*values: ArrayLike) -> torch.device | None:
     return None
 
 
-def as_tensor(
-    name: str, value: ArrayLike, device: torch.device | None = None, *, any_dtype: bool = False
-) -> Tensor:
+def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None, *, any_dtype: bool = False) -> Tensor:
     """A dense real tensor on ``device``. Tensors pass through untouched; Python floats become float64."""
     tensor = value if isinstance(value, Tensor) else _convert(name, value, device)
     if tensor.layout is not torch.strided or tensor.is_nested:

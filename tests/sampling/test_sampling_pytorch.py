@@ -171,9 +171,7 @@ def test_compiled_calls_differ_and_repeat_eager_ones(call):
 
 @pytest.mark.slow
 def test_inductor_draws_afresh_for_each_call():
-    compiled = torch.compile(
-        lambda w: [call(w, 20).float() for call in [*CALLS.values()] * 2], fullgraph=True
-    )
+    compiled = torch.compile(lambda w: [call(w, 20).float() for call in [*CALLS.values()] * 2], fullgraph=True)
     w = torch.rand(100)
     samples = seeded(compiled, w)
     assert len(torch.stack(samples + compiled(w)).unique(dim=0)) == 20
@@ -233,10 +231,7 @@ def test_derivatives_reach_the_chosen_items():
     x = torch.rand(10, dtype=torch.float64, requires_grad=True)
     times = torch.bincount(seeded(lambda: pk.choice(10, 30, p=x)), minlength=10).double()
     assert torch.equal(seeded(torch.func.grad(total), x), times)
-    assert (
-        seeded(torch.func.jvp, total, (x,), (torch.arange(10.0).double(),))[1]
-        == times @ torch.arange(10.0).double()
-    )
+    assert seeded(torch.func.jvp, total, (x,), (torch.arange(10.0).double(),))[1] == times @ torch.arange(10.0).double()
     seeded(lambda: checkpoint(total, x, use_reentrant=False)).backward()
     assert torch.equal(x.grad, times)
 

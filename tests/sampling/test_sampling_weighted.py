@@ -110,9 +110,7 @@ def test_half_precision_one_hot(engine, hot):
 )
 @pytest.mark.parametrize("padding", [0, 20, 300], ids=["race", "one round first", "several rounds first"])
 def test_ordered_tuples(engine, weights, k, padding):
-    padded = torch.cat([weights.new_zeros(padding), weights]).expand(
-        10_000 if engine == "torch" else 60_000, -1
-    )
+    padded = torch.cat([weights.new_zeros(padding), weights]).expand(10_000 if engine == "torch" else 60_000, -1)
     assert_tuples_follow(pk.multinomial(padded, k) - padding, weights.tolist())
 
 
@@ -169,9 +167,7 @@ def test_an_alias_table_holds_the_exact_probabilities(engine, weights):
         masses[alias] += 2**62 - keep
     total = sum(map(Fraction, weights))
     for mass, weight in zip(masses, weights, strict=True):
-        assert abs(Fraction(mass, len(weights) << 62) - Fraction(weight) / total) < (
-            1e-15 if weight else 1e-99
-        )
+        assert abs(Fraction(mass, len(weights) << 62) - Fraction(weight) / total) < (1e-15 if weight else 1e-99)
 
 
 def test_an_alias_table_is_a_picklable_snapshot(engine):

@@ -29,19 +29,13 @@ def _seed(source: Generator | Tensor | None) -> int:
     return _scratch.seed.random_(generator=source).data_ptr()
 
 
-def draw_uniform(
-    source: Generator | Tensor | None, population: int, count: int, replace: bool, like: Tensor
-) -> Tensor:
+def draw_uniform(source: Generator | Tensor | None, population: int, count: int, replace: bool, like: Tensor) -> Tensor:
     out = _new_indices(count)
-    _native.module.draw_uniform(
-        _seed(source), population, count, replace, out.data_ptr(), torch.get_num_threads()
-    )
+    _native.module.draw_uniform(_seed(source), population, count, replace, out.data_ptr(), torch.get_num_threads())
     return out
 
 
-def draw_weighted(
-    source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool
-) -> Tensor | None:
+def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool) -> Tensor | None:
     out = _new_indices(count) if weights.ndim == 1 else _new_indices(*weights.shape[:-1], count)
     if weights.stride()[-1] != 1:
         weights = weights.contiguous()
@@ -58,7 +52,5 @@ def build_alias(weights: Tensor) -> Tensor | None:
 
 def draw_alias(source: Generator | Tensor | None, table: Tensor, count: int) -> Tensor:
     out = _new_indices(count)
-    _native.module.draw_alias(
-        _seed(source), table.contiguous(), count, out.data_ptr(), torch.get_num_threads()
-    )
+    _native.module.draw_alias(_seed(source), table.contiguous(), count, out.data_ptr(), torch.get_num_threads())
     return out

@@ -50,9 +50,7 @@ def _distinct_integers(generator: Generator | None, population: int, count: int,
     return draws[torch.searchsorted(distinct_so_far, torch.arange(count, device=like.device), right=True)]
 
 
-def draw_uniform(
-    source: Generator | Tensor | None, population: int, count: int, replace: bool, like: Tensor
-) -> Tensor:
+def draw_uniform(source: Generator | Tensor | None, population: int, count: int, replace: bool, like: Tensor) -> Tensor:
     generator = _generator(source)
     if replace:
         return _integers(generator, population, count, like)
@@ -98,9 +96,7 @@ def _race(generator: Generator | None, weights: Tensor, count: int) -> Tensor:
     return _top(torch.div(weights, times, out=times), count)
 
 
-def draw_weighted(
-    source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool
-) -> Tensor | None:
+def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool) -> Tensor | None:
     weights = weights.detach()
     high = _normalisable(weights, 1 if replace else count)
     if high is None:

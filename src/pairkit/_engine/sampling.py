@@ -26,9 +26,7 @@ def default_place(generator: Generator | None) -> Tensor:
     return torch.empty(0) if is_compiling() or _has_torch_function(_CPU) else _CPU
 
 
-def draw_uniform(
-    population: int, count: int, replace: bool, like: Tensor, generator: Generator | None
-) -> Tensor:
+def draw_uniform(population: int, count: int, replace: bool, like: Tensor, generator: Generator | None) -> Tensor:
     """``count`` indices below ``population``, on the device of ``like``."""
     if count == 0:
         return torch.empty(0, dtype=torch.int64, device=like.device)
@@ -36,16 +34,12 @@ def draw_uniform(
         _check_device(generator, like)
     backend = choose(like)
     if is_observed() or in_transform() or like.is_meta:
-        return torch.ops.pairkit.draw_uniform(
-            _draw_seed(like, generator), population, count, replace, backend
-        )
+        return torch.ops.pairkit.draw_uniform(_draw_seed(like, generator), population, count, replace, backend)
     module = sampling_cpu if backend == "cpu" else sampling_torch
     return module.draw_uniform(generator, population, count, replace, like)
 
 
-def draw_weighted(
-    name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None
-) -> Tensor:
+def draw_weighted(name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None) -> Tensor:
     """``count`` indices from each row of the weights, which errors call ``name``."""
     if count == 0 or weights.numel() == 0:
         return torch.empty(*weights.shape[:-1], count, dtype=torch.int64, device=weights.device)
@@ -162,8 +156,7 @@ def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tens
             one = fake(*[value if dim is None else value.sum(dim) for value, dim in pairs])
             return one.new_empty(0, *one.shape), 0
         calls = [
-            [value if dim is None else value.select(dim, i) for value, dim in pairs]
-            for i in range(info.batch_size)
+            [value if dim is None else value.select(dim, i) for value, dim in pairs] for i in range(info.batch_size)
         ]
         return torch.stack([operator(*call) for call in calls]), 0
 

@@ -91,9 +91,7 @@ def choice(
     else:
         weights = as_weights("p", p, _device_of(p, generator) if items is None else items.device)
         if weights.shape != (population,):
-            raise ValueError(
-                f"p has shape {tuple(weights.shape)}; its length must be the population's, {population}"
-            )
+            raise ValueError(f"p has shape {tuple(weights.shape)}; its length must be the population's, {population}")
         indices = draw_weighted("p", weights, count, replace, generator)
     if items is None:
         return indices if len(shape) == 1 else indices.view(shape)
@@ -109,9 +107,7 @@ def _as_population(input: Any, count: int) -> int:
     try:
         population = as_integer("input", input) + 0
     except TypeError:
-        raise ValueError(
-            f"input is {input!r}; it must be an integer or have at least one dimension"
-        ) from None
+        raise ValueError(f"input is {input!r}; it must be an integer or have at least one dimension") from None
     if isinstance(population, torch.SymInt):
         return population
     if population > LARGEST or (population < 0 and count > 0):
@@ -145,7 +141,5 @@ def _take(items: Tensor, axis: int, indices: Tensor) -> Tensor:
         # On a GPU only this backward adds repeated draws in a fixed order; on a CPU only index_select's does.
         return items[(slice(None),) * axis + (indices,)]
     if axis == 1 and not items.is_contiguous():
-        return (
-            items[None].index_select(2, indices).squeeze(0)
-        )  # along dimension 1 it would copy all the items
+        return items[None].index_select(2, indices).squeeze(0)  # along dimension 1 it would copy all the items
     return items.index_select(axis, indices)

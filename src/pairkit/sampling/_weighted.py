@@ -26,9 +26,7 @@ def multinomial(
     """
     if generator is not None:
         check_generator(generator)
-    weights = as_weights(
-        "input", input, None if generator is None or isinstance(input, Tensor) else generator.device
-    )
+    weights = as_weights("input", input, None if generator is None or isinstance(input, Tensor) else generator.device)
     if weights.ndim == 0:
         raise ValueError("input is a 0-d tensor; it must be weights of shape (..., n)")
     count = _as_num_samples(num_samples)
