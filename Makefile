@@ -1,0 +1,41 @@
+# Every target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/.built
+	$(BIN)/python examples/demo.py
+
+# Tests run their own threads, which must not spin while another worker needs the core.
+test: lint $(VENV)/.built
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# All groups, or some: make bench ARGS="distances kernels"
+bench: $(VENV)/.bench $(VENV)/.built
+	. $(BIN)/activate && python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.base:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c requirements-dev.txt torch scikit-learn scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: requirements-%.txt $(VENV)/.base
+	$(BIN)/pip install -q -r $<
+	touch $@
+
+$(VENV)/.built: $(VENV)/.base $(NATIVE) CMakeLists.txt pyproject.toml
+	. $(BIN)/activate && SKBUILD_BUILD_DIR=build/editable SKBUILD_CMAKE_DEFINE=CMAKE_COMPILE_WARNING_AS_ERROR=ON \
+		pip install --no-build-isolation --no-deps -e .
+	touch $@
