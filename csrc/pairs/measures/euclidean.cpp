@@ -100,8 +100,13 @@ class Euclidean : public SquaredSum<T> {
       if constexpr (Root) store(value + i, root(a)), store(value + i + kLanes<T>, root(b));
     }
     if (!lane_mask((least < Limits::least_sum) | (most == kInfinity<T>)) || !out_of_range(tile)) return;
-    scaled_.evaluate(tile, value);
-    if constexpr (!Root) map_planes(tile.size(), value, [](V r) { return r * r; }, value);
+    // Only suspect pairs change, so that a pair's bits do not depend on what shares its tile.
+    const auto mend = [](V plain, V r) {
+      const T least = Root ? std::sqrt(Limits::least_sum) : Limits::least_sum;
+      return (plain >= least) & (plain < kInfinity<T>) ? plain : Root ? r : r * r;
+    };
+    scaled_.evaluate(tile, tile.plane(quotient_));
+    map_planes(tile.size(), value, mend, value, quotient_.data());
   }
 
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
