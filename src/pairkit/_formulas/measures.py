@@ -35,11 +35,11 @@ def _unit(vectors: Tensor) -> Tensor:
     return torch.where((largest > 0) & (largest < torch.inf), largest, 1)
 
 
-def unit_vectors(points: Tensor, floor: float = 0.0) -> Tensor:
+def unit_vectors(points: Tensor, floor: float = 0.0, weights: Tensor | None = None) -> Tensor:
     """points / max(‖points‖, floor)"""
     unit = _unit(points)
     scaled = points / unit
-    norm = power(scaled.square().sum(-1, keepdim=True), 0.5)
+    norm = power(total(scaled.square(), weights), 0.5).unsqueeze(-1)
     return scaled / (torch.where(norm * unit > floor, norm, torch.full_like(unit, floor) / unit) if floor else norm)
 
 
@@ -85,6 +85,62 @@ def _similarity(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tenso
     return _corrected(cosine, cosine.clamp(-1, 1))
 
 
+def _ratio(top: Tensor, bottom: Tensor, zero_by_zero: float = torch.nan) -> Tensor:
+    """top / bottom for top >= 0, with no derivative where bottom is 0."""
+    zero = bottom == 0
+    return torch.where(zero, torch.where(top == 0, zero_by_zero, torch.inf), top / torch.where(zero, 1, bottom))
+
+
+def _differing(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    # The sign is 0, and keeps the count in the autograd graph.
+    return total(torch.where(x != y, 1, (x - y).sign()), weights)
+
+
+def _hamming(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    count = _differing(x, y, weights, job)
+    return count / x.shape[-1] if weights is None else _ratio(count, weights.sum(-1))
+
+
+def _braycurtis(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    return _ratio(total((x - y).abs(), weights), total((x + y).abs(), weights))
+
+
+def _canberra(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    terms = _ratio((x - y).abs(), x.abs() + y.abs(), 0.0)
+    # Across zero a term is the constant 1, and at zero it has no derivative.
+    return total(torch.where(x.sign() == y.sign(), terms, terms.detach()), weights)
+
+
+def _jensenshannon(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    invalid = ((x < 0) | (y < 0)).any(-1)
+    x, y = (torch.where(side <= 0, 0, side) for side in (x, y))
+    both = torch.where(x + y == 0, 1, x + y)
+    apart = sum(side * torch.where(side == 0, 1, 2 * side / both).log() for side in (x, y))
+    # That sum cancels for close values. This form of it does not.
+    skew = (x - y) / both
+    is_close = skew.abs() < 0.5
+    skew = torch.where(is_close, skew, 0)
+    close = both * (skew * skew.atanh() + (-skew.square()).log1p() / 2)
+    return torch.where(invalid, torch.inf, power(torch.where(is_close, close, apart).sum(-1) / 2, 0.5))
+
+
+def _arc(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    sine = power(_squared(x, y, None, job), 0.5) / 2
+    opposite = sine >= 1
+    return torch.where(opposite, torch.pi, 2 * torch.where(opposite, 0, sine).asin())
+
+
+def _of_table(finish: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Measure:
+    """A function of the weights of the features that are 1 in both, in x only, in y only and in neither."""
+
+    def formula(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+        # The sign changes no value, and makes the derivative 0.
+        x, y = x.sign(), y.sign()
+        return finish(*[total(left * right, weights) for left in (x, 1 - x) for right in (y, 1 - y)])
+
+    return Measure(formula)
+
+
 MEASURES = {
     "euclidean": Measure(_euclidean, reuses_result=True),
     "sqeuclidean": Measure(_sqeuclidean),
@@ -93,10 +149,22 @@ MEASURES = {
     "cityblock": Measure(lambda x, y, weights, job: total((x - y).abs(), weights)),
     "chebyshev": Measure(lambda x, y, weights, job: (x - y).abs().amax(-1), reuses_result=True),
     "minkowski": Measure(_minkowski),
-    # The sign is 0, and keeps the count in the autograd graph.
-    "differing": Measure(lambda x, y, weights, job: total(torch.where(x != y, 1, (x - y).sign()), weights)),
-    # Of unit vectors.
+    "differing": Measure(_differing),
+    "hamming": Measure(_hamming),
+    "braycurtis": Measure(_braycurtis),
+    "canberra": Measure(_canberra),
+    # Of rows that sum to 1, with no weights. A negative coordinate puts its row at distance inf.
+    "jensenshannon": Measure(_jensenshannon),
+    # Of unit vectors; the arc takes no weights.
     "cosine": Measure(_cosine),
+    "arc": Measure(_arc),
+    # Of points whose coordinates are all 0 or 1.
+    "dice": _of_table(lambda tt, tf, ft, ff: _ratio(tf + ft, 2 * tt + (tf + ft))),
+    "jaccard": _of_table(lambda tt, tf, ft, ff: _ratio(tf + ft, tt + (tf + ft), 0.0)),
+    "rogerstanimoto": _of_table(lambda tt, tf, ft, ff: _ratio(2 * (tf + ft), tt + ff + 2 * (tf + ft))),
+    "russellrao": _of_table(lambda tt, tf, ft, ff: _ratio(tf + ft + ff, tt + (tf + ft + ff))),
+    "sokalsneath": _of_table(lambda tt, tf, ft, ff: _ratio(2 * (tf + ft), tt + 2 * (tf + ft))),
+    "yule": _of_table(lambda tt, tf, ft, ff: _ratio(2 * tf * ft, tt * ff + tf * ft, 0.0)),
     "dot": Measure(lambda x, y, weights, job: total(x * y, weights)),
     # Row by row only. The job's option is the floor of the norms.
     "similarity": Measure(_similarity),
