@@ -48,3 +48,20 @@ def set_threads():
 def threads(request, set_threads):
     set_threads(request.param)
     return request.param
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """The names of the native module's functions, as they are called."""
+    calls, module = [], _native.module
+
+    class Spy:
+        def __getattr__(self, name):
+            def call(*arguments):
+                calls.append(name)
+                return getattr(module, name)(*arguments)
+
+            return call
+
+    monkeypatch.setattr(_native, "module", Spy())
+    return calls

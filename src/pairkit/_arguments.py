@@ -55,16 +55,23 @@ def _shareable(name: str, value: Any) -> Any:
     if isinstance(value, numpy.ma.MaskedArray) and value.mask.any():
         raise ValueError(f"{name} has masked entries")
     array = numpy.asarray(value)
-    viewable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    viewable = all(stride >= 0 and stride % max(array.itemsize, 1) == 0 for stride in array.strides)
     if viewable and array.dtype.isnative and array.flags.writeable and array.flags.aligned:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
 def as_number(name: str, value: Any) -> float:
-    if isinstance(value, (float, int, numbers.Real)) or (isinstance(value, Tensor) and value.ndim == 0):
+    if not isinstance(value, (float, int, numbers.Real)):
+        if getattr(value, "ndim", None) != 0 or not isinstance(value.item(), (float, int)):
+            raise TypeError(f"{name} is {value!r}; it must be a real number")
+        if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+            raise TypeError(f"{name} is a tensor that requires grad, but it gets no gradient; pass a number")
+        value = value.item()
+    try:
         return float(value)
-    raise TypeError(f"{name} is {value!r}; it must be a real number")
+    except OverflowError:
+        raise ValueError(f"{name} is beyond the range of float64") from None
 
 
 def as_integer(name: str, value: Any) -> int:

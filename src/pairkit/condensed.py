@@ -32,7 +32,7 @@ def squareform(condensed: ArrayLike) -> Tensor:
         i = j[begin:end, None]
         before = (j * (2 * n - 3 - j)) // 2 - 1  # pair (i, j) with i < j lies at before[i] + j
         index = torch.where(i < j, before[begin:end, None] + j, before + i)
-        return flat[..., index].masked_fill(i == j, 0)
+        return torch.where(i == j, flat.new_zeros(()), flat[..., index])
 
     ranges = _row_ranges(flat, n, flat.shape[:-1])
     if len(ranges) == 1:
@@ -76,5 +76,5 @@ def _row_ranges(source: Tensor, n: int, batch: torch.Size) -> list[tuple[int, in
     # Backward would make a whole gradient per chunk, and a tracer would unroll the loop.
     if (source.requires_grad and torch.is_grad_enabled()) or modes.is_observed() or not modes.is_plain(source):
         return [(0, n)]
-    step = max(_CHUNK // max(n * batch.numel(), 1), 1)
+    step = max(_CHUNK // max(n * batch.numel(), n, 1), 1)
     return [(begin, min(begin + step, n)) for begin in range(0, n, step)]

@@ -22,7 +22,7 @@ _CHUNK = 2**18
 
 def forward(job: Job, operands: Operands, result: Tensor) -> None:
     evaluate(job, (), operands, [result])
-    if job.sink == "dense" and operands[1] is None:
+    if job.sink == "dense" and operands[1] is None and result.numel():
         _mirror(result)
 
 
@@ -33,6 +33,8 @@ def backward(job: Job, operands: Operands, result: Tensor | None, upstream: Tens
 
 def evaluate(job: Job, masks: Masks, inputs: Operands, outputs: Sequence[Tensor]) -> None:
     """Fills the outputs of the derivative that the masks name."""
+    # Making a view raises if the storage was freed or shrunk, where reading it would crash.
+    inputs = [None if tensor is None else tensor.as_strided(tensor.shape, tensor.stride()) for tensor in inputs]
     sink, n = SINKS[job.sink], inputs[0].shape[-2]
     # What has the result's shape is cut to the chunk's rows. Every chunk adds to all the rest.
     cut_inputs, cut_outputs = (
@@ -73,15 +75,18 @@ def _row_size(job: Job, operands: Operands) -> int:
 
 
 def _chunks(job: Job, masks: Masks, operands: Operands) -> Iterator[tuple[tuple[slice, ...], int, int]]:
+    shape = result_shape(job, operands)
+    if 0 in shape:
+        return
     # Each chunk makes a whole gradient of the points, which must not outweigh its share of the work.
     sizes = [math.prod(points.shape[-2:]) for points in (operands[0], second_points(operands))]
     budget = max(_CHUNK, *sizes) if masks else _CHUNK
     room = budget // max(operands[0].shape[-2] * _row_size(job, operands), 1)
     cuts: list[list[slice]] = []
-    for size in reversed(result_shape(job, operands)[:-2]):
+    for size in reversed(shape[:-2]):
         step = max(room, 1)
         cuts.insert(0, [slice(first, first + step) for first in range(0, size, step)])
-        room //= max(size, 1)
+        room //= size
     ranges = row_ranges(job, operands, budget)
     count = len(ranges) * math.prod(map(len, cuts))
     for done, (entries, (begin, end)) in enumerate(itertools.product(itertools.product(*cuts), ranges)):
@@ -139,7 +144,7 @@ class _CompensatedSum:
 def _mirror(square: Tensor) -> None:
     """Torch's vector and scalar code round differently, so equal pairs need not give equal bits."""
     n = square.shape[-1]
-    step = max(_CHUNK // max(square.numel() // max(n, 1), 1), 1)
+    step = max(_CHUNK // (square.numel() // n), 1)
     for begin in range(0, n, step):
         end = min(begin + step, n)
         lower = square[..., begin:end, :end]

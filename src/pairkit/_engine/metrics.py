@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pairkit._arguments import as_number
-from pairkit._engine.points import computing_dtype
+from pairkit._engine.points import check_storage, computing_dtype
 from pairkit._formulas.measures import unit_vectors
 
 
@@ -20,6 +20,7 @@ class Metric(NamedTuple):
     def prepared(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.prepare is None:
             return x1, x2
+        check_storage(x1, x2)
         dtype = computing_dtype(x1, x2)
         return self.prepare(x1.to(dtype)), None if x2 is None else self.prepare(x2.to(dtype))
 

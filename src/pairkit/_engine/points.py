@@ -62,6 +62,18 @@ def as_points(
     return first, second, dtype
 
 
+def check_storage(*tensors: Tensor | None) -> None:
+    """For points that torch reads before a back end does: it would crash where the native module raises."""
+    for tensor in tensors:
+        if tensor is None or modes.is_observed() or not modes.is_plain(tensor):
+            continue
+        last = tensor.numel() - 1
+        if not tensor.is_contiguous():
+            last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+        if tensor.numel() and tensor.storage_offset() + last >= tensor.untyped_storage().nbytes() // tensor.itemsize:
+            raise ValueError("a tensor is larger than its storage, which was freed or resized")
+
+
 def with_a_feature(points: Tensor) -> Tensor:
     """A feature of 0 changes no distance, and spares the back ends a special case."""
     return torch.nn.functional.pad(points, (0, 1))
@@ -91,6 +103,7 @@ def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tens
     if modes.is_observed() or not modes.is_plain(points):
         floats = points.double()
         return torch.where(_is_inexact(points, floats), torch.nan, floats) if points.itemsize == 8 else floats
+    check_storage(points)
     # A broadcast is converted once, not per copy.
     distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
     floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64)

@@ -8,7 +8,7 @@ from torch import Tensor
 from pairkit._arguments import ArrayLike
 from pairkit._engine import modes
 from pairkit._engine.lowering import Term
-from pairkit._engine.points import as_points, common_batch, computing_dtype
+from pairkit._engine.points import as_points, check_storage, common_batch, computing_dtype
 from pairkit.distances import cdist, pdist
 from pairkit.kernels import RBF, Kernel, terms_of
 
@@ -24,6 +24,7 @@ def pool(
     if y is None:
         raise TypeError("y is None; it must be a sample of shape (..., m, d)")
     first, second, dtype = as_points(x, y, ("x", "y"), device)
+    check_storage(first, second)
     second = first if second is None else second
     for name, rows in (("x", first.shape[-2]), ("y", second.shape[-2])):
         if rows < fewest:
