@@ -85,6 +85,15 @@ PK_INLINE void store(T* to, Vec<T> v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
+// Keeps the compiler from loading a value again at each of its uses.
+template <class V>
+PK_INLINE V in_register(V v) {
+#if defined(PK_X86)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // 0, 1, 2, ...
 template <class V>
 PK_INLINE V lane_numbers() {
@@ -201,6 +210,26 @@ PK_INLINE Lane<V> fold_lanes(V v, Combine combine) {
 template <class V>
 PK_INLINE Lane<V> sum_lanes(V v) {
   return fold_lanes(v, [](V a, V b) { return a + b; });
+}
+
+// to[i] = sum_lanes(from[i]), in far fewer steps. `to` has room for whole vectors, and `from` is overwritten.
+template <int Count, int Step = 1, class V>
+PK_INLINE void sum_each(V* from, Lane<V>* to) {
+  constexpr int lanes = kLanes<Lane<V>>;
+  if constexpr (Step == lanes) {
+    PK_UNROLL
+    for (int i = 0; i < Count; ++i) store(to + i * lanes, from[i]);
+  } else {
+    const auto interleave_sums = []<size_t... I>(V a, V b, std::index_sequence<I...>) {
+      return __builtin_shufflevector(a, b, (I & Step ? I + lanes : I)...) +
+             __builtin_shufflevector(a, b, (I & Step ? I - Step + lanes : I + Step)...);
+    };
+    PK_UNROLL
+    for (int i = 0; i < Count; i += 2) {
+      from[i / 2] = interleave_sums(from[i], from[std::min(i + 1, Count - 1)], std::make_index_sequence<lanes>());
+    }
+    sum_each<(Count + 1) / 2, 2 * Step>(from, to);
+  }
 }
 
 // Transposes a lanes x lanes block, by swapping ever smaller off-diagonal blocks.

@@ -51,7 +51,7 @@ class Walker {
       for (int64_t done = 0, index = 0; done < tiles; ++done, index += step - (index + step < tiles ? 0 : tiles)) {
         const int64_t r = span.row_begin + index * plan_.height;
         tile_.load_rows(rows_, r, int(std::min<int64_t>(plan_.height, row_end - r)));
-        call_.backward() ? backward(at) : forward();
+        call_.backward() ? backward(at, row_end) : forward();
         unreported_ += tile_work(tile_.rows * tile_.columns, tile_.d);
         if (unreported_ > kWorkPerPoll) team_.advance(std::exchange(unreported_, 0));
       }
@@ -80,13 +80,23 @@ class Walker {
     return kernel_.data();
   }
 
+  void announce(int64_t row, int64_t row_end) {
+    tile_.ahead.clear();
+    if (row >= row_end || call_.n() * call_.m() < Ahead::kWorthwhile) return;
+    sink_->announce(tile_, row, int(std::min<int64_t>(plan_.height, row_end - row)));
+  }
+
   void forward() {
+    tile_.ahead.clear();
+    const Lines<T> destination = profile_ ? Lines<T>{} : sink_->destination(tile_);
+    if (destination.first && measure_->evaluate_into(tile_, destination)) return;
+    announce(tile_.first_row, tile_.first_row + tile_.rows);
     T* measured = tile_.plane(measured_);
     measure_->evaluate(tile_, measured);
     sink_->consume(tile_, apply_profile(measured));
   }
 
-  void backward(Place at) {
+  void backward(Place at, int64_t row_end) {
     T *measured = tile_.plane(measured_), *pull = tile_.plane(pull_);
     const Needs needs = profile_ || sink_->needs_values() ? Needs::kEvaluation : measure_->needs();
     if (needs == Needs::kEvaluation || (needs == Needs::kValue && !sink_->recall(tile_, measured))) {
@@ -103,6 +113,7 @@ class Walker {
       pull = chained_.data();
     }
     if (!collector_.any()) return;
+    announce(tile_.first_row + tile_.rows, row_end);
     measure_->differentiate(tile_, measured, pull, collector_.begin_tile(tile_));
     collector_.end_tile(tile_, at);
   }

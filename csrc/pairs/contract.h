@@ -39,43 +39,67 @@ PK_INLINE V column_slope(const C& core, V x, V y, V aux) {
   }
 }
 
+// Rows from `first` on and features from `k` on, against the whole panel.
+template <int Rows, int Features, bool ToRows, bool ToColumns, class C, class T>
+PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_feature, int first, int64_t k,
+                              const T* pull, const T* aux, const Partials<T>& to) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  const int64_t ld = tile.ld, end = tile.columns;
+  V x[Features][Rows], row_sums[Features * Rows] = {};
+  T gain[Features];
+  PK_UNROLL
+  for (int f = 0; f < Features; ++f) {
+    gain[f] = tile.weights ? C::gain * tile.weights[k + f] : C::gain;
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) x[f][r] = splat(tile.x.data()[first + r][k + f]);
+  }
+  const int64_t begin = tile.triangle ? std::max<int64_t>(tile.diagonal(first), 0) / lanes * lanes : 0;
+  for (int64_t c = begin; c < end; c += lanes) {
+    V y[Features], column_sums[Features] = {};
+    PK_UNROLL
+    for (int f = 0; f < Features; ++f) y[f] = in_register(load(by_feature + (k + f) * ld + c));
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const int64_t at = (first + r) * ld + c;
+      const V weight = in_register(load(pull + at)), extra = C::has_aux ? load(aux + at) : V{};
+      PK_UNROLL
+      for (int f = 0; f < Features; ++f) {
+        V& row_sum = row_sums[f * Rows + r];
+        if constexpr (ToRows) row_sum = mul_add(weight, core.slope(x[f][r], y[f], extra), row_sum);
+        if constexpr (ToColumns) {
+          column_sums[f] = mul_add(weight, column_slope(core, x[f][r], y[f], extra), column_sums[f]);
+        }
+      }
+    }
+    PK_UNROLL
+    for (int f = 0; f < Features * ToColumns; ++f) {
+      T* sum = to.columns + (k + f) * ld + c;
+      store(sum, mul_add(column_sums[f], splat(kColumnSign<C, V> * gain[f]), load(sum)));
+    }
+  }
+  if constexpr (ToRows) {
+    T totals[round_up(Features * Rows, lanes)];
+    sum_each<Features * Rows>(row_sums, totals);
+    PK_UNROLL
+    for (int i = 0; i < Features * Rows; ++i) {
+      to.rows[(first + i % Rows) * tile.d + k + i / Rows] = gain[i / Rows] * totals[i];
+    }
+  }
+}
+
 template <bool ToRows, bool ToColumns, class C, class T>
 __attribute__((noinline)) void contract_across(const C core, Tile<T>& tile, const T* pull, const T* aux,
                                                const Partials<T> to) {
-  using V = Vec<T>;
-  constexpr int lanes = kLanes<T>;
-  const int ld = tile.ld, end = int(round_up(tile.columns, lanes));
-  const int64_t d = tile.d;
+  constexpr int most = kRegisters >= 32 ? C::features : 1;
   const T* by_feature = tile.by_feature();
-  for (int64_t k = 0; k < d; ++k) {
-    const T* y = by_feature + k * ld;
-    const T gain = tile.weights ? C::gain * tile.weights[k] : C::gain;
-    for_row_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
-      V x[Rows], row_sum[Rows] = {};
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r) x[r] = splat(tile.x[first + r][k]);
-      const int begin = tile.triangle ? int(std::max<int64_t>(tile.diagonal(first), 0)) / lanes * lanes : 0;
-      for (int c = begin; c < end; c += lanes) {
-        const V column = load(y + c);
-        V column_sum{};
-        PK_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const int at = (first + r) * ld + c;
-          const V weight = load(pull + at), extra = C::has_aux ? load(aux + at) : V{};
-          if constexpr (ToRows) row_sum[r] = mul_add(weight, core.slope(x[r], column, extra), row_sum[r]);
-          if constexpr (ToColumns) column_sum = mul_add(weight, column_slope(core, x[r], column, extra), column_sum);
-        }
-        if constexpr (ToColumns) {
-          T* sum = to.columns + k * ld + c;
-          store(sum, mul_add(column_sum, splat(kColumnSign<C, V> * gain), load(sum)));
-        }
-      }
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        if constexpr (ToRows) to.rows[(first + r) * d + k] = gain * sum_lanes(row_sum[r]);
-      }
+  tile.ahead.pace(ceil_div(tile.d, most) * ceil_div(tile.rows, kContractRows));
+  for_groups<most>(0, tile.d, [&]<int Features>(int64_t k) __attribute__((always_inline)) {
+    for_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+      tile.ahead.step();
+      contract_block<Rows, Features, ToRows, ToColumns>(core, tile, by_feature, first, k, pull, aux, to);
     });
-  }
+  });
 }
 
 template <class C, class T>
@@ -85,7 +109,7 @@ void contract_weights_across(const C core, Tile<T>& tile, const T* pull, const T
   for (int64_t k = 0; k < tile.d; ++k) {
     const T* y = tile.by_feature() + k * ld;
     V total{};
-    for_row_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+    for_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
       V x[Rows], sum[Rows] = {};
       PK_UNROLL
       for (int r = 0; r < Rows; ++r) x[r] = splat(tile.x[first + r][k]);

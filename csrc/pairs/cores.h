@@ -1,7 +1,6 @@
 // A core says how two points combine, one feature at a time:
-//   term(x, y, aux)  what a feature adds to the pair's total; 0 where both are 0, which is how tails are
-//   padded slope(x, y, aux) its derivative in x, over `gain`; the derivative in y is the negative, unless
-//   slope_y is given
+//   term(x, y, aux)   what a feature adds to the pair's total; 0 where both are 0, which is how tails are padded
+//   slope(x, y, aux)  its derivative in x, over `gain`; the derivative in y is the negative, unless slope_y is given
 // `aux` is a number per pair from an earlier pass. Arguments are vectors.
 #pragma once
 
@@ -11,6 +10,7 @@ namespace pairkit {
 
 struct Core {
   static constexpr int rows = 4;  // of the register tile; more than fit in the registers spill
+  static constexpr int features = 1;  // that backward takes at once, where there are registers for them
   static constexpr int gain = 1;
   static constexpr bool has_aux = false, takes_weights = true;
   // A total is a sum, unless a core overrides these two.
@@ -28,7 +28,7 @@ PK_INLINE V signed_like(V size, V difference) {
 
 // (x - y)^2
 struct Squared : Core {
-  static constexpr int rows = 6, gain = 2;
+  static constexpr int rows = 6, features = 2, gain = 2;
   auto term(auto x, auto y, auto) const { return (x - y) * (x - y); }
   auto add_term(auto total, auto x, auto y) const { return mul_add(x - y, x - y, total); }
   auto slope(auto x, auto y, auto) const { return x - y; }

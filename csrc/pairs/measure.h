@@ -17,6 +17,9 @@ class Measure {
   // Fills the plane `value`.
   virtual void evaluate(Tile<T>& tile, T* value) = 0;
 
+  // Writes the values straight to the result, if this measure has such a shortcut for the tile.
+  virtual bool evaluate_into(Tile<T>&, const Lines<T>&) { return false; }
+
   // Sums the gradients, given each pair's derivative of the loss in its value. It may overwrite `pull`.
   virtual void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) = 0;
 

@@ -32,7 +32,7 @@ void choose_tile(const Call& call, const SinkTraits& sink, int64_t columns, Plan
   // A row's sum over the panel is a plain chain in each lane, which must not pass 32 additions.
   int64_t width = std::min(32 * kLanes<T>, 256);
   // Several planes must fit in L1 together, unless the core dwarfs the passes over them.
-  plan.height = d > kStoreBoundWidth && !call.backward() ? 48 : 24;
+  plan.height = (d > kStoreBoundWidth || plan.triangle) && !call.backward() ? 48 : 24;
   if (!call.backward() && sink.output == SinkTraits::Output::kPerPair && d <= kStoreBoundWidth && !plan.triangle) {
     // Long lines let the hardware prefetch the result.
     width = 2048 / sizeof(T), plan.height = 12;

@@ -25,12 +25,11 @@ PK_INLINE V add_feature(const C& core, V total, V x, V y, V aux, V weight) {
   }
 }
 
-// Calls body<Rows>(first row) on groups of at most Most rows that cover [begin, end).
+// Calls body<Count>(first) on groups of at most Most rows or features that cover [begin, end).
 template <int Most, class Body>
-PK_INLINE void for_row_groups(int begin, int end, Body body) {
-  int r = begin;
-  for (; r + Most <= end; r += Most) body.template operator()<Most>(r);
-  if constexpr (Most > 1) for_row_groups<(Most > 2 ? 2 : 1)>(r, end, body);
+PK_INLINE void for_groups(int64_t begin, int64_t end, Body body) {
+  for (; begin + Most <= end; begin += Most) body.template operator()<Most>(begin);
+  if constexpr (Most > 1) for_groups<(Most > 2 ? 2 : 1)>(begin, end, body);
 }
 
 // What the register tiles read. The guarded expansion substitutes centred copies for the tile's own points.
@@ -41,48 +40,93 @@ struct Packed {
   const T* weights;
 };
 
+// One register tile's totals over features [begin, end), which are at most one chain.
+template <int Rows, bool Weighted, class C, class T>
+PK_INLINE void add_chain(const C& core, const T* const* x, const T* strip, const T* weights, int64_t begin, int64_t end,
+                         const T* aux, int ld, Vec<T> (&total)[Rows][kStripVectors]) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  int64_t k = begin;
+  do {
+    V y[kStripVectors];
+    PK_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) y[v] = load(strip + k * kStrip<T> + v * lanes);
+    const V weight = Weighted ? splat(weights[k]) : V{};
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const V feature = splat(x[r][k]);
+      PK_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) {
+        const V extra = C::has_aux ? load(aux + r * ld + v * lanes) : V{};
+        total[r][v] = add_feature<Weighted>(core, total[r][v], feature, y[v], extra, weight);
+      }
+    }
+  } while (++k < end);
+}
+
+// Stores finish(total, its address) for each vector of a register tile.
+template <int Rows, class T, class Finish>
+PK_INLINE void store_block(Vec<T> (&total)[Rows][kStripVectors], T* line, int64_t stride, Finish finish) {
+  PK_UNROLL
+  for (int r = 0; r < Rows; ++r, line += stride) {
+    PK_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) store<T>(line + v * kLanes<T>, finish(total[r][v], line + v * kLanes<T>));
+  }
+}
+
 // One register tile, over features [begin, end).
 template <int Rows, bool Weighted, class C, class T>
 PK_INLINE void reduce_block(const C& core, const T* const* points, const T* strip, const T* weights, int64_t begin,
                             int64_t end, const T* aux, T* out, int ld) {
   using V = Vec<T>;
-  constexpr int lanes = kLanes<T>;
   const T* x[Rows];
   PK_UNROLL
   for (int r = 0; r < Rows; ++r) x[r] = points[r];
   for (int64_t chain = begin; chain < end; chain += kChain) {
     V total[Rows][kStripVectors] = {};
-    const int64_t chain_end = std::min(chain + kChain, end);
-    int64_t k = chain;
-    do {
-      V y[kStripVectors];
-      PK_UNROLL
-      for (int v = 0; v < kStripVectors; ++v) y[v] = load(strip + k * kStrip<T> + v * lanes);
-      const V weight = Weighted ? splat(weights[k]) : V{};
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const V feature = splat(x[r][k]);
-        PK_UNROLL
-        for (int v = 0; v < kStripVectors; ++v) {
-          const V extra = C::has_aux ? load(aux + r * ld + v * lanes) : V{};
-          total[r][v] = add_feature<Weighted>(core, total[r][v], feature, y[v], extra, weight);
-        }
-      }
-    } while (++k < chain_end);
-    const auto flush = [&](auto merge) __attribute__((always_inline)) {
-      T* line = out;
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r, line += ld) {
-        PK_UNROLL
-        for (int v = 0; v < kStripVectors; ++v) store<T>(line + v * lanes, merge(total[r][v], line + v * lanes));
-      }
-    };
+    add_chain<Rows, Weighted>(core, x, strip, weights, chain, std::min(chain + kChain, end), aux, ld, total);
     if (chain == begin) {
-      flush([](V sum, const T*) { return sum; });
+      store_block(total, out, ld, [](V sum, const T*) { return sum; });
     } else {
-      flush([](V sum, const T* earlier) { return C::combine(sum, load(earlier)); });
+      store_block(total, out, ld, [](V sum, const T* earlier) { return C::combine(sum, load(earlier)); });
     }
   }
+}
+
+// Whether reduce_fused() can do this tile.
+template <class T>
+bool fuses(const Tile<T>& tile) {
+  return tile.layout == Layout::kAcross && tile.d <= kChain && !tile.weights;
+}
+
+// With one chain of features, a pass over a plane costs as much as the core. So this finishes each total in its
+// register and stores it once, line by line; the arithmetic, the finish and the stores then overlap. `finish` may
+// keep state, and is returned. Pairs below the diagonal of a triangle may be given 0.
+template <class C, class T, class Finish>
+__attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finish finish, const Lines<T> to) {
+  constexpr int most = 4;
+  const T* strips = tile.strips();
+  const int64_t d = tile.d;
+  tile.ahead.pace(ceil_div(tile.rows, most) * ceil_div(to.columns, kStrip<T>));
+  for_groups<most>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+    const T* x[Rows];
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) x[r] = tile.x[first + r];
+    T *line = to.first + first * to.stride, tail[Rows * kStrip<T>];
+    int c = tile.triangle ? int(std::max<int64_t>(tile.diagonal(first), 0)) / kStrip<T> * kStrip<T> : 0;
+    for (int r = 0; r < Rows && c > 0; ++r) std::fill_n(line + r * to.stride, c, T(0));
+    for (; c < to.columns; c += kStrip<T>) {
+      tile.ahead.step();
+      Vec<T> total[Rows][kStripVectors] = {};
+      add_chain<Rows, false, C, T>(core, x, strips + c * d, nullptr, 0, d, nullptr, 0, total);
+      const bool whole = c + kStrip<T> <= to.columns;
+      store_block(total, whole ? line + c : tail, whole ? to.stride : kStrip<T>,
+                  [&](Vec<T> sum, const T*) { return finish(sum); });
+      if (whole) continue;
+      for (int r = 0; r < Rows; ++r) copy_run(tail + r * kStrip<T>, to.columns - c, line + r * to.stride + c);
+    }
+  });
+  return finish;
 }
 
 // Totals four pairs at once, which hides the latency of the additions.
@@ -196,6 +240,7 @@ class Reducer {
     constexpr int most = Weighted ? std::min(C::rows, 4) : C::rows;
     const int64_t end = std::min(begin + kDepth, tile.d);
     const int ld = tile.ld;
+    tile.ahead.pace(ld / kStrip<T> * ceil_div(tile.rows, most));
     for (int c = 0; c < ld; c += kStrip<T>) {
       const T* strip = packed.strips + c * tile.d;
       int rows = tile.rows;
@@ -203,7 +248,8 @@ class Reducer {
         rows = int(std::clamp<int64_t>(round_up(c + kStrip<T> - tile.diagonal(0), most), 0, rows));
         for (int r = rows; r < tile.rows; ++r) std::fill_n(out + r * ld + c, kStrip<T>, T(0));
       }
-      for_row_groups<most>(0, rows, [&]<int Rows>(int r) __attribute__((always_inline)) {
+      for_groups<most>(0, rows, [&]<int Rows>(int r) __attribute__((always_inline)) {
+        tile.ahead.step();
         reduce_block<Rows, Weighted>(core, packed.x + r, strip, packed.weights, begin, end,
                                      C::has_aux ? aux + r * ld + c : nullptr, out + r * ld + c, ld);
       });

@@ -63,6 +63,12 @@ class Sink {
   virtual void begin_panel(const Tile<T>&, Place) {}
   virtual void end_panel(const Tile<T>&, Place) {}
 
+  // Forward: where values may be written in place of a call to consume(), if anywhere.
+  virtual Lines<T> destination(const Tile<T>&) { return {}; }
+
+  // Adds to `tile.ahead` what will be touched for `rows` rows of this panel, from `first_row` on.
+  virtual void announce(const Tile<T>&, int64_t /*first_row*/, int /*rows*/) {}
+
   // Forward. It may overwrite `values`.
   virtual void consume(const Tile<T>& tile, T* values) = 0;
 

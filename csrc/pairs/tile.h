@@ -3,13 +3,13 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "pairs/ahead.h"
 #include "pairs/matrix.h"
 
 namespace pairkit {
 
 enum class Layout {
-  kAcross,  // lanes run across columns, which are packed transposed: any d vectorises, with no horizontal
-            // sums
+  kAcross,  // lanes run across columns, which are packed transposed: any d vectorises, with no horizontal sums
   kAlong,   // lanes run along features and nothing is packed: for few rows or columns
   kPaired,  // like kAlong, but one line of pairs, with row c against column c
 };
@@ -65,6 +65,14 @@ void pack(const T* const* points, int count, int ld, int64_t d, int strip, T* to
   }
 }
 
+// Where a tile's values go: a plane, or the result itself.
+template <class T>
+struct Lines {
+  T* first = nullptr;
+  int64_t stride = 0;
+  int columns = 0;  // nothing past these may be written
+};
+
 template <class T>
 struct Tile {
   Layout layout;
@@ -75,6 +83,7 @@ struct Tile {
   int64_t panel = 0;  // changes whenever the columns do, so that stages can cache what depends on them
   Points<T> x, y;
   const T* weights = nullptr;
+  mutable Ahead ahead;
 
   Tile(Layout layout, int64_t d) : layout(layout), d(d) {}
 

@@ -65,15 +65,21 @@ template <class T>
 struct Outliers {
   using V = Vec<T>;
   T least, most;
-  Bits<V> found{};
+  V low = splat(kInfinity<T>), high{};
 
-  void see(V size) { found |= ((size < least) & (size > T(0))) | (size > most); }
-  bool any() const { return lane_mask(found) != 0; }
+  void see(V size) {
+    // One step down in the bits turns 0 into a NaN, which is passed over.
+    low = lesser(V(Bits<V>(size) - 1), low);
+    high = greater(size, high);
+  }
+  bool any() const { return lane_mask((low < least) | (high > most)) != 0; }
   bool among(const T* const* points, int count, int64_t d) {
     for (int i = 0; i < count; ++i) {
+      Outliers point{least, most};
       int64_t k = 0;
-      for (; k + kLanes<T> <= d; k += kLanes<T>) see(magnitude(load(points[i] + k)));
-      see(magnitude(load_first(points[i] + k, int(d - k))));
+      for (; k + kLanes<T> <= d; k += kLanes<T>) point.see(magnitude(load(points[i] + k)));
+      if (k < d) point.see(magnitude(load_first(points[i] + k, int(d - k))));
+      low = lesser(point.low, low), high = greater(point.high, high);
     }
     return any();
   }
@@ -90,16 +96,19 @@ class Euclidean : public SquaredSum<T> {
  public:
   using SquaredSum<T>::SquaredSum;
 
+  bool evaluate_into(Tile<T>& tile, const Lines<T>& to) override {
+    return fuses(tile) && stands(reduce_fused(Squared{}, tile, Finish{}, to), tile);
+  }
+
   void evaluate(Tile<T>& tile, T* value) override {
-    SquaredSum<T>::evaluate(tile, value);
-    V least = splat(kInfinity<T>), most{};
-    for (int i = 0, size = tile.size(); i < size; i += 2 * kLanes<T>) {
-      const V a = load(value + i), b = load(value + i + kLanes<T>);
-      least = lesser(a, lesser(b, least));
-      most = greater(a, greater(b, most));
-      if constexpr (Root) store(value + i, root(a)), store(value + i + kLanes<T>, root(b));
+    Finish finish;
+    if (fuses(tile)) {
+      finish = reduce_fused(Squared{}, tile, finish, Lines<T>{value, tile.ld, tile.ld});
+    } else {
+      SquaredSum<T>::evaluate(tile, value);
+      map_planes(tile.size(), value, [&](V sum) { return finish(sum); }, value);
     }
-    if (!lane_mask((least < Limits::least_sum) | (most == kInfinity<T>)) || !out_of_range(tile)) return;
+    if (stands(finish, tile)) return;
     // Only suspect pairs change, so that a pair's bits do not depend on what shares its tile.
     const auto mend = [](V plain, V r) {
       const T least = Root ? std::sqrt(Limits::least_sum) : Limits::least_sum;
@@ -126,6 +135,18 @@ class Euclidean : public SquaredSum<T> {
   Needs needs() const override { return Root ? Needs::kValue : Needs::kNothing; }
 
  private:
+  struct Finish {
+    V least = splat(kInfinity<T>), most{};
+    PK_INLINE V operator()(V sum) {
+      least = lesser(sum, least), most = greater(sum, most);
+      return Root ? root(sum) : sum;
+    }
+  };
+
+  bool stands(const Finish& seen, Tile<T>& tile) {
+    return !lane_mask((seen.least < Limits::least_sum) | (seen.most == kInfinity<T>)) || !out_of_range(tile);
+  }
+
   bool out_of_range(Tile<T>& tile) {
     const Outliers<T> coordinates{Limits::least, Limits::most};
     if (checked_panel_ != tile.panel) {
@@ -134,6 +155,8 @@ class Euclidean : public SquaredSum<T> {
           Outliers<T>(coordinates).among(tile.y.data(), tile.columns, tile.d) ||
           Outliers<T>{1 / Limits::weight, Limits::weight}.among(&tile.weights, tile.weights ? 1 : 0, tile.d);
     }
+    // Such rows are among the columns.
+    if (tile.triangle && tile.diagonal(0) >= 0) return panel_out_of_range_;
     return panel_out_of_range_ || Outliers<T>(coordinates).among(tile.x.data(), tile.x_count(), tile.d);
   }
 

@@ -5,12 +5,17 @@
 namespace pairkit {
 namespace {
 
+constexpr int64_t kMirrorWidth = 24;
+
 template <class T>
 class Dense : public Sink<T> {
  public:
   static SinkTraits describe(const Call& call) {
     call.expect_result(call.n(), call.m());
-    return {.form = call.option == 0 ? Form::kValue : Form::kCentred};
+    // Mirroring costs more than computing a narrow pair again, and (x - y)^2 is the same both ways.
+    const bool fused = call.terms.empty() && !call.in.weights && call.d() <= kMirrorWidth &&
+                       (call.measure == "euclidean" || call.measure == "sqeuclidean");
+    return {.uses_symmetry = call.backward() || !fused, .form = call.option == 0 ? Form::kValue : Form::kCentred};
   }
 
   Dense(const Call& call, Outputs<T>&) : call_(call) {}
@@ -18,6 +23,23 @@ class Dense : public Sink<T> {
   void begin_panel(const Tile<T>&, Place at) override {
     if (call_.result) result_ = call_.batch.matrix(call_.result, at.entry);
     if (call_.upstream) upstream_ = call_.batch.matrix(call_.upstream, at.entry);
+  }
+
+  Lines<T> destination(const Tile<T>& tile) override {
+    if (tile.triangle || !result_.holds<T>()) return {};
+    return {result_.row<T>(tile.first_row) + tile.first_column, result_.row_stride, tile.columns};
+  }
+
+  void announce(const Tile<T>& tile, int64_t first_row, int rows) override {
+    const auto add = [&](const Matrix& matrix) {
+      const Matrix block = matrix.from(first_row, tile.first_column);
+      const int64_t size = item_size(block.dtype);
+      for (int r = 0; r < rows && block.column_stride == 1; ++r) tile.ahead.add(block.at(r, 0), tile.columns * size);
+      for (int c = 0; c < tile.columns && block.row_stride == 1; ++c) tile.ahead.add(block.at(0, c), rows * size);
+    };
+    if (call_.result) add(result_);
+    if (call_.upstream) add(upstream_);
+    if (tile.triangle) add((call_.backward() ? upstream_ : result_).transposed());
   }
 
   void consume(const Tile<T>& tile, T* values) override {

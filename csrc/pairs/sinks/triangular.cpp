@@ -39,8 +39,17 @@ class Triangular : public Sink<T> {
 
   void begin_panel(const Tile<T>&, Place at) override { entry_ = at.entry; }
 
+  void announce(const Tile<T>& tile, int64_t first_row, int rows) override {
+    for (const Array* array : {&call_.result, &call_.upstream}) {
+      if (!*array) continue;
+      for_each_run(*array, tile, first_row, rows, [&](const Matrix& run, int, int count) {
+        if (run.column_stride == 1) tile.ahead.add(run.data, count * item_size(run.dtype));
+      });
+    }
+  }
+
   void consume(const Tile<T>& tile, T* values) override {
-    for_each_run(call_.result, tile,
+    for_each_run(call_.result, tile, tile.first_row, tile.rows,
                  [&](const Matrix& run, int at, int count) { run.write(0, 0, count, values + at); });
   }
 
@@ -61,12 +70,12 @@ class Triangular : public Sink<T> {
  private:
   // Calls visit(stored run, index in the plane, length) for each line.
   template <class Visit>
-  void for_each_run(const Array& array, const Tile<T>& tile, Visit visit) const {
+  void for_each_run(const Array& array, const Tile<T>& tile, int64_t first_row, int rows, Visit visit) const {
     const Matrix flat = call_.batch.matrix(array, entry_);
-    for (int r = 0; r < tile.rows; ++r) {
-      const int begin = int(std::max<int64_t>(tile.diagonal(r) + 1 - Scheme::diagonal, 0));
+    for (int r = 0; r < rows; ++r) {
+      const int begin = int(std::max<int64_t>(first_row + r - tile.first_column + 1 - Scheme::diagonal, 0));
       if (begin >= tile.columns) break;
-      const Run run = Scheme::locate(call_.n(), tile.first_row + r, tile.first_column + begin);
+      const Run run = Scheme::locate(call_.n(), first_row + r, tile.first_column + begin);
       visit(Matrix{flat.at(0, run.first), flat.dtype, 0, run.stride * flat.column_stride}, r * tile.ld + begin,
             tile.columns - begin);
     }
@@ -74,7 +83,7 @@ class Triangular : public Sink<T> {
 
   void read(const Array& array, const Tile<T>& tile, T* plane) const {
     if (tile.crosses_diagonal() || tile.columns < tile.ld) std::fill_n(plane, tile.size(), T(0));
-    for_each_run(array, tile, [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
+    for_each_run(array, tile, tile.first_row, tile.rows, [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
   }
 
   const Call& call_;
