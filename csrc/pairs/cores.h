@@ -9,7 +9,7 @@
 namespace pairkit {
 
 struct Core {
-  static constexpr int rows = 4;  // of the register tile; more than fit in the registers spill
+  static constexpr int rows = 4;      // of the register tile; more than fit in the registers spill
   static constexpr int features = 1;  // that backward takes at once, where there are registers for them
   static constexpr int gain = 1;
   static constexpr bool has_aux = false, takes_weights = true;
@@ -91,24 +91,47 @@ struct ScaledSquare : Core {
   auto weight_slope(auto x, auto y, auto unit) const { return slope(x, y, unit) * (x - y) / 2; }
 };
 
+// base^exponent, for base >= 0
+template <class V>
+PK_INLINE V power(V base, Lane<V> exponent) {
+  const V scaled = logarithm(base) * exponent;
+  return scaled > Elementary<Lane<V>>::exp_highest ? splat(kInfinity<Lane<V>>) : exponential(scaled);
+}
+
+template <class T>
+class Power {
+ public:
+  // Huge exponents all act alike, and must stay finite in T.
+  explicit Power(double exponent)
+      : exponent_(T(std::min(exponent, 1e30))),
+        halves_(exponent > 0 && exponent <= 8 && 2 * exponent == int(2 * exponent) ? int(2 * exponent) : 0) {}
+
+  T exponent() const { return exponent_; }
+  PK_INLINE Vec<T> of(Vec<T> base) const {
+    if (!halves_) return power(base, exponent_);
+    // The usual exponents, small multiples of 1/2, need no logarithm.
+    Vec<T> result = halves_ % 2 ? root(base) : base;
+    for (int left = (halves_ - 1) / 2; left > 0; --left) result *= base;
+    return result;
+  }
+
+ private:
+  T exponent_;
+  int halves_;
+};
+
 template <class T>
 struct ScaledPower : Core {
   using V = Vec<T>;
   static constexpr int rows = 2;
   static constexpr bool has_aux = true;
-  T p, p_minus_one;
+  Power<T> p, p_minus_one;
 
-  // Huge exponents all act alike, and must stay finite in T.
-  explicit ScaledPower(double exponent)
-      : p(T(std::clamp(exponent, 1e-30, 1e30))), p_minus_one(T(std::min(exponent, 1e30) - 1)) {}
+  explicit ScaledPower(double exponent) : p(std::max(exponent, 1e-30)), p_minus_one(exponent - 1) {}
 
-  PK_INLINE static V power(V base, T exponent) {
-    const V scaled = logarithm(base) * exponent;
-    return scaled > Elementary<T>::exp_highest ? splat(kInfinity<T>) : exponential(scaled);
-  }
-  PK_INLINE V term(V x, V y, V unit) const { return power(magnitude(x - y) / unit, p); }
-  PK_INLINE V slope(V x, V y, V unit) const { return signed_like(power(magnitude(x - y) / unit, p_minus_one), x - y); }
-  PK_INLINE V weight_slope(V x, V y, V unit) const { return term(x, y, unit) * unit / p; }
+  PK_INLINE V term(V x, V y, V unit) const { return p.of(magnitude(x - y) / unit); }
+  PK_INLINE V slope(V x, V y, V unit) const { return signed_like(p_minus_one.of(magnitude(x - y) / unit), x - y); }
+  PK_INLINE V weight_slope(V x, V y, V unit) const { return term(x, y, unit) * unit / p.exponent(); }
 };
 
 }  // namespace pairkit

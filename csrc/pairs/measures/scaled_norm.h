@@ -30,6 +30,7 @@ class ScaledNorm : public Measure<T> {
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
     raise(tile, 1 / p_ - 1, pull, pull);
     map_planes(tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight); }, pull, sum_.data());
+    tile.trim(pull, 1);
     contract(core_, tile, pull, to, unit_.data());
   }
 
@@ -40,6 +41,15 @@ class ScaledNorm : public Measure<T> {
     if (p_ == 2) {
       const auto times = [&](V f, V s) { return exponent > 0 ? f * root(s) : f / root(s); };
       return map_planes(tile.size(), to, times, factor, sum);
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      // In float64 the logarithm's rounding does not show.
+      for (int i = 0, size = tile.size(); i < size; i += kLanes<double>) {
+        const Vec<double> product = load_as_double(factor + i) * power(load_as_double(sum + i), exponent);
+        const auto narrow = __builtin_convertvector(product, Vec<float, kVectorBytes / 2>);
+        std::memcpy(to + i, &narrow, sizeof narrow);
+      }
+      return;
     }
     for (int line = 0; line < tile.size(); line += tile.ld) {
       for (int i = line; i < line + tile.columns; ++i) to[i] = T(factor[i] * std::pow(double(sum[i]), exponent));

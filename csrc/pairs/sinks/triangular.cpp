@@ -83,7 +83,8 @@ class Triangular : public Sink<T> {
 
   void read(const Array& array, const Tile<T>& tile, T* plane) const {
     if (tile.crosses_diagonal() || tile.columns < tile.ld) std::fill_n(plane, tile.size(), T(0));
-    for_each_run(array, tile, tile.first_row, tile.rows, [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
+    for_each_run(array, tile, tile.first_row, tile.rows,
+                 [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
   }
 
   const Call& call_;
