@@ -71,3 +71,8 @@ def grouped_mmd2(z, groups, kernel, strata):
             for second in rows[index + 1 :]:
                 total = total + mmd2(z[first], z[second], kernel)
     return total
+
+
+def correlation(x, y, w):
+    x, y = ((z - (z * w).sum(-1, keepdim=True) / w.sum()) * w.sqrt() for z in (x, y))
+    return 1 - cosine(x[:, None], y)

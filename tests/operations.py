@@ -43,6 +43,11 @@ OPERATIONS = {
     "cosine": Operation(
         lambda x, y, w: pk.cdist(x, y, metric="cosine"), lambda x, y, w: 1 - naive.cosine(x[:, None], y)
     ),
+    "weighted correlation": Operation(lambda x, y, w: pk.cdist(x, y, metric="correlation", w=w), naive.correlation),
+    "mahalanobis": Operation(
+        lambda x, y, w: pk.cdist(x, y, metric="mahalanobis", VI=w.diag()),
+        lambda x, y, w: naive.norm(naive.differences(x, y) * w.sqrt()),
+    ),
     "pdist": Operation(lambda x, y, w: pk.pdist(x), lambda x, y, w: naive.upper(naive.cdist(x, x))),
     "knn": Operation(
         lambda x, y, w: pk.knn(x, y, 2).distances, lambda x, y, w: naive.cdist(x, y).sort(-1).values[..., :2]

@@ -69,6 +69,12 @@ template <class T>
 MeasurePointer<T> make_minkowski(std::string_view name, const MeasureOptions& options);
 template <class T>
 MeasurePointer<T> make_product(std::string_view name, const MeasureOptions& options);
+template <class T>
+MeasurePointer<T> make_relative(std::string_view name, const MeasureOptions& options);
+template <class T>
+MeasurePointer<T> make_boolean(std::string_view name, const MeasureOptions& options);
+template <class T>
+MeasurePointer<T> make_curved(std::string_view name, const MeasureOptions& options);
 
 #define PK_INSTANTIATE_MEASURES(factory)                                           \
   template MeasurePointer<float> factory(std::string_view, const MeasureOptions&); \
@@ -77,7 +83,8 @@ MeasurePointer<T> make_product(std::string_view name, const MeasureOptions& opti
 template <class T>
 MeasurePointer<T> make_measure(const Call& call, bool expand, std::string_view instead = {}) {
   const std::string_view name = instead.empty() ? call.measure : instead;
-  for (const auto factory : {make_euclidean<T>, make_minkowski<T>, make_product<T>}) {
+  for (const auto factory :
+       {make_euclidean<T>, make_minkowski<T>, make_product<T>, make_relative<T>, make_boolean<T>, make_curved<T>}) {
     if (auto measure = factory(name, {call.p, call.option, expand})) return measure;
   }
   throw std::invalid_argument("unknown measure");

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pairkit._arguments import ArrayLike
 from pairkit._engine.metrics import find_metric
-from pairkit._engine.points import as_points
+from pairkit._engine.operands import metric_operands
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 
@@ -22,32 +22,48 @@ def cdist(
     compute_mode: str | None = None,
     *,
     metric: str | None = None,
+    w: ArrayLike | None = None,
+    V: ArrayLike | None = None,
+    VI: ArrayLike | None = None,
 ) -> Tensor:
     """The distance from each row of ``x1`` (..., n, d) to each row of ``x2`` (..., m, d), as (..., n, m).
 
     Without ``x2``, or with the same tensor twice, the result is exactly symmetric and takes half the work.
-    ``p`` in [0, inf] chooses a p-norm, and ``metric`` any other distance by its SciPy name. ``compute_mode``
-    takes torch's three strings and changes nothing: every mode is accurate.
+    ``p`` in [0, inf] chooses a p-norm, and ``metric`` any other distance by its SciPy name, or
+    ``"haversine"``. As in SciPy, ``w`` (..., d) weighs the features, ``V`` (..., d) holds the variances of
+    ``"seuclidean"``, and ``VI`` (..., d, d) the inverse covariance of ``"mahalanobis"``; the last two default to
+    those of the pooled rows. ``compute_mode`` takes torch's three strings and changes nothing: every mode is
+    accurate.
 
     >>> pk.cdist(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
     tensor([[0., 5.],
             [5., 0.]])
+    >>> pk.cdist(torch.tensor([[1, 1, 0]]), torch.tensor([[1, 0, 1]]), metric="jaccard", w=[2, 1, 1])
+    tensor([[0.5000]])
     """
     if compute_mode is not None and compute_mode not in _COMPUTE_MODES:
         raise ValueError(f"compute_mode is {compute_mode!r}; it must be one of {', '.join(_COMPUTE_MODES)}")
     found = find_metric(p, metric)
-    x1, x2, dtype = as_points(x1, x2)
-    return run(Job("dense", found.measure, found.p, (), 0.0, dtype), *found.prepared(x1, x2))
+    x1, x2, weights, dtype = metric_operands(found, x1, x2, w, V, VI)
+    return run(Job("dense", found.measure, found.p, (), 0.0, dtype), x1, x2, weights)
 
 
-def pdist(input: ArrayLike, p: float = 2.0, *, metric: str | None = None) -> Tensor:
+def pdist(
+    input: ArrayLike,
+    p: float = 2.0,
+    *,
+    metric: str | None = None,
+    w: ArrayLike | None = None,
+    V: ArrayLike | None = None,
+    VI: ArrayLike | None = None,
+) -> Tensor:
     """The distances between the rows of ``input`` (..., n, d), as (..., n(n-1)/2).
 
-    The order is (0, 1), (0, 2), ..., (n-2, n-1). ``p`` and ``metric`` are as in :func:`cdist`.
+    The order is (0, 1), (0, 2), ..., (n-2, n-1). The other arguments are as in :func:`cdist`.
 
     >>> pk.pdist(torch.tensor([[0.0], [1.0], [3.0]]))
     tensor([1., 3., 2.])
     """
     found = find_metric(p, metric)
-    points, _, dtype = as_points(input, None, ("input", ""))
-    return run(Job("condensed", found.measure, found.p, (), 0.0, dtype), *found.prepared(points, None)).squeeze(-2)
+    points, _, weights, dtype = metric_operands(found, input, None, w, V, VI, one_set=True)
+    return run(Job("condensed", found.measure, found.p, (), 0.0, dtype), points, None, weights).squeeze(-2)

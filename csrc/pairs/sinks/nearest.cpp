@@ -36,9 +36,9 @@ class Nearest : public Sink<T> {
                       .transposed = true,
                       .uses_symmetry = false,
                       .scatters = true};
-    // Roots keep the order. Squares that overflow or underflow tie, and so are rescored; a weight could bring
+    // Roots and arcs keep the order. Squares that overflow or underflow tie, and so are rescored; a weight could bring
     // them back into range.
-    if (call.measure == "euclidean" || call.measure == "sqeuclidean") {
+    if (call.measure == "euclidean" || call.measure == "sqeuclidean" || call.measure == "arc") {
       traits.screen = call.in.weights ? "sqeuclidean" : "squared";
     }
     return traits;
@@ -60,7 +60,8 @@ class Nearest : public Sink<T> {
     if (int(lists_.size()) < tile.columns) lists_.resize(tile.columns);
     for (int c = 0; c < tile.columns; ++c) lists_[c].reset(k_);
     std::fill_n(limits_, tile.columns, kInfinity<T>);
-    std::fill(limits_ + tile.columns, limits_ + tile.ld, -kInfinity<T>);
+    // Nothing that the padding holds is below this.
+    std::fill(limits_ + tile.columns, limits_ + tile.ld, std::numeric_limits<T>::quiet_NaN());
 
     const std::lock_guard lock(outputs_.mutex);
     const auto earlier = panels().find({at.entry, tile.first_column});

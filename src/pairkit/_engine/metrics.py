@@ -1,38 +1,55 @@
 """The metrics that users name, each as a measure and a preparation of the points."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from pairkit._arguments import as_number
-from pairkit._engine.points import check_storage, computing_dtype
-from pairkit._formulas.measures import unit_vectors
+from pairkit._engine import preparations
+from pairkit._engine.preparations import Preparation
 
 
 class Metric(NamedTuple):
+    name: str
     measure: str
+    aliases: tuple[str, ...] = ()
+    prepare: Preparation | None = None
+    takes: str = "w"  # or "V", "VI" or ""
     p: float = 0.0
-    # Applied to each set of points, in the type that is computed in.
-    prepare: Callable[[Tensor], Tensor] | None = None
+    # Every metric is symmetric and never negative. The tests hold it to these axioms too.
+    zero_for_equal_rows: bool = True
+    triangle_inequality: bool = True
 
-    def prepared(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if self.prepare is None:
-            return x1, x2
-        check_storage(x1, x2)
-        dtype = computing_dtype(x1, x2)
-        return self.prepare(x1.to(dtype)), None if x2 is None else self.prepare(x2.to(dtype))
+
+def _boolean(name: str, aliases: tuple[str, ...] = (), **axioms: Any) -> Metric:
+    return Metric(name, name, aliases, preparations.truth_values, **axioms)
 
 
 METRICS = {
-    "euclidean": Metric("euclidean"),
-    "sqeuclidean": Metric("sqeuclidean"),
-    "cityblock": Metric("cityblock"),
-    "chebyshev": Metric("chebyshev"),
-    "minkowski": Metric("minkowski"),
-    "cosine": Metric("cosine", prepare=unit_vectors),
+    metric.name: metric
+    for metric in (
+        Metric("euclidean", "euclidean", ("euclid", "eu", "e")),
+        Metric("sqeuclidean", "sqeuclidean", ("sqeuclid", "sqe"), triangle_inequality=False),
+        Metric("cityblock", "cityblock", ("cblock", "cb", "c")),
+        Metric("chebyshev", "chebyshev", ("chebychev", "cheby", "cheb", "ch")),
+        Metric("minkowski", "minkowski", ("mi", "m", "pnorm")),
+        Metric("seuclidean", "euclidean", ("se", "s"), takes="V"),
+        Metric("mahalanobis", "euclidean", ("mahal", "mah"), takes="VI"),
+        Metric("cosine", "cosine", ("cos",), preparations.directions, triangle_inequality=False),
+        Metric("correlation", "cosine", ("co",), preparations.centred_directions, triangle_inequality=False),
+        Metric("braycurtis", "braycurtis", triangle_inequality=False),
+        Metric("canberra", "canberra"),
+        Metric("jensenshannon", "jensenshannon", ("js",), preparations.distributions, takes=""),
+        Metric("haversine", "arc", (), preparations.on_the_sphere, takes=""),
+        Metric("hamming", "hamming", ("matching", "hamm", "ha", "h")),
+        _boolean("jaccard", ("jacc", "ja", "j")),
+        _boolean("dice", triangle_inequality=False),
+        _boolean("rogerstanimoto"),
+        _boolean("russellrao", zero_for_equal_rows=False),
+        _boolean("sokalsneath"),
+        _boolean("yule", triangle_inequality=False),
+    )
 }
+_BY_ANY_NAME = {name: metric for metric in METRICS.values() for name in (metric.name, *metric.aliases)}
 
 
 def find_metric(p: Any, name: Any = None) -> Metric:
@@ -41,13 +58,16 @@ def find_metric(p: Any, name: Any = None) -> Metric:
     p = as_number("p", p)
     if not p >= 0:
         raise ValueError(f"p is {p}; it must be between 0 and inf")
-    if name is None or name == "minkowski":
+    if name is None:
         return _p_norm(p)
-    if not isinstance(name, str) or name not in METRICS:
+    metric = _BY_ANY_NAME.get(name.lower()) if isinstance(name, str) else None
+    if metric is None:
         raise ValueError(f"metric is {name!r}; the known metrics are {', '.join(sorted(METRICS))}")
+    if metric.name == "minkowski":
+        return _p_norm(p)
     if p != 2:
         raise ValueError(f"p is {p}, but metric {name!r} takes no p; only 'minkowski' does")
-    return METRICS[name]
+    return metric
 
 
 def _p_norm(p: float) -> Metric:
@@ -57,4 +77,4 @@ def _p_norm(p: float) -> Metric:
         return METRICS["cityblock"]
     if p == math.inf:
         return METRICS["chebyshev"]
-    return Metric("differing") if p == 0 else Metric("minkowski", p)
+    return Metric("minkowski", "minkowski" if p else "differing", p=p, triangle_inequality=not 0 < p < 1)

@@ -14,7 +14,7 @@ from pairkit._engine.constants import constant
 # A float, the user's own tensor, or nested tuples of floats for an array that was not a tensor.
 Parameter: TypeAlias = Any
 
-_MAY_BE_ZERO = ("scale", "coef0", "noise")
+_MAY_BE_ZERO = ("scale", "coef0", "noise", "w")
 
 
 def as_parameter(name: str, value: Any) -> Parameter:

@@ -1,0 +1,112 @@
+// The measures that take a difference relative to a total.
+#include "pairs/measure.h"
+#include "pairs/measures/further_pass.h"
+
+namespace pairkit {
+namespace {
+
+// The share of the features, by weight, that differ.
+template <class T>
+class Hamming : public Measure<T> {
+  using V = Vec<T>;
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    differing_->evaluate(tile, value);
+    map_planes(tile.size(), value, [whole = whole(tile)](V part) { return lesser(splat(T(1)), part / whole); }, value);
+  }
+
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    const T divisor = whole(tile);
+    double through_whole = 0;
+    for (int i = 0; i < tile.size(); i += kLanes<T>) {
+      const V share = divisor == 0 ? V{} : load(pull + i) / divisor;
+      store(pull + i, share);
+      through_whole += sum_lanes(keep(share != T(0), share * load(value + i)));
+    }
+    differing_->differentiate(tile, nullptr, pull, to);
+    for (int64_t k = 0; k < tile.d && to.weights; ++k) to.weights[k] -= T(through_whole);
+  }
+
+  T whole(const Tile<T>& tile) {
+    if (!tile.weights) return T(tile.d);
+    if (summed_panel_ != tile.panel) {
+      summed_panel_ = tile.panel;
+      V total{}, carry{};
+      for (int64_t k = 0; k < tile.d; k += kLanes<T>) {
+        add_compensated(total, carry, load_first(tile.weights + k, int(std::min<int64_t>(tile.d - k, kLanes<T>))));
+      }
+      weight_sum_ = sum_lanes(total);
+    }
+    return weight_sum_;
+  }
+
+  const MeasurePointer<T> differing_ = make_minkowski<T>("differing", {});
+  int64_t summed_panel_ = -1;
+  T weight_sum_ = 0;
+};
+
+// |x + y|
+struct AbsoluteSum : Core {
+  static constexpr int rows = 2;
+  auto term(auto x, auto y, auto) const { return magnitude(x + y); }
+  template <class V>
+  V slope(V x, V y, V) const {
+    return signed_like(splat(Lane<V>(1)), x + y);
+  }
+  auto slope_y(auto x, auto y, auto aux) const { return slope(x, y, aux); }
+};
+
+// sum |x - y| / sum |x + y|
+template <class T>
+class BrayCurtis : public Measure<T> {
+  using V = Vec<T>;
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    cityblock_->evaluate(tile, value);
+    this->reducer_.reduce(AbsoluteSum{}, tile, tile.plane(bottom_));
+    map_planes(tile.size(), value, [](V top, V bottom) { return top / bottom; }, value, bottom_.data());
+  }
+
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    T* bottom = bottom_.data();
+    const auto of_top = [](V weight, V sum) { return keep((weight != T(0)) & (sum != T(0)), weight / sum); };
+    map_planes(tile.size(), pull, of_top, pull, bottom);
+    map_planes(tile.size(), bottom, [](V share, V ratio) { return keep(share != T(0), -share * ratio); }, pull, value);
+    cityblock_->differentiate(tile, nullptr, pull, to);
+    further_.add(tile, to, [&](const Partials<T>& own) { contract(AbsoluteSum{}, tile, bottom, own); });
+  }
+
+  const MeasurePointer<T> cityblock_ = make_minkowski<T>("cityblock", {});
+  Buffer<T> bottom_;
+  FurtherPass<T> further_;
+};
+
+// |x - y| / (|x| + |y|), or 0 where both are 0
+struct Canberra : Core {
+  static constexpr int rows = 1;
+  template <class V>
+  PK_INLINE V term(V x, V y, V) const {
+    const V size = magnitude(x) + magnitude(y);
+    return keep(size != Lane<V>(0), magnitude(x - y) / size);
+  }
+  // Across zero the term is the constant 1, and at zero it has no derivative.
+  template <class V>
+  PK_INLINE V slope(V x, V y, V) const {
+    const V size = magnitude(x) + magnitude(y), along_x = signed_like(y, x);
+    return keep(~(along_x <= Lane<V>(0)), signed_like(2 * along_x / size / size, x - y));
+  }
+  auto slope_y(auto x, auto y, auto aux) const { return slope(y, x, aux); }
+};
+
+}  // namespace
+
+template <class T>
+MeasurePointer<T> make_relative(std::string_view name, const MeasureOptions&) {
+  if (name == "hamming") return std::make_unique<Hamming<T>>();
+  if (name == "braycurtis") return std::make_unique<BrayCurtis<T>>();
+  if (name == "canberra") return std::make_unique<Plain<T, Canberra>>();
+  return nullptr;
+}
+PK_INSTANTIATE_MEASURES(make_relative);
+
+}  // namespace pairkit

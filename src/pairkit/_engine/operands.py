@@ -1,0 +1,99 @@
+"""Turns a metric, the points and the `w`, `V` or `VI` of a call into the operands of the metric's measure."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
+from pairkit._engine import modes, whitening
+from pairkit._engine.metrics import Metric
+from pairkit._engine.parameters import checked, extremes
+from pairkit._engine.points import as_floats, as_points, check_storage, computing_dtype
+from pairkit._formulas.sinks import widen
+
+# Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
+_ORDINARY_WEIGHT = 2.0**30
+# These have no term that a weight of 0 could cancel, or scale their terms by the largest difference.
+_ALWAYS_MASKED = ("chebyshev", "minkowski")
+
+
+def metric_operands(
+    metric: Metric,
+    x1: ArrayLike,
+    x2: ArrayLike | None,
+    w: ArrayLike | None,
+    V: ArrayLike | None,
+    VI: ArrayLike | None,
+    one_set: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None, torch.dtype]:
+    """Returns x1, x2, the weights and the result's dtype. Unless `one_set`, a missing x2 stands for x1 again."""
+    names = ("input", "") if one_set else ("x1", "x2")
+    given = weights = None
+    if w is None and V is None and VI is None:
+        x1, x2, dtype = as_points(x1, x2, names)
+        if metric.takes == "w" and metric.prepare is None:
+            return x1, x2, None, dtype
+    else:
+        value = _taken(metric, {"w": w, "V": V, "VI": VI})
+        first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device_of(value))
+        x1, x2, _ = as_points(first, second, names)
+        given = _as_parameter(metric.takes, value, first, second)
+    check_storage(x1, x2, given)
+
+    if metric.takes == "VI":
+        x1, x2 = whitening.whitened(x1, x2, given, one_set)
+    elif metric.takes == "V":
+        variances = whitening.variances(x1, x2, one_set) if given is None else checked("V", widen(given))
+        weights = variances.reciprocal().unsqueeze(-2)
+    elif given is not None:
+        weights = checked("w", widen(given)).unsqueeze(-2)
+    if weights is not None:
+        x1, x2, weights = _weighted(metric, x1, x2, weights)
+    if metric.prepare is not None:
+        wide = computing_dtype(x1, x2)
+        x1, x2 = metric.prepare(x1.to(wide), weights), None if x2 is None else metric.prepare(x2.to(wide), weights)
+    return x1, x2, weights, dtype
+
+
+def _taken(metric: Metric, values: dict[str, ArrayLike | None]) -> ArrayLike:
+    for name, value in values.items():
+        if value is not None and name != metric.takes:
+            accepted = f"only {metric.takes}" if metric.takes else "none of w, V and VI"
+            raise ValueError(f"{name} was given, but metric {metric.name!r} takes {accepted}")
+    return values[metric.takes]
+
+
+def _as_parameter(name: str, value: ArrayLike, x1: Tensor, x2: Tensor | None) -> Tensor:
+    tensor = as_tensor(name, value, x1.device)
+    d, rank = x1.shape[-1], 2 if name == "VI" else 1
+    batch = broadcast([points.shape[:-2] for points in (x1, x2) if points is not None]) or ()
+    own_batch = tensor.shape[:-rank]
+    fits = tensor.shape[-rank:] == (d,) * rank and len(own_batch) <= len(batch)
+    if not fits or broadcast([own_batch, batch]) is None:
+        accepted = f"{(d,) * rank}" + (f", after dimensions that broadcast with the batch {batch}" if batch else "")
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; for these points it must be {accepted}")
+    # Points with no features were given one.
+    return torch.nn.functional.pad(tensor, (0, 1) * rank, value=1) if d == 0 else tensor
+
+
+def _weighted(
+    metric: Metric, x1: Tensor, x2: Tensor | None, weights: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Keeps weights that are 0 or extreme from taking a sum out of range."""
+    has_zeros = True
+    if modes.is_readable(weights) and weights.numel():
+        least, most = extremes(weights)
+        has_zeros = least == 0
+        if has_zeros:
+            least = weights.detach().where(weights > 0, math.inf).amin().item()
+        if least < 1 / _ORDINARY_WEIGHT or most > _ORDINARY_WEIGHT:
+            x1, x2 = widen(x1), None if x2 is None else widen(x2)
+    # Masking would lose the derivative in a weight of 0.
+    differentiated = weights.requires_grad or modes.in_forward_mode() or modes.in_transform()
+    masks = metric.measure in _ALWAYS_MASKED or (metric.measure in ("euclidean", "cosine") and not differentiated)
+    if masks and (has_zeros or metric.measure == "chebyshev"):
+        # A product, so that NaN in the points or the weights still shows.
+        mask = torch.where(weights.isnan(), weights, weights.sign())
+        x1, x2 = x1 * mask.to(x1.dtype), None if x2 is None else x2 * mask.to(x2.dtype)
+    return x1, x2, None if metric.measure == "chebyshev" else weights

@@ -1,0 +1,59 @@
+"""Maps each point to the one that a metric's measure takes, in differentiable tensor code.
+
+Equal rows must stay equal, so sums run over contiguous rows, which torch adds up alike.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from pairkit._formulas.measures import total, unit_vectors
+from pairkit._formulas.sinks import widen
+
+# Takes points (..., n, d) in the type that is computed in, and the weights (..., 1, d) or None.
+Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def directions(points: Tensor, weights: Tensor | None) -> Tensor:
+    return unit_vectors(points.contiguous(), weights=None if weights is None else weights.to(points.dtype))
+
+
+def centred_directions(points: Tensor, weights: Tensor | None) -> Tensor:
+    wide = widen(points).contiguous()
+    shares = 1 / wide.shape[-1] if weights is None else weights / weights.sum(-1, keepdim=True)
+    centred = wide - (wide * shares).sum(-1, keepdim=True)
+    # What rounding left of the mean. In a constant row that is everything, and no direction remains.
+    rest = (centred * shares).sum(-1, keepdim=True)
+    centred = centred - rest
+    spread = (centred.detach().abs() * shares).sum(-1, keepdim=True)
+    varies = spread > 64 * torch.finfo(wide.dtype).eps * rest.abs()
+    return directions(centred * varies, weights).to(points.dtype)
+
+
+def distributions(points: Tensor, weights: Tensor | None) -> Tensor:
+    """Rows that sum to 1. One with a negative coordinate or no mass becomes -1, which is infinitely far."""
+    wide = widen(points).contiguous()
+    # At 0 there is no derivative.
+    wide = torch.where(wide == 0, 0, wide)
+    mass = total(wide, None).unsqueeze(-1)
+    invalid = (mass == 0) | (wide < 0).any(-1, keepdim=True)
+    return torch.where(invalid, -1, wide / torch.where(invalid, 1, mass)).to(points.dtype)
+
+
+def on_the_sphere(points: Tensor, weights: Tensor | None) -> Tensor:
+    """Stays in float64, where the rounding of the coordinates is far below that of a float32 angle."""
+    if points.shape[-1] != 2:
+        raise ValueError(
+            f"the points have {points.shape[-1]} columns; metric 'haversine' takes 2: latitude and longitude in radians"
+        )
+    latitude, longitude = widen(points).unbind(-1)
+    radius = latitude.cos()
+    return torch.stack([radius * longitude.cos(), radius * longitude.sin(), latitude.sin()], -1)
+
+
+def truth_values(points: Tensor, weights: Tensor | None) -> Tensor:
+    truth = points.bool().to(points.dtype)
+    # The sign is 0 where it is taken, and keeps the result in the autograd graph.
+    return torch.where(points.bool(), truth, points.sign()) if points.requires_grad else truth
