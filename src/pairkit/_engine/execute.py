@@ -20,17 +20,20 @@ class Request(NamedTuple):
 
 
 def allocate(request: Request, inputs: Operands) -> tuple[Tensor, ...]:
-    if request.masks:
-        like = [inputs[index] for index in picked(request.masks[-1])]
-        return tuple([torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in like])
-    return (torch.empty(*result_shape(request.job, inputs), dtype=request.job.dtype, device=inputs[0].device),)
+    job, _, masks = request
+    if masks:
+        return tuple([torch.empty_like(inputs[i], memory_format=torch.contiguous_format) for i in picked(masks[-1])])
+    shape, x1 = result_shape(job, inputs), inputs[0]
+    # Torch takes as long to parse these keywords as to allocate.
+    return (x1.new_empty(*shape) if x1.dtype is job.dtype else x1.new_empty(*shape, dtype=job.dtype),)
 
 
 def execute(request: Request, inputs: Operands, result: Tensor | None = None) -> tuple[Tensor, ...]:
     """Takes plain tensors only. A first derivative may be given forward's result, to save work."""
     outputs = allocate(request, inputs)
-    if not request.masks:
-        _backend(request, inputs, outputs[0]).forward(request.job, inputs, outputs[0])
+    job, forced, masks = request
+    if not masks:
+        _backend(forced, inputs, outputs[0]).forward(job, inputs, outputs[0])
     elif modes.saved_tensors_are_hooked():
         # The caller's checkpointing must not see the private graphs of the "torch" back end.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
@@ -40,10 +43,10 @@ def execute(request: Request, inputs: Operands, result: Tensor | None = None) ->
     return outputs
 
 
-def _backend(request: Request, inputs: Operands, like_result: Tensor) -> _backends.Backend:
-    name = _backends.resolve(request.backend, like_result)
-    empty = not (like_result.numel() and inputs[0].numel() and second_points(inputs).numel())
-    return _backends.load("torch" if empty else name)
+def _backend(forced: str, inputs: Operands, like_result: Tensor) -> _backends.Backend:
+    name, x2 = _backends.resolve(forced, like_result), inputs[1]
+    filled = like_result.numel() and inputs[0].numel() and (x2 is None or x2.numel())
+    return _backends.load(name if filled else "torch")
 
 
 def _differentiate(request: Request, inputs: Operands, result: Tensor | None, outputs: tuple[Tensor, ...]) -> None:
@@ -65,4 +68,4 @@ def _differentiate(request: Request, inputs: Operands, result: Tensor | None, ou
         gradients[RIGHT] = None
         if len(outputs) == 1:
             return
-    _backend(request, operands, upstream).backward(job, operands, result, upstream, tuple(gradients))
+    _backend(forced, operands, upstream).backward(job, operands, result, upstream, tuple(gradients))

@@ -1,5 +1,8 @@
 """Which of PyTorch's modes a call runs under. Every use of torch's private state is in this file."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -16,6 +19,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def in_forward_mode() -> bool:
     """Inside ``forward_ad.dual_level`` or ``torch.func.jvp``, however deeply."""
     return forward_ad._current_level >= 0
+
+
+def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The function's ``apply``, less the Python wrapper that looks for ``torch.func``."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
 
 
 def transforms_take_rules() -> bool:

@@ -7,7 +7,8 @@ from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
 from pairkit._engine import modes
 
 _HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (torch.float32, torch.float64, *_HALVES)
+_NATIVE = (torch.float32, torch.float64)
+_FLOATS = (*_NATIVE, *_HALVES)
 _EXACT_INTEGERS = 2**53
 
 
@@ -18,6 +19,8 @@ def as_floats(
     device: torch.device | None = None,
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     """Both as floating-point tensors with no value changed, and the result's dtype."""
+    if _are_usual(x1, x2):
+        return x1, x2, x1.dtype
     device = device_of(x1, x2) or device
     first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device)
     second = None if x2 is None else as_tensor(names[1], x2, first.device)
@@ -36,6 +39,19 @@ def as_floats(
         dtype = torch.promote_types(sized[0].dtype, sized[-1].dtype)
     converted = [t if t.is_floating_point() else _from_integers(name, t, dtype) for name, t in given]
     return converted[0], None if second is None else converted[1], _under_autocast(dtype, first)
+
+
+def _are_usual(x1: ArrayLike, x2: ArrayLike | None) -> bool:
+    """A quick test for points that need no conversion and raise no error."""
+    if type(x1) is not Tensor or x1.dtype not in _NATIVE or x1.layout is not torch.strided or x1.is_nested:
+        return False
+    return x2 is None or (
+        type(x2) is Tensor
+        and x2.dtype is x1.dtype
+        and x2.layout is torch.strided
+        and not x2.is_nested
+        and ((x2.is_cpu and x1.is_cpu) or x2.device == x1.device)
+    )
 
 
 def as_points(

@@ -57,7 +57,7 @@ def _route(request: Request, inputs: Operands, result: Tensor | None = None) -> 
             return transparent.evaluate(request, inputs)
         return _call_operator(request, inputs)
     if tracked and torch.is_grad_enabled():
-        return _Direct.apply(request, *inputs)
+        return _apply_direct(request, *inputs)
     return execute(request, inputs, result)
 
 
@@ -96,13 +96,16 @@ class _Direct(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+_apply_direct = modes.apply_outside_transforms(_Direct)
+
+
 def _batched(
     info: Any, dims: Operands, request: Request, inputs: Operands, route: Callable[..., tuple[Tensor, ...]]
 ) -> tuple[Tensor, ...]:
     """Makes the mapped dimension the first batch dimension."""
     rank = max(tensor.ndim - (dim is not None) for tensor, dim in zip(inputs, dims, strict=True) if tensor is not None)
     # Each sample has its own gradient, even of an input that they share.
-    differentiated = picked(request.masks[-1]) if request.masks else []
+    differentiated = picked(request.masks[-1]) if request.masks else ()
     mapped, shapes = list(inputs), {}
     for index, (tensor, dim) in enumerate(zip(inputs, dims, strict=True)):
         # A lower order's outputs are per sample too, as are their cotangents.

@@ -17,12 +17,23 @@ Function: TypeAlias = Callable[..., tuple[Tensor, ...]]
 PullBack: TypeAlias = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]
 
 
-def picked(mask: int) -> list[int]:
-    return [index for index in range(mask.bit_length()) if mask >> index & 1]
+def _set_bits(mask: int) -> tuple[int, ...]:
+    return tuple([index for index in range(mask.bit_length()) if mask >> index & 1])
+
+
+# Small calls notice even this loop.
+_FIRST_ORDER = tuple(map(_set_bits, range(1 << OPERAND_COUNT)))
+
+
+def picked(mask: int) -> tuple[int, ...]:
+    return _FIRST_ORDER[mask] if mask < len(_FIRST_ORDER) else _set_bits(mask)
 
 
 def mask_of(flags: Sequence[bool]) -> int:
-    return sum([1 << index for index, flag in enumerate(flags) if flag])
+    mask = 0
+    for flag in reversed(flags):
+        mask += mask + flag
+    return mask
 
 
 def shaped_like_result(masks: Masks) -> tuple[list[bool], list[bool]]:

@@ -180,5 +180,8 @@ SINKS = {
 
 def result_shape(job: Job, operands: Operands) -> tuple[int, ...]:
     shape = SINKS[job.sink].shape(job, operands)
-    batches = [operand.shape[:-2] for operand in operands if operand is not None and operand.ndim > 2]
+    batches = []
+    for operand in operands:
+        if operand is not None and operand.ndim > 2:
+            batches.append(operand.shape[:-2])
     return (*broadcast(batches), *shape) if batches else shape  # type: ignore[misc]
