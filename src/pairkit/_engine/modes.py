@@ -23,7 +23,7 @@ def in_forward_mode() -> bool:
 
 def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The function's ``apply``, less the Python wrapper that looks for ``torch.func``."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def transforms_take_rules() -> bool:
