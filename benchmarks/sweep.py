@@ -18,6 +18,8 @@ from benchmarks.reference import with_gradients
 
 # Multiply-adds, and elements of the inputs and the result, that one case may have.
 MOST_WORK, MOST_ELEMENTS = 2e8, 1e7
+# Below this many multiply-adds, a call is mostly overhead.
+LEAST_WORK = 5e4
 PEERS: dict[str, Callable[..., Tensor]] = {
     "cdist": torch.cdist,
     "pdist": torch.pdist,
@@ -37,6 +39,9 @@ class Case(NamedTuple):
     clustered: bool
     grad: bool
 
+    def pairs(self) -> int:
+        return self.batch * self.n * (self.m if self.function in ("cdist", "pdist") else 1)
+
 
 def draw(rng: random.Random) -> Case:
     def up_to(most: int) -> int:
@@ -48,15 +53,14 @@ def draw(rng: random.Random) -> Case:
         batch = up_to(10**4) if function == "cdist" and rng.random() < 0.4 else 1
         n, m, d = up_to(10**5), up_to(10**5), up_to(4096)
         m = n if function != "cdist" else m
-        pairs = n * m if function in ("cdist", "pdist") else n
-        work = batch * pairs * d * (1 if p == 2 and function == "cdist" else 10)
-        if work <= MOST_WORK and batch * (pairs + (n + m) * d) <= MOST_ELEMENTS and (n > 1 or function != "pdist"):
-            break
-    dtype = rng.choices([torch.float32, torch.float64, torch.bfloat16], [3, 2, 1])[0]
-    return Case(function, batch, n, m, d, p, dtype, rng.random() < 0.25, rng.random() < 0.4)
+        dtype = rng.choices([torch.float32, torch.float64, torch.bfloat16], [3, 2, 1])[0]
+        case = Case(function, batch, n, m, d, p, dtype, rng.random() < 0.25, rng.random() < 0.4)
+        work = case.pairs() * d * (1 if p == 2 and function == "cdist" else 10)
+        if work <= MOST_WORK and case.pairs() + batch * (n + m) * d <= MOST_ELEMENTS and (n > 1 or function != "pdist"):
+            return case
 
 
-def ratio(case: Case) -> float:
+def measure(case: Case) -> dict[str, float]:
     centres = 10 * torch.randn(8, case.d)
 
     def points(count: int) -> Tensor:
@@ -78,8 +82,16 @@ def ratio(case: Case) -> float:
     if case.grad:
         upstream = torch.randn_like(calls["ours"]())
         calls = {name: with_gradients(call, inputs, upstream) for name, call in calls.items()}
-    seconds = median_seconds(calls, budget=0.03)
-    return seconds["peer"] / seconds["ours"]
+    return median_seconds(calls, budget=0.03)
+
+
+def report(title: str, times: dict[Case, dict[str, float]], shown: int) -> None:
+    ratios = {case: seconds["peer"] / seconds["ours"] for case, seconds in times.items()}
+    slower, median = sum(value < 1 for value in ratios.values()), statistics.median(ratios.values())
+    print(f"\n{title}: median ratio {median:.1f}; torch is faster in {slower} of {len(ratios)}")
+    print(f"\n| ratio | our µs | {' | '.join(Case._fields)} |\n|{'---|' * (len(Case._fields) + 2)}")
+    for case in sorted(ratios, key=ratios.__getitem__)[:shown]:
+        print(f"| {ratios[case]:.2f} | {times[case]['ours'] * 1e6:.0f} | {' | '.join(map(str, case))} |")
 
 
 def main() -> None:
@@ -88,12 +100,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
-    ratios = {case: ratio(case) for case in (draw(rng) for _ in range(arguments.cases))}
-    slower = sum(value < 1 for value in ratios.values())
-    print(f"median ratio {statistics.median(ratios.values()):.1f}; torch is faster in {slower} of {len(ratios)} cases")
-    print(f"\n| ratio | {' | '.join(Case._fields)} |\n|{'---|' * (len(Case._fields) + 1)}")
-    for case in sorted(ratios, key=ratios.__getitem__)[: max(slower, 10)]:
-        print(f"| {ratios[case]:.2f} | {' | '.join(map(str, case))} |")
+    times = {case: measure(case) for case in (draw(rng) for _ in range(arguments.cases))}
+    short = {case: seconds for case, seconds in times.items() if case.pairs() * case.d < LEAST_WORK}
+    report(f"Fewer than {LEAST_WORK:,.0f} multiply-adds", short, 3)
+    report("Larger calls", {case: seconds for case, seconds in times.items() if case not in short}, 20)
 
 
 if __name__ == "__main__":

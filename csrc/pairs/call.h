@@ -56,6 +56,22 @@ class Batch {
             array.size(-1) == 1 ? 1 : array.stride(-1)};
   }
 
+  // Runs of `length` entries, the first of which starts at entry 0, lie evenly in an array.
+  struct Spacing {
+    int64_t length = 1, stride = 0;
+  };
+  Spacing spacing(const Array& array) const {
+    Spacing run;
+    for (int i = 0; i < dims_; ++i) {
+      if (sizes_[i] == 1) continue;
+      const int64_t stride = i < array.dims - 2 && array.size(-3 - i) != 1 ? array.stride(-3 - i) : 0;
+      if (run.length == 1) run.stride = stride;
+      if (stride != run.stride * run.length) break;
+      run.length *= sizes_[i];
+    }
+    return run;
+  }
+
  private:
   int dims_ = 0;
   int64_t sizes_[Array::kMaxDims];  // innermost first

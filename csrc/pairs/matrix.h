@@ -69,10 +69,17 @@ struct Matrix {
 template <class T, class From, class To>
 PK_INLINE void copy_transposed(From from, int64_t rows, int64_t columns, To to) {
   constexpr int lanes = kLanes<T>;
-  if (rows < lanes || columns < lanes) {
+  if (rows < lanes) {
     for (int64_t r = 0; r < rows; ++r) {
       const T* line = from(r);
       for (int64_t c = 0; c < columns; ++c) to(c)[r] = line[c];
+    }
+    return;
+  }
+  if (columns < lanes) {
+    for (int64_t c = 0; c < columns; ++c) {
+      T* line = to(c);
+      for (int64_t r = 0; r < rows; ++r) line[r] = from(r)[c];
     }
     return;
   }

@@ -159,8 +159,10 @@ PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, 
       }
     }
   }
+  T totals[round_up(4, lanes)];
+  if constexpr (C::sums) sum_each<4>(total, totals);
   PK_UNROLL
-  for (int i = 0; i < 4; ++i) out[i] = fold_lanes(total[i], C::template combine<V>);
+  for (int i = 0; i < 4; ++i) out[i] = C::sums ? totals[i] : fold_lanes(total[i], C::template combine<V>);
 }
 
 struct Position {

@@ -26,12 +26,26 @@ template <class T>
 class Points {
  public:
   void load(const Matrix& matrix, int64_t first, int count, int64_t d) {
-    load_each([&](int i) { return matrix.from(first + i, 0); }, count, d);
+    if (matrix.holds<T>()) return point_at(matrix.row<T>(first), matrix.row_stride, count, d);
+    T* copies = copies_.reserve(count * d);
+    if (matrix.row_stride == d * matrix.column_stride) {
+      matrix.read(first, 0, count * d, copies);
+    } else {
+      for (int i = 0; i < count; ++i) matrix.read(first + i, 0, d, copies + i * d);
+    }
+    point_at(copies, d, count, d);
+  }
+
+  void point_at(const T* first, int64_t stride, int count, int64_t d) {
+    gapless_ = stride == d;
+#pragma omp simd
+    for (int i = 0; i < count; ++i) points_[i] = first + i * stride;
   }
 
   // Point i is the first row of locate(i).
   template <class Locate>
   void load_each(Locate locate, int count, int64_t d) {
+    gapless_ = false;
     for (int i = 0; i < count; ++i) {
       const Matrix point = locate(i);
       if (point.holds<T>()) {
@@ -46,10 +60,13 @@ class Points {
 
   const T*& operator[](int i) { return points_[i]; }
   const T* const* data() const { return points_; }
+  // Whether the points form one array.
+  bool gapless() const { return gapless_; }
 
  private:
   const T* points_[kMaxSide];
   Buffer<T> copies_;
+  bool gapless_ = false;
 };
 
 // Packs points as [column / strip][feature][column % strip]. Columns from `count` to `ld` repeat the last
@@ -58,10 +75,21 @@ template <class T>
 void pack(const T* const* points, int count, int ld, int64_t d, int strip, T* to) {
   constexpr int lanes = kLanes<T>;
   for (int c = 0; c < ld; c += lanes) {
+    T* first = to + c / strip * strip * d + c % strip;
+    if (c >= count) {
+      for (int64_t k = 0; k < d; ++k) store(first + k * strip, splat(points[count - 1][k]));
+      continue;
+    }
     const T* group[lanes];
     for (int i = 0; i < lanes; ++i) group[i] = points[std::min(c + i, count - 1)];
-    copy_transposed<T>([&](int64_t i) { return group[i]; }, lanes, d,
-                       lines(to + c / strip * strip * d + c % strip, strip));
+    if (d >= lanes) {
+      copy_transposed<T>([&](int64_t i) { return group[i]; }, lanes, d, lines(first, strip));
+      continue;
+    }
+    for (int64_t k = 0; k < d; ++k) {
+      PK_UNROLL
+      for (int i = 0; i < lanes; ++i) first[k * strip + i] = group[i][k];
+    }
   }
 }
 

@@ -85,6 +85,8 @@ def as_integer(name: str, value: Any) -> int:
 
 def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
     """The shape that all broadcast to, if any. ``torch.broadcast_shapes`` is slow and imports SymPy."""
+    if len(shapes) == 1 or (len(shapes) == 2 and shapes[0] == shapes[1]):
+        return tuple(shapes[0])
     result = [1] * max([len(shape) for shape in shapes])
     for shape in shapes:
         for dim in range(-len(shape), 0):

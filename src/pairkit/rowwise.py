@@ -55,13 +55,16 @@ def _aligned(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor, torch.dtype,
     if first.shape != second.shape and broadcast([first.shape, second.shape]) is None:
         raise ValueError(f"x1 has shape {tuple(first.shape)} and x2 has {tuple(second.shape)}; they must broadcast")
     rank = max(first.ndim, second.ndim)
-    first, second = (x if x.ndim == max(rank, 1) else x[(None,) * (max(rank, 1) - x.ndim)] for x in (first, second))
+    if first.ndim != second.ndim or not rank:
+        first, second = (x[(None,) * (max(rank, 1) - x.ndim)] for x in (first, second))
     return first, second, dtype, rank
 
 
 def _row_by_row(job: Job, x1: Tensor, x2: Tensor) -> Tensor:
-    width = x2.shape[-1] if x1.shape[-1] == 1 else x1.shape[-1]
-    x1, x2 = (x if x.shape[-1] == width else x.expand(*x.shape[:-1], width) for x in (x1, x2))
+    width, other = x1.shape[-1], x2.shape[-1]
+    if width != other:
+        width = other if width == 1 else width
+        x1, x2 = (x.expand(*x.shape[:-1], width) for x in (x1, x2))
     if width == 0:
         # There is no difference to shift, and no norm to divide by.
         x1, x2 = with_a_feature(x1), with_a_feature(x2)

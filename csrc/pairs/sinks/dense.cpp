@@ -15,14 +15,20 @@ class Dense : public Sink<T> {
     // Mirroring costs more than computing a narrow pair again, and (x - y)^2 is the same both ways.
     const bool fused = call.terms.empty() && !call.in.weights && call.d() <= kMirrorWidth &&
                        (call.measure == "euclidean" || call.measure == "sqeuclidean");
-    return {.uses_symmetry = call.backward() || !fused, .form = call.option == 0 ? Form::kValue : Form::kCentred};
+    return {.transposed = turns(call),
+            .uses_symmetry = call.backward() || !fused,
+            .form = call.option == 0 ? Form::kValue : Form::kCentred};
   }
 
   Dense(const Call& call, Outputs<T>&) : call_(call) {}
 
   void begin_panel(const Tile<T>&, Place at) override {
-    if (call_.result) result_ = call_.batch.matrix(call_.result, at.entry);
-    if (call_.upstream) upstream_ = call_.batch.matrix(call_.upstream, at.entry);
+    const auto view = [&](const Array& array) {
+      const Matrix matrix = call_.batch.matrix(array, at.entry);
+      return turns(call_) ? matrix.transposed() : matrix;
+    };
+    if (call_.result) result_ = view(call_.result);
+    if (call_.upstream) upstream_ = view(call_.upstream);
   }
 
   Lines<T> destination(const Tile<T>& tile) override {
@@ -51,16 +57,15 @@ class Dense : public Sink<T> {
       for (int c = begin; c < tile.diagonal(r); ++c)
         values[r * ld + c] = values[(c - tile.diagonal(0)) * ld + tile.diagonal(r)];
     }
-    const Matrix block = result_.from(tile.first_row, tile.first_column + begin);
-    for (int r = 0; r < rows; ++r) block.write(r, 0, columns - begin, values + r * ld + begin);
+    const auto place = [&](const Matrix& matrix) { return matrix.from(tile.first_row, tile.first_column + begin); };
+    write(place(result_), rows, columns - begin, values + begin, ld);
     if (!tile.triangle) return;
-    const Matrix mirror = result_.from(tile.first_column + begin, tile.first_row);
-    const auto from = lines<const T>(values + begin, ld);
-    if (mirror.holds<T>())
-      return copy_transposed<T>(from, rows, columns - begin, lines(mirror.row<T>(0), mirror.row_stride));
+    const Matrix mirror = place(result_.transposed());
+    if (mirror.dtype == kDtypeOf<T>) return write(mirror, rows, columns - begin, values + begin, ld);
+    // Conversions vectorise only along lines.
     T* turned = tile.plane(turned_);
-    copy_transposed<T>(from, rows, columns - begin, lines(turned, rows));
-    for (int c = 0; c < columns - begin; ++c) mirror.write(c, 0, rows, turned + c * rows);
+    copy_transposed<T>(lines<const T>(values + begin, ld), rows, columns - begin, lines(turned, rows));
+    write(mirror.transposed(), columns - begin, rows, turned, rows);
   }
 
   void supply(const Tile<T>& tile, T*, T* pull) override {
@@ -78,6 +83,17 @@ class Dense : public Sink<T> {
   }
 
  private:
+  // A few columns would leave most lanes empty, so then the rows take the lanes.
+  static bool turns(const Call& call) { return 4 * call.m() < 3 * kStrip<T> && call.n() >= 2 * call.m(); }
+
+  static void write(const Matrix& block, int rows, int columns, const T* from, int ld) {
+    const Matrix turned = block.transposed();
+    if (block.column_stride != 1 && turned.holds<T>()) {
+      return copy_transposed<T>(lines(from, ld), rows, columns, lines(turned.row<T>(0), turned.row_stride));
+    }
+    for (int r = 0; r < rows; ++r) block.write(r, 0, columns, from + r * ld);
+  }
+
   static void read(const Matrix& matrix, const Tile<T>& tile, T* plane) {
     const Matrix block = matrix.from(tile.first_row, tile.first_column), turned = block.transposed();
     const bool by_column = !block.holds<T>() && turned.holds<T>();
