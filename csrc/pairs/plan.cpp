@@ -10,6 +10,8 @@ constexpr int64_t kPanelBytes = 1 << 20;
 constexpr int64_t kExpansionWidth = 64, kExpansionSide = 128;
 // Up to this width, storing a result takes longer than computing it.
 constexpr int64_t kStoreBoundWidth = 32;
+// What a batch entry costs, however small, in the units of tile_work().
+constexpr double kEntryWork = 4000;
 
 template <class T>
 Layout choose_layout(int64_t rows, int64_t columns, int64_t d) {
@@ -94,8 +96,11 @@ Plan make_plan(const Call& call, const SinkTraits& sink, int threads) {
            (plan.triangle ? 2 : 1);
   };
   for (const Span& whole : wholes) plan.entry_work += work_in(whole);
-  plan.shards = plan.entry_work * entries < kSerialWork ? 1 : threads;
-  plan.by_entry = entries % plan.shards == 0 || entries >= 4 * plan.shards || plan.entry_work < kSerialWork / 4;
+  // Loading the points, and backward's three passes, count too.
+  const double loading = kEntryWork + 6.0 * (rows + columns) * (d + 8);
+  const double cost = (plan.entry_work * (plan.layout == Layout::kAlong ? 2 : 1) + loading) * (call.backward() ? 3 : 1);
+  plan.shards = cost * entries < kSerialWork ? 1 : threads;
+  plan.by_entry = entries % plan.shards == 0 || entries >= 4 * plan.shards || cost < kSerialWork / 4;
 
   const bool stores = sink.output == Output::kPerPair && !call.backward();
   const bool may_cut_rows = sink.output != Output::kPerColumn || call.backward();
@@ -103,6 +108,9 @@ Plan make_plan(const Call& call, const SinkTraits& sink, int threads) {
   const int64_t pieces = plan.by_entry ? 1 : (plan.triangle ? 16 : 8) * plan.shards;
   if (!plan.by_entry && plan.layout == Layout::kAcross && (!may_cut_rows || rows < 4 * plan.height)) {
     plan.width = int(std::min<int64_t>(plan.width, round_up(ceil_div(columns, plan.shards), kStrip<T>)));
+  }
+  if (!plan.by_entry && plan.layout == Layout::kAlong && rows < 4 * plan.height) {
+    plan.width = int(std::min<int64_t>(plan.width, round_up(ceil_div(columns, 2 * plan.shards), 4)));
   }
   plan.one_panel = columns <= plan.width;
   plan.whole_panels = true;

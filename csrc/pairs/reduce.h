@@ -132,7 +132,7 @@ __attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finis
 // Totals four pairs at once, which hides the latency of the additions.
 template <bool Weighted, class C, class T>
 PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, const T* weights, int64_t d,
-                           const T* aux, T* out) {
+                           int64_t ahead, const T* aux, T* out) {
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
   V total[4] = {}, carry[4] = {};
@@ -142,6 +142,7 @@ PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, 
       const V weight = Weighted ? read(weights + k) : V{};
       PK_UNROLL
       for (int i = 0; i < 4; ++i) {
+        if (ahead) __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(y[i] + k) + ahead));
         const V extra = C::has_aux ? splat(aux[i]) : V{};
         sum[i] = add_feature<Weighted>(core, sum[i], read(x[i] + k), read(y[i] + k), extra, weight);
       }
@@ -177,9 +178,17 @@ class Reducer {
   void reduce(const C& core, Tile<T>& tile, T* out, const T* aux = nullptr) {
     if (tile.layout == Layout::kAcross)
       return across(core, tile, {tile.x.data(), tile.strips(), tile.weights}, out, aux);
-    Position at{0, -1};
-    const auto next = [&] { return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, 0}; };
-    some(core, tile, tile.rows * tile.columns, next, out, aux);
+    const auto start = [&](int r) { return tile.triangle ? int(std::max<int64_t>(tile.diagonal(r), 0)) : 0; };
+    int count = 0;
+    for (int r = 0; r < tile.rows; ++r) {
+      std::fill_n(out + r * tile.ld, start(r), T(0));
+      count += tile.columns - start(r);
+    }
+    Position at{0, start(0) - 1};
+    const auto next = [&] {
+      return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, start(at.r + 1)};
+    };
+    some(core, tile, count, next, out, aux);
     for (T* line = out; line < out + tile.size(); line += tile.ld) {
       std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
     }
@@ -211,6 +220,8 @@ class Reducer {
   // Fills only `count` positions of the plane, which next() gives one by one.
   template <class C, class Next>
   static void some(const C& core, Tile<T>& tile, int count, Next next, T* out, const T* aux = nullptr) {
+    // Four short streams defeat the hardware's prefetcher, which matters where each column is read only once.
+    const int64_t ahead = tile.rows == 1 && tile.y.gapless() ? std::max<int64_t>(4 * tile.d * sizeof(T), 4096) : 0;
     for (int done = 0; done < count; done += 4) {
       const T *x[4], *y[4];
       T extra[4] = {}, totals[4];
@@ -225,9 +236,9 @@ class Reducer {
         if constexpr (C::has_aux) extra[i] = aux[index[i]];
       }
       if (C::takes_weights && tile.weights) {
-        reduce_four<C::takes_weights>(core, x, y, tile.weights, tile.d, extra, totals);
+        reduce_four<C::takes_weights>(core, x, y, tile.weights, tile.d, ahead, extra, totals);
       } else {
-        reduce_four<false>(core, x, y, tile.weights, tile.d, extra, totals);
+        reduce_four<false>(core, x, y, tile.weights, tile.d, ahead, extra, totals);
       }
       PK_UNROLL
       for (int i = 0; i < 4; ++i) out[index[i]] = totals[i];

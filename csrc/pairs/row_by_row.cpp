@@ -10,10 +10,8 @@ namespace {
 template <class T>
 class Side {
  public:
-  Side(const Batch& batch, const Array& points, const Array& gradient, int shards)
-      : batch_(batch), points_(points), spacing_(batch.spacing(points)), shared_(batch.shares(points)) {
-    gradient_.open(gradient, batch, shards, true);
-  }
+  Side(const Batch& batch, const Array& points)
+      : batch_(batch), points_(points), spacing_(batch.spacing(points)), shared_(batch.shares(points)) {}
 
   void load(int64_t first, int count, Points<T>& to) const {
     const int64_t d = points_.size(-1);
@@ -25,6 +23,7 @@ class Side {
     to.load(run, 0, count, d);
   }
 
+  void open_gradient(const Array& gradient, int shards) { gradient_.open(gradient, batch_, shards, true); }
   bool wants_gradient() const { return bool(gradient_); }
   void add_gradient(int shard, int64_t first, int count, const T* rows) {
     const int64_t d = points_.size(-1);
@@ -86,6 +85,7 @@ class RowWalker {
       : call_(call),
         x1_(x1),
         x2_(x2),
+        upstream_(call.batch, call.backward() ? call.upstream : call.result),
         shard_(shard),
         measure_(make_measure<T>(call, false)),
         differences_(call.option),
@@ -118,7 +118,8 @@ class RowWalker {
   void backward(int64_t first, int count) {
     const int64_t d = tile_.d, size = (tile_.layout == Layout::kAcross ? tile_.ld : count) * d + kLanes<T>;
     T* pull = pull_.zeroed(tile_.ld);
-    for (int c = 0; c < count; ++c) call_.batch.matrix(call_.upstream, first + c).read(0, 0, 1, pull + c);
+    upstream_.load(first, count, incoming_);
+    for (int c = 0; c < count; ++c) pull[c] = *incoming_[c];
     T *of_x1 = x1_sums_.reserve(size), *of_x2 = x2_sums_.reserve(size);
     if (tile_.layout == Layout::kPaired) {
       measure_->differentiate(tile_, values_.data(), pull,
@@ -135,6 +136,8 @@ class RowWalker {
 
   const Call& call_;
   Side<T>&x1_, &x2_;
+  Side<T> upstream_;
+  Points<T> incoming_;
   int shard_;
   MeasurePointer<T> measure_;
   Differences<T> differences_;
@@ -153,7 +156,9 @@ void walk_row_by_row(const Call& call, Team& team) {
   const int64_t width = RowWalker<T>::width(call), tiles = ceil_div(entries, width);
   // A pair that reuses neither of its points costs several times a tiled one.
   const int shards = 4.0 * tile_work(entries, d) < kSerialWork ? 1 : int(std::min<int64_t>(team.threads(), tiles));
-  Side<T> x1(call.batch, call.in.x1, call.gradients.x1, shards), x2(call.batch, call.in.x2, call.gradients.x2, shards);
+  Side<T> x1(call.batch, call.in.x1), x2(call.batch, call.in.x2);
+  x1.open_gradient(call.gradients.x1, shards);
+  x2.open_gradient(call.gradients.x2, shards);
 
   team.run(shards, [&](int shard) {
     RowWalker<T> walker(call, x1, x2, shard);

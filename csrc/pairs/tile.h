@@ -69,6 +69,20 @@ class Points {
   bool gapless_ = false;
 };
 
+// One vector's worth of points with d < lanes. A small `Most` lets the compiler drop most of the shuffles.
+template <int Most, class T>
+PK_INLINE void pack_narrow(const T* const* points, int64_t d, T* to, int strip) {
+  Vec<T> block[kLanes<T>];
+  PK_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) block[i] = load_first(points[i], int(d));
+  transpose(block);
+  constexpr int most = std::min(Most, kLanes<T>);
+  PK_UNROLL
+  for (int k = 0; k < most; ++k) {
+    if (k < d) store(to + k * strip, block[k]);
+  }
+}
+
 // Packs points as [column / strip][feature][column % strip]. Columns from `count` to `ld` repeat the last
 // one, so that padding never holds a kind of value that the real pairs lack.
 template <class T>
@@ -86,10 +100,7 @@ void pack(const T* const* points, int count, int ld, int64_t d, int strip, T* to
       copy_transposed<T>([&](int64_t i) { return group[i]; }, lanes, d, lines(first, strip));
       continue;
     }
-    for (int64_t k = 0; k < d; ++k) {
-      PK_UNROLL
-      for (int i = 0; i < lanes; ++i) first[k * strip + i] = group[i][k];
-    }
+    d <= 4 ? pack_narrow<4>(group, d, first, strip) : pack_narrow<lanes>(group, d, first, strip);
   }
 }
 
