@@ -1,9 +1,10 @@
 import pytest
 import torch
+from gpu import stand_ins
 from hypothesis import HealthCheck, settings
 
 import pairkit as pk
-from pairkit import _native
+from pairkit import _backends, _native
 
 settings.register_profile(
     "quick",
@@ -28,12 +29,15 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=[*_native.supported(), "torch"])
+@pytest.fixture(params=[*_native.supported(), "torch", *["triton"] * stand_ins.TRITON_RUNS])
 def engine(request, monkeypatch):
-    """Runs the test on each instruction set, and on the torch back end."""
-    if request.param != "torch":
+    """Runs the test on each instruction set, on the torch back end, and on Triton's where that can run."""
+    name = request.param if request.param in _backends.NAMES else "cpu"
+    if name == "cpu":
         monkeypatch.setattr(_native, "module", _native.load(request.param))
-    with pk.backend("torch" if request.param == "torch" else "cpu"):
+    if name == "triton":
+        stand_ins.serve_cpu_tensors(monkeypatch)
+    with pk.backend(name):
         yield request.param
 
 

@@ -21,3 +21,13 @@ def show_config() -> None:
     print(f"instruction set: {_native.isa} (this CPU runs {', '.join(_native.supported())})")
     print(f"threads: {torch.get_num_threads()}")
     print(f"back ends: {', '.join(_backends.NAMES)} (forced: {_backends.forced() or 'none'})")
+    print(f"Triton: {_triton_version()}")
+    print(f"CUDA devices: {torch.cuda.device_count()}")
+
+
+def _triton_version() -> str:
+    if not _backends.HAS_TRITON:
+        return "not installed"
+    import triton
+
+    return triton.__version__ + " (interpreted)" * _backends.INTERPRETED

@@ -1,10 +1,15 @@
 """The back ends, and the choice between them."""
 
+import functools
+import importlib.util
+import os
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from pairkit._backends import cpu, tensor
@@ -27,7 +32,13 @@ class Backend(Protocol):
 
 
 _BACKENDS: dict[str, Backend] = {"cpu": cpu, "torch": tensor}
-NAMES = tuple(_BACKENDS)
+NAMES = ("cpu", "triton", "torch")
+# Importing Triton takes a while, so that waits for the first call that needs it.
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Triton then runs kernels on the CPU, with NumPy.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# ROCm's devices call themselves CUDA too.
+_IS_ROCM = torch.version.hip is not None
 
 
 class _Forced(threading.local):
@@ -41,8 +52,9 @@ _forced = _Forced()
 def backend(name: str) -> Iterator[None]:
     """Force a back end for the calls that this thread makes inside the block.
 
-    ``"cpu"`` is the native kernels and ``"torch"`` is plain tensor code. Backward uses its forward's back
-    end, wherever it runs. A back end that cannot serve the tensors' device raises ``ValueError``.
+    ``"cpu"`` is the native kernels, ``"triton"`` is the CUDA kernels and ``"torch"`` is plain tensor code.
+    Backward uses its forward's back end, wherever it runs. A back end that cannot serve the tensors' device
+    raises ``ValueError``.
 
     >>> with pk.backend("torch"):
     ...     pk.cdist(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
@@ -50,6 +62,8 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in NAMES:
         raise ValueError(f"name is {name!r}; the back ends are {', '.join(map(repr, NAMES))}")
+    if name == "triton" and not HAS_TRITON:
+        raise ValueError("the 'triton' back end was forced, but Triton is not installed")
     previous, _forced.name = _forced.name, name
     try:
         yield
@@ -64,9 +78,11 @@ def forced() -> str:
 
 def resolve(name: str, points: Tensor) -> str:
     if not name:
-        return "cpu" if points.is_cpu else "torch"
+        return "cpu" if points.is_cpu else "triton" if points.is_cuda and not _IS_ROCM else "torch"
     if name == "cpu" and not (points.is_cpu or points.is_meta):
         raise ValueError(f"the 'cpu' back end was forced, but the tensors are on {points.device}")
+    if name == "triton" and not (points.is_cuda or points.is_meta or (points.is_cpu and INTERPRETED)):
+        raise ValueError(f"the 'triton' back end was forced, but the tensors are on {points.device}; it needs CUDA")
     return name
 
 
@@ -76,4 +92,14 @@ def choose(points: Tensor) -> str:
 
 
 def load(name: str) -> Backend:
-    return _BACKENDS[name]
+    return _BACKENDS.get(name) or _load_triton()
+
+
+@functools.cache
+def _load_triton() -> Backend:
+    if not HAS_TRITON:
+        warnings.warn("Triton is not installed, so CUDA tensors use pairkit's slower 'torch' back end", stacklevel=1)
+        return tensor
+    from pairkit._backends import triton
+
+    return triton

@@ -1,0 +1,53 @@
+"""Compiles kernels without a GPU, through their real launchers, and reports what each one uses."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+import pairkit as pk
+from pairkit import _backends
+
+
+class Compiled(NamedTuple):
+    name: str
+    registers: int
+    stack: int  # bytes per thread, where spilled registers go
+    shared: int
+    ptx: str
+
+
+def _inspect(kernel):
+    cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    return Compiled(kernel.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared, kernel.asm["ptx"])
+
+
+@contextmanager
+def compiling_for(capability):
+    """Inside, a call on CPU tensors compiles each kernel that it would launch, and returns garbage."""
+    compiled = []
+    stand_in = SimpleNamespace(
+        # Triton keeps its kernels by device.
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def run(function, *arguments, warmup, run=JITFunction.run, **options):
+        compiled.append(_inspect(run(function, *arguments, warmup=True, **options)))
+
+    with (
+        mock.patch.object(driver, "_active", stand_in),
+        mock.patch.object(JITFunction, "run", run),
+        mock.patch.object(_backends, "INTERPRETED", True),
+        pk.backend("triton"),
+    ):
+        yield compiled

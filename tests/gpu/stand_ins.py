@@ -1,0 +1,44 @@
+"""Lets the shared tests, whose tensors are on the CPU, run on the Triton back end."""
+
+import torch
+
+from pairkit import _backends
+
+TRITON_RUNS = _backends.HAS_TRITON and (_backends.INTERPRETED or torch.cuda.is_available())
+
+
+class OnDevice:
+    """A back end that mirrors each tensor on a device, strides and all, and has the kernels work there."""
+
+    def __init__(self, device):
+        self.device, self.kernels = device, _backends.load("triton")
+
+    def mirror(self, tensor):
+        if tensor is None:
+            return None
+        storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(self.device, copy=True)
+        return torch.empty(0, dtype=tensor.dtype, device=self.device).set_(
+            storage.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+    def forward(self, job, operands, result):
+        there = self.mirror(result)
+        self.kernels.forward(job, tuple(map(self.mirror, operands)), there)
+        result.copy_(there)
+
+    def backward(self, job, operands, result, upstream, gradients):
+        there = tuple(map(self.mirror, gradients))
+        self.kernels.backward(job, tuple(map(self.mirror, operands)), self.mirror(result), self.mirror(upstream), there)
+        for gradient, values in zip(gradients, there, strict=True):
+            if gradient is not None:
+                gradient.copy_(values)
+
+
+def serve_cpu_tensors(monkeypatch):
+    if _backends.INTERPRETED:
+        from gpu import strict_interpreter
+
+        strict_interpreter.install(monkeypatch)
+    else:
+        monkeypatch.setitem(_backends._BACKENDS, "triton", OnDevice("cuda"))
+        monkeypatch.setattr(_backends, "INTERPRETED", True)

@@ -1,0 +1,161 @@
+"""What only the Triton back end can get wrong: its tiles, splits, batches, grids and offsets.
+
+These run on a GPU if there is one, and in the process that test_interpreter.py starts.
+"""
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from gpu.stand_ins import TRITON_RUNS
+from operations import OPERATIONS, inputs
+from oracle import INF
+from torch.testing import assert_close
+
+import pairkit as pk
+from pairkit._engine.routing import run
+from pairkit._formulas.job import Job
+from pairkit._formulas.terms import MATERN
+
+pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine", ["triton"], indirect=True)]
+if not TRITON_RUNS:
+    pytest.skip("needs CUDA or TRITON_INTERPRET=1", allow_module_level=True)
+
+from pairkit._backends.triton import launch  # noqa: E402
+
+
+def with_gradients(function, args):
+    args = [arg.detach().requires_grad_() for arg in args]
+    result = function(*args)
+    upstream = torch.arange(result.numel()).view(result.shape).cos().to(result.dtype)
+    return result, *torch.autograd.grad(result, args, upstream, materialize_grads=True)
+
+
+def assert_like_the_formulas(function, *args, **tolerances):
+    with pk.backend("torch"):
+        expected = with_gradients(function, args)
+    assert_close(with_gradients(function, args), expected, **tolerances)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_operation(name):
+    args = inputs(torch.float32)
+    expected = with_gradients(OPERATIONS[name].naive, [arg.double() for arg in args])
+    actual = with_gradients(OPERATIONS[name].ours, args)
+    assert_close(actual, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
+
+
+def packed(x, w):
+    params = torch.stack([w[..., 0], w[..., 1], 0 * w[..., 0]], -1)
+    return run(Job("packed", "squared", 0.0, (MATERN + 1,), 0.0, x.dtype), x, None, w, params)
+
+
+SINKS = {
+    "dense": lambda x, y, w: pk.Matern(w)(x, y),
+    "mirrored": lambda x, y, w: pk.cdist(y, p=1),
+    "condensed": lambda x, y, w: pk.pdist(y),
+    "packed, odd": lambda x, y, w: packed(y, w),
+    "packed, even": lambda x, y, w: packed(y[..., 1:, :], w),
+    "matmul": lambda x, y, w: pk.kernel_matmul(x, y, y, pk.RBF(w)),
+    "logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.RationalQuadratic(w), bias=y[..., 0]),
+    "contrast": lambda x, y, w: pk.mmd2(x, y, pk.Laplacian(w), unbiased=True, x_weights=x[..., 0].exp()),
+    "nearest": lambda x, y, w: pk.knn(x, y, 3).distances,
+    "nearest, itself": lambda x, y, w: pk.knn(y, k=2, p=INF).distances,
+    "rowwise": lambda x, y, w: pk.pairwise_distance(x.unsqueeze(-2), y.unsqueeze(-3), 3, 0.5),
+    "similarity": lambda x, y, w: pk.cosine_similarity(x.unsqueeze(-2), y.unsqueeze(-3), -1, 0.7),
+}
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """So that a few points span several tiles, and those several grids."""
+    for name, tile in launch.TILES.items():
+        monkeypatch.setitem(launch.TILES, name, tile._replace(rows=16 if "paired" in name else 4, columns=8))
+    monkeypatch.setattr(launch, "LARGEST_GRID", 3)
+
+
+@pytest.mark.parametrize("name", SINKS)
+def test_several_tiles_and_splits(small_tiles, monkeypatch, name):
+    monkeypatch.setattr(launch, "WARPS", 4 * launch.TILES["nearest"].warps if "nearest" in name else 4)
+    x, y = torch.randn(2, 7).double().T, torch.randn(22, 4).double()[::2, ::2]
+    assert_like_the_formulas(SINKS[name], x, y, torch.rand(1, 2).double() + 1)
+
+
+@pytest.mark.parametrize("name", SINKS)
+def test_batches_that_broadcast(monkeypatch, name):
+    monkeypatch.setattr(launch, "WARPS", 1)
+    x, y, w = torch.randn(2, 1, 3, 2), torch.randn(2, 5, 2), torch.rand(2, 1, 1, 2) + 1
+    assert_like_the_formulas(SINKS[name], x, y, w, rtol=1e-5, atol=1e-5)
+
+
+def test_strata_that_straddle_tiles(small_tiles):
+    groups, strata = torch.arange(21) % 2, torch.tensor([0] * 3 + [1] * 11 + [2] + [3] * 6)
+
+    def statistic(z, w):
+        return pk.grouped_mmd2(z, groups, pk.RBF(w), strata=strata)
+
+    z, w = torch.randn(21, 2).double(), torch.rand(2).double() + 1
+    assert_like_the_formulas(statistic, z, w)
+    z[0] = torch.nan
+    assert with_gradients(statistic, (z, w))[1][3:].isfinite().all()
+
+
+def test_the_tiles_that_a_gpu_uses():
+    x, y = oracle.sample("shifted", 9, 129, 2, torch.float32)
+    oracle.assert_relative(pk.cdist(x, y), oracle.distances(x, y))
+    assert_like_the_formulas(lambda x, y: pk.kernel_matmul(y[:65], x, x, pk.RBF()), x - 1e4, y - 1e4)
+
+
+def test_points_that_are_read_often_are_transposed():
+    assert_like_the_formulas(pk.cdist, torch.randn(256, 2), torch.randn(3, 2), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", oracle.DATA)
+def test_the_guarded_expansion(kind):
+    x, y = oracle.sample(kind, 20, 30, launch.EXPANSION_WIDTH + 3, torch.float32)
+    y[0] = x[0]
+    oracle.assert_relative(pk.cdist(x, y), oracle.distances(x, y))
+
+
+def test_the_expansion_serves_every_sink_that_may_use_it():
+    x, y, w = torch.randn(5, 64), torch.randn(7, 64), torch.rand(1, 64) + 8
+    for name in ("dense", "condensed", "matmul", "nearest"):
+        with pk.backend("torch"):
+            expected = SINKS[name](x, y, w)
+        assert_close(SINKS[name](x, y, w), expected)
+
+
+@pytest.mark.parametrize("k", [1, 5, 32, 33])
+def test_neighbours_on_a_lattice(small_tiles, monkeypatch, k):
+    monkeypatch.setattr(launch, "WARPS", 8)
+    x, y = (torch.randint(3, (rows, 2)).float() for rows in (3, 37))
+    y[[0, 20], 0] = torch.nan
+    assert torch.equal(pk.knn(x, y, k).indices, (x[:, None] - y).square().sum(-1).argsort(stable=True)[:, :k])
+
+
+def test_long_lists_leave_a_point_out_of_its_own():
+    x = torch.randint(3, (35, 1)).float()
+    expected = (x - x.T).abs().fill_diagonal_(INF).argsort(stable=True)[:, :34]
+    assert torch.equal(pk.knn(x, k=34, p=1).indices, expected)
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+def test_a_long_sum_in_one_program(monkeypatch, dtype):
+    """Each tile adds just under half a unit in the last place of the first."""
+    monkeypatch.setattr(launch, "WARPS", 1)
+    monkeypatch.setitem(launch.TILES, "kernel", launch.Tile(1, 2, 1))
+    v = torch.full((80,), 0.49 * oracle.eps(dtype), dtype=dtype)
+    v[0] = 1
+    product = pk.kernel_matmul(torch.zeros(1, 1, dtype=dtype), torch.zeros(80, 1, dtype=dtype), v, pk.RBF())
+    oracle.assert_relative(product, oracle.wide(v).sum(keepdims=True), 1)
+
+
+def test_offsets_past_32_bits():
+    # Only the pages of these four elements are ever touched.
+    storage = torch.empty(2**31 + 2**11, dtype=torch.float16)
+    for points in (storage.as_strided((3, 2), (2**30, 1)), storage.as_strided((2, 3), (1, 2**30))):
+        points.copy_(torch.randn(points.shape))
+        oracle.assert_relative(pk.cdist(points), oracle.distances(points, points), 1)
+        oracle.assert_relative(pk.cdist(points[:, None], points)[:, 0], oracle.distances(points, points), 1)
+        found = pk.knn(points, points, 2).distances
+        oracle.assert_relative(found, np.sort(oracle.distances(points, points))[:, :2], 1)
