@@ -27,7 +27,7 @@ class Memory:
     """The accesses of one launch."""
 
     def __init__(self, arguments):
-        self.spans, self.writes = [], []
+        self.spans, self.writes = [], [np.empty((2, 0), np.int64)]
         for tensor in _tensors(arguments):
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             self.spans.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize))

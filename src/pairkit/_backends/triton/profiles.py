@@ -90,7 +90,7 @@ def _far_matern(a: tl.tensor, T: tl.constexpr) -> tl.tuple:
     factor = tl.full(a.shape, T.factor[0], a.dtype)
     slope = tl.full(a.shape, 0, a.dtype)
     weight = tl.full(a.shape, 1, a.dtype)
-    for index in tl.static_range(T.order):
+    for index in tl.static_range(len(T.slope)):
         weight *= shrink
         factor = factor * scaled + weight * T.factor[index + 1]
         slope = slope * scaled + weight * T.slope[index]
