@@ -76,3 +76,16 @@ def grouped_mmd2(z, groups, kernel, strata):
 def correlation(x, y, w):
     x, y = ((z - (z * w).sum(-1, keepdim=True) / w.sum()) * w.sqrt() for z in (x, y))
     return 1 - cosine(x[:, None], y)
+
+
+def inverse(matrix):
+    return torch.linalg.inv(matrix)
+
+
+def logdet(matrix):
+    return 2 * torch.linalg.cholesky(matrix).diagonal(0, -2, -1).log().sum(-1)
+
+
+def log_normal(y, covariance):
+    quadratic = (y.unsqueeze(-2) @ inverse(covariance) @ y.unsqueeze(-1))[..., 0, 0]
+    return -(quadratic + logdet(covariance) + y.shape[-1] * math.log(2 * math.pi)) / 2

@@ -30,6 +30,17 @@ def _p_norm(p):
     return Operation(lambda x, y, w: pk.cdist(x, y, p), lambda x, y, w: naive.cdist(x, y, p))
 
 
+def _covariance(x, w):
+    return naive.matern52(x, x, w) + w[0] * torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
+
+
+def _factorised(ours, dense):
+    def factor(x, w):
+        return pk.PackedSymmetric.from_kernel(x, pk.Matern(w), w[0]).cholesky(overwrite=True)
+
+    return Operation(lambda x, y, w: ours(factor(x, w), x), lambda x, y, w: dense(_covariance(x, w), x))
+
+
 GROUPS, STRATA = [0, 1, 1, 2, 0], [0, 0, 0, 0, 1]
 
 OPERATIONS = {
@@ -96,6 +107,27 @@ OPERATIONS = {
     "mmd2 weighted": Operation(
         lambda x, y, w: pk.mmd2(x, y[:3], w[0] * pk.RBF(), unbiased=True, y_weights=w),
         lambda x, y, w: w[0] * naive.mmd2(x, y[:3], naive.rbf, True, None, w),
+    ),
+    "from_kernel": Operation(
+        lambda x, y, w: pk.PackedSymmetric.from_kernel(x, pk.Matern(w) + pk.Laplacian(), w[0]).to_dense(),
+        lambda x, y, w: _covariance(x, w) + naive.laplacian(x, x),
+    ),
+    # torch.compile breaks its graph at `@` between a Python object and a tensor.
+    "from_dense": Operation(
+        lambda x, y, w: pk.PackedSymmetric.from_dense(x[:4, :1] + 0 * y[:, 0]).__matmul__(y),
+        lambda x, y, w: (x[:4, :1].expand(4, 4).tril() + x[:4, :1].expand(4, 4).tril(-1).mT) @ y,
+    ),
+    "from_condensed": Operation(
+        lambda x, y, w: pk.PackedSymmetric.from_condensed(pk.pdist(x), x[:, 0]).__matmul__(x),
+        lambda x, y, w: naive.cdist(x, x) @ x + x[:, :1] * x,
+    ),
+    "packed solve": _factorised(lambda factor, x: factor.solve(x), lambda a, x: naive.inverse(a) @ x),
+    "packed logdet": _factorised(lambda factor, x: factor.logdet(), lambda a, x: naive.logdet(a)),
+    "packed inverse": _factorised(lambda factor, x: factor.inverse().to_dense(), lambda a, x: naive.inverse(a)),
+    "packed lower": _factorised(lambda factor, x: factor.lower(), lambda a, x: torch.linalg.cholesky(a)),
+    "gp_log_likelihood": Operation(
+        lambda x, y, w: pk.gp_log_likelihood(x, x.mT, pk.Matern(w), w[0]),
+        lambda x, y, w: naive.log_normal(x.mT, _covariance(x, w)),
     ),
     "median_distance": Operation(
         lambda x, y, w: pk.median_distance(x), lambda x, y, w: naive.upper(naive.cdist(x, x)).median(-1).values

@@ -103,6 +103,8 @@ SinkKind<T> condensed_sink();
 template <class T>
 SinkKind<T> packed_sink();
 template <class T>
+SinkKind<T> packed_update_sink();
+template <class T>
 SinkKind<T> matmul_sink();
 template <class T>
 SinkKind<T> logsumexp_sink();
@@ -124,6 +126,7 @@ SinkKind<T> find_sink(std::string_view name) {
   if (name == "dense") return dense_sink<T>();
   if (name == "condensed") return condensed_sink<T>();
   if (name == "packed") return packed_sink<T>();
+  if (name == "packed_update") return packed_update_sink<T>();
   if (name == "matmul") return matmul_sink<T>();
   if (name == "logsumexp") return logsumexp_sink<T>();
   if (name == "contrast") return contrast_sink<T>();

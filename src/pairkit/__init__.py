@@ -6,6 +6,8 @@ from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
 from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
 from pairkit.neighbors import knn
+from pairkit.packed.likelihood import gp_log_likelihood
+from pairkit.packed.matrices import PackedCholesky, PackedSymmetric
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
 from pairkit.sampling import AliasTable, WeightedRandomSampler, choice, multinomial
@@ -21,6 +23,8 @@ __all__ = [
     "Kernel",
     "Laplacian",
     "Matern",
+    "PackedCholesky",
+    "PackedSymmetric",
     "Polynomial",
     "RationalQuadratic",
     "WeightedRandomSampler",
@@ -29,6 +33,7 @@ __all__ = [
     "choice",
     "condense",
     "cosine_similarity",
+    "gp_log_likelihood",
     "grouped_mmd2",
     "kernel_logsumexp",
     "kernel_matmul",

@@ -105,9 +105,10 @@ def test_opcheck(operation):
     for op, (*settings, tensors) in recorder.calls:
         leaves = [tensor.detach().clone().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
         # Tracing a derivative's own backward is covered by the forward operator's, and is slow.
+        is_derivative = op is torch.ops.pairkit.pairs.default and settings[7]
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
         results = torch.library.opcheck(
-            op, (*settings, leaves), test_utils=checks + ["test_aot_dispatch_dynamic"] * (not settings[7])
+            op, (*settings, leaves), test_utils=checks + ["test_aot_dispatch_dynamic"] * (not is_derivative)
         )
         assert set(results.values()) == {"SUCCESS"}
 

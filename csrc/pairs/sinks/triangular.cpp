@@ -91,9 +91,73 @@ class Triangular : public Sink<T> {
   int64_t entry_ = 0;
 };
 
+// Adds option * value to entry (i, j >= i) of a packed matrix, in place: the step of the blocked factorisations. It
+// has no derivative. left is (1, 3): the matrix's order, and the i and the j at which x1 and x2 start.
+template <class T>
+class PackedUpdate : public Sink<T> {
+  struct Block {
+    int64_t order, first_i, first_j;
+  };
+  static Block block_of(const Call& call) {
+    const Array& place = call.in.left;
+    require(place.dtype == Dtype::kInt64 && place.elements() == 3 && place.contiguous(), "bad block");
+    return {place.as<int64_t>()[0], place.as<int64_t>()[1], place.as<int64_t>()[2]};
+  }
+
+ public:
+  static SinkTraits describe(const Call& call) {
+    const auto [order, i, j] = block_of(call);
+    require(0 <= i && i + call.n() <= order && 0 <= j && j + call.m() <= order, "bad block");
+    require(!call.backward() && call.result.dtype == kDtypeOf<T>, "an update is forward only, in the points' dtype");
+    call.expect_result(1, order * (order + 1) / 2);
+    return {};
+  }
+
+  PackedUpdate(const Call& call, Outputs<T>&) : call_(call), block_(block_of(call)) {}
+
+  void begin_panel(const Tile<T>&, Place at) override {
+    data_ = call_.batch.matrix(call_.result, at.entry).template row<T>(0);
+  }
+
+  void consume(const Tile<T>& tile, T* values) override {
+    const int64_t i = block_.first_i + tile.first_row, j = block_.first_j + tile.first_column;
+    // The leading half is stored along j, and the trailing half along i.
+    const int64_t leading = std::clamp<int64_t>((block_.order + 1) / 2 - i, 0, tile.rows),
+                  trailing = tile.rows - leading;
+    for (int64_t r = 0; r < leading; ++r) {
+      const int64_t skipped = std::max<int64_t>(i + r - j, 0);
+      add(values + r * tile.ld + skipped, tile.columns - skipped, i + r, j + skipped);
+    }
+    if (trailing == 0) return;
+    T* turned = tile.plane(turned_);
+    copy_transposed<T>(lines<const T>(values + leading * tile.ld, tile.ld), trailing, tile.columns,
+                       lines(turned, trailing));
+    for (int64_t c = 0; c < tile.columns; ++c) {
+      add(turned + c * trailing, std::min(trailing, j + c - (i + leading) + 1), i + leading, j + c);
+    }
+  }
+
+  void supply(const Tile<T>&, T*, T*) override {}  // describe() refuses backward
+
+ private:
+  void add(const T* values, int64_t count, int64_t i, int64_t j) const {
+    if (count <= 0) return;
+    T* to = data_ + FullPacked::locate(block_.order, i, j).first;
+    const T factor = T(call_.option);
+#pragma omp simd
+    for (int64_t k = 0; k < count; ++k) to[k] += factor * values[k];
+  }
+
+  const Call& call_;
+  const Block block_;
+  T* data_ = nullptr;
+  Buffer<T> turned_;
+};
+
 }  // namespace
 
 PK_DEFINE_SINK(condensed_sink, Triangular<T, Condensed>);
 PK_DEFINE_SINK(packed_sink, Triangular<T, FullPacked>);
+PK_DEFINE_SINK(packed_update_sink, PackedUpdate<T>);
 
 }  // namespace pairkit

@@ -46,6 +46,13 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether nothing but ordinary autograd is watching, so that memory may be reused behind its back."""
+    if is_observed() or in_forward_mode() or in_transform():
+        return False
+    return all(tensor is None or is_plain(tensor) for tensor in tensors)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether the values can be checked without a device synchronisation or a graph break."""
     return not is_observed() and tensor.is_cpu and is_plain(tensor)
@@ -59,6 +66,11 @@ def is_batched_cotangent(tensor: Tensor) -> bool:
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading decides what is kept for backward."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_tracked_leaf(tensor: Tensor) -> bool:
+    """Whether this is a leaf that requires grad, or a view of one."""
+    return tensor.requires_grad and (tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf))
 
 
 def edit_count(tensor: Tensor) -> int:

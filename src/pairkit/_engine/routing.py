@@ -8,7 +8,7 @@
 A derivative is a request like any other, so backward routes again and every order works on every route.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,15 @@ def run(
 ) -> Tensor:
     """The job's result. The operands must already be valid."""
     return _route(Request(job, _backends.forced(), ()), (x1, x2, weights, params, left, right))[0]
+
+
+def pull_back(
+    job: Job, backend: str, operands: Operands, needed: Sequence[bool], upstream: Tensor
+) -> tuple[Tensor | None, ...]:
+    """The needed gradients of a job's first few operands, for a caller that has its own backward."""
+    inputs = (*operands, *[None] * (OPERAND_COUNT - len(operands)), upstream)
+    gradients = iter(_route(Request(job, backend, (mask_of(needed),)), inputs) if any(needed) else ())
+    return tuple([next(gradients) if need else None for need in needed])
 
 
 def _route(request: Request, inputs: Operands, result: Tensor | None = None) -> tuple[Tensor, ...]:

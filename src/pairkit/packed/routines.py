@@ -1,0 +1,124 @@
+"""Whole operations on packed data, none of which builds the dense matrix unless that is its result.
+
+They take plain tensors with equal batch dimensions, and know nothing of autograd.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pairkit._formulas.sinks import condensed_start
+from pairkit.packed import blocked, layout
+
+
+class NotPositiveDefinite(torch.linalg.LinAlgError):  # type: ignore[name-defined,misc]
+    failed: Tensor  # which entries of the batch
+
+
+def _flat(tensor: Tensor, rank: int) -> Tensor:
+    """With at most one batch dimension. For a contiguous tensor it is a view."""
+    count, core = math.prod(tensor.shape[:-rank]), tensor.shape[-rank:]
+    return tensor.reshape(core) if count == 1 else tensor.reshape(count, *core)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def pack(n: int, square: Tensor) -> Tensor:
+    data = square.new_empty(*square.shape[:-2], layout.length(n))
+    for panel in layout.panels(data, n):
+        panel.write(square[..., panel.begin :, panel.begin : panel.end])
+    return data
+
+
+def unpack(n: int, data: Tensor, symmetric: bool) -> Tensor:
+    square = data.new_empty(*data.shape[:-1], n, n)
+    for begin, end, top, rest in layout.panels(data, n):
+        square[..., begin:end, begin:end] = layout.mirrored(top) if symmetric else top.tril()
+        square[..., end:, begin:end] = rest
+        square[..., begin:end, end:] = rest.mT if symmetric else 0
+    return square
+
+
+def _condensed_run(n: int, panel: layout.Panel) -> tuple[slice, Tensor]:
+    """The panel's part of the condensed order, and which entries of its transpose that part holds."""
+    shape = (panel.end - panel.begin, n - panel.begin)
+    held = torch.ones(shape, dtype=torch.bool, device=panel.top.device).triu_(1)
+    return slice(condensed_start(n, panel.begin), condensed_start(n, panel.end)), held
+
+
+def from_condensed(n: int, condensed: Tensor, diagonal: Tensor) -> Tensor:
+    data = condensed.new_empty(*condensed.shape[:-1], layout.length(n))
+    for panel in layout.panels(data, n):
+        run, held = _condensed_run(n, panel)
+        rows = data.new_empty(*data.shape[:-1], *held.shape).masked_scatter_(held, condensed[..., run])
+        rows.diagonal(0, -2, -1).copy_(diagonal[..., panel.begin : panel.end])
+        panel.write(rows.mT)
+    return data
+
+
+def to_condensed(n: int, data: Tensor) -> Tensor:
+    condensed = data.new_empty(*data.shape[:-1], layout.length(n) - n)
+    for panel in layout.panels(data, n):
+        run, held = _condensed_run(n, panel)
+        condensed[..., run] = torch.cat([panel.top.mT, panel.rest.mT], -1)[..., held]
+    return condensed
+
+
+def product(n: int, data: Tensor, b: Tensor) -> Tensor:
+    result = b.new_zeros(b.shape)
+    total, b = _flat(result, 2), _flat(b, 2)
+    for begin, end, top, rest in layout.panels(_flat(data, 1), n):
+        blocked.add_product(total[..., begin:end, :], layout.mirrored(top), b[..., begin:end, :])
+        blocked.add_product(total[..., begin:end, :], rest.mT, b[..., end:, :])
+        blocked.add_product(total[..., end:, :], rest, b[..., begin:end, :])
+    return result
+
+
+def add_outer(n: int, data: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Adds the lower triangle of left rightᵀ, in place."""
+    blocked.add_outer(n, _flat(data, 1), _flat(left, 2), _flat(right, 2))
+    return data
+
+
+def factorise(n: int, data: Tensor) -> Tensor:
+    """In place."""
+    blocked.factorise(n, _flat(data, 1))
+    positive = layout.diagonal(data, n) > 0
+    if positive.all():
+        return data
+    *entry, row = (~positive).nonzero()[0].tolist()
+    error = NotPositiveDefinite(
+        f"the matrix{f' at batch index {tuple(entry)}' if entry else ''} is not positive definite: "
+        f"its leading minor of order {row + 1} is not"
+    )
+    error.failed = ~positive.all(-1)
+    raise error
+
+
+def solve(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    result = copied(b)
+    blocked.solve(n, _flat(factor, 1), _flat(result, 2))
+    return result
+
+
+def logdet(n: int, factor: Tensor) -> Tensor:
+    return 2 * layout.diagonal(factor, n).log().sum(-1)
+
+
+def invert(n: int, factor: Tensor) -> Tensor:
+    """In place."""
+    blocked.invert(n, _flat(factor, 1))
+    return factor
+
+
+def sandwich(n: int, outer: Tensor, inner: Tensor) -> Tensor:
+    """outer inner outer, all three symmetric."""
+    result, panels = outer.new_empty(outer.shape), layout.panels(outer, n)
+    for index, (source, target) in enumerate(zip(panels, layout.panels(result, n), strict=True)):
+        above = [panel.rows(source.begin, source.end).mT for panel in panels[:index]]
+        columns = torch.cat([*above, layout.mirrored(source.top), source.rest], -2)
+        target.write(product(n, outer, product(n, inner, columns))[..., source.begin :, :])
+    return result

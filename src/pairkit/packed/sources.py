@@ -1,0 +1,138 @@
+"""Where a covariance matrix comes from: recipes that can write it packed, and take a gradient back.
+
+A source's tensors are passed to its methods, so that autograd can save and check them. The first is the noise
+(..., n), which has the matrix's batch dimensions and dtype.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from pairkit import _backends
+from pairkit._arguments import ArrayLike, as_tensor
+from pairkit._engine import modes, routing
+from pairkit._engine.constants import constant
+from pairkit._engine.lowering import lower
+from pairkit._engine.parameters import as_parameter, checked
+from pairkit._engine.points import common_batch
+from pairkit._formulas.job import Job
+from pairkit.kernels import Kernel, terms_of
+from pairkit.packed import layout, operations, routines
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Source(Protocol):
+    @property
+    def n(self) -> int: ...
+
+    def build(self, tensors: Sequence[Any]) -> Tensor:
+        """Fresh packed data, which is differentiable."""
+
+    def pull_back(self, tensors: Sequence[Any], needed: Sequence[bool], upstream: Tensor) -> Gradients: ...
+
+
+class DenseSource(NamedTuple):
+    """K + noise·I. The tensors are the noise (..., n) and a symmetric K (..., n, n), whose gradient is symmetric."""
+
+    n: int
+
+    def build(self, tensors: Sequence[Any]) -> Tensor:
+        return _Built.apply(self, *tensors)
+
+    def fill(self, tensors: Sequence[Any]) -> Tensor:
+        # The transpose is what lies in packed order.
+        data = routines.pack(self.n, tensors[1].mT)
+        return data.index_add_(-1, layout.diagonal_places(self.n, data.device), tensors[0])
+
+    def pull_back(self, tensors: Sequence[Any], needed: Sequence[bool], upstream: Tensor) -> Gradients:
+        of_matrix = operations.run("to_dense", self.n, layout.scale_diagonal(upstream / 2, self.n, 2))
+        return layout.diagonal(upstream, self.n), of_matrix
+
+
+class KernelSource(NamedTuple):
+    """K + noise·I. The tensors are the noise (..., n), then the points, weights and parameters of each job."""
+
+    n: int
+    jobs: tuple[Job, ...]
+    backend: str
+
+    def _operands(self, tensors: Sequence[Any]) -> list[tuple[Any, ...]]:
+        return [(tensors[i], None, tensors[i + 1], tensors[i + 2]) for i in range(1, len(tensors), 3)]
+
+    def build(self, tensors: Sequence[Any]) -> Tensor:
+        if modes.is_eager(*tensors):
+            return _Built.apply(self, *tensors)
+        parts = [routing.run(job, *operands) for job, operands in zip(self.jobs, self._operands(tensors), strict=True)]
+        places = layout.diagonal_places(self.n, tensors[0].device)
+        return sum(parts[1:], parts[0]).squeeze(-2).index_add(-1, places, tensors[0])
+
+    def fill(self, tensors: Sequence[Any]) -> Tensor:
+        """Further jobs are added panel by panel, so a sum of kernels needs no second matrix."""
+        (first, operands), *others = zip(self.jobs, self._operands(tensors), strict=True)
+        with _backends.backend(self.backend):
+            data = routing.run(first, *operands).squeeze(-2).detach()
+            for job, (x, _, weights, params) in others:
+                for begin, end, top, rest in layout.panels(data, self.n):
+                    rows = routing.run(
+                        job._replace(sink="dense"), x[..., begin:end, :], x[..., begin:, :], weights, params
+                    )
+                    top.add_(rows[..., : end - begin].mT.tril())
+                    rest.add_(rows[..., end - begin :].mT)
+        return data.index_add_(-1, layout.diagonal_places(self.n, data.device), tensors[0])
+
+    def pull_back(self, tensors: Sequence[Any], needed: Sequence[bool], upstream: Tensor) -> Gradients:
+        gradients: list[Tensor | None] = [layout.diagonal(upstream, self.n) if needed[0] else None]
+        for job, operands, wanted in zip(self.jobs, self._operands(tensors), self._operands(needed), strict=True):
+            of_x, _, of_weights, of_params = routing.pull_back(
+                job, self.backend, operands, wanted, upstream.unsqueeze(-2)
+            )
+            gradients += [of_x, of_weights, of_params]
+        return tuple(gradients)
+
+
+class _Built(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: DenseSource | KernelSource, *tensors: Any) -> Tensor:
+        ctx.source = source
+        ctx.save_for_backward(*tensors)
+        return source.fill(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        return (None, *ctx.source.pull_back(ctx.saved_tensors, ctx.needs_input_grad[1:], upstream))
+
+
+def dense_source(matrix: Tensor, noise: Tensor) -> tuple[DenseSource, list[Any]]:
+    """For eager code only. The noise is (..., 1) or (..., n)."""
+    n, batch = matrix.shape[-1], common_batch({"the matrix": matrix, "noise": noise.unsqueeze(-1)})
+    dtype = torch.promote_types(torch.result_type(matrix, noise), torch.float32)
+    return DenseSource(n), [noise.to(dtype).expand(*batch, n), matrix.to(dtype).expand(*batch, n, n)]
+
+
+def kernel_source(x: Tensor, kernel: Kernel, noise: ArrayLike, dtype: torch.dtype) -> tuple[KernelSource, list[Any]]:
+    """Checks the kernel and the noise against the points. Every job gets the whole batch."""
+    n, dtype = x.shape[-2], torch.promote_types(dtype, torch.float32)
+    noise = _as_noise(noise, x)
+    passes = lower(terms_of(kernel), x, None, {"noise": noise.unsqueeze(-1)})
+    operands = [operand for part in passes for operand in (part.x1, part.weights, part.params)]
+    batch = common_batch({str(index): matrix for index, matrix in enumerate([noise.unsqueeze(-1), *operands])})
+    tensors: list[Any] = [noise.to(dtype).expand(*batch, n)]
+    for part in passes:
+        tensors += [part.x1.expand(*batch, *part.x1.shape[-2:]), part.weights, part.params]
+    jobs = tuple([Job("packed", part.measure, 0.0, part.kinds, 0.0, dtype) for part in passes])
+    return KernelSource(n, jobs, _backends.choose(x)), tensors
+
+
+def _as_noise(noise: ArrayLike, x: Tensor) -> Tensor:
+    n = x.shape[-2]
+    if isinstance(noise, (float, int)):
+        return constant((as_parameter("noise", noise),), x)
+    # As in torch, a 0-d CPU tensor goes with any device.
+    moved = noise.to(x.device) if isinstance(noise, Tensor) and noise.ndim == 0 and noise.is_cpu else noise
+    tensor = torch.atleast_1d(as_tensor("noise", moved, x.device))
+    if tensor.shape[-1] != 1 and tensor.shape[-1] != n:
+        raise ValueError(f"noise has shape {tuple(tensor.shape)}; it must be a scalar, (..., 1) or (..., {n})")
+    return checked("noise", tensor)
