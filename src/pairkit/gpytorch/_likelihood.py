@@ -1,0 +1,120 @@
+"""GPyTorch's exact marginal log-likelihood, on a packed Cholesky factor with the closed-form gradient."""
+
+import warnings
+from typing import Any
+
+import torch
+from gpytorch import kernels, mlls, settings
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import LinearOperator
+from linear_operator.operators import AddedDiagLinearOperator
+from linear_operator.utils.errors import NanError, NotPSDError
+from linear_operator.utils.warnings import NumericalWarning
+from torch import Tensor
+
+from pairkit._engine import modes
+from pairkit._engine.points import as_points
+from pairkit.gpytorch import _stationary
+from pairkit.kernels import Kernel, Matern
+from pairkit.packed.likelihood import log_density
+from pairkit.packed.routines import NotPositiveDefinite
+from pairkit.packed.sources import Source, dense_source, kernel_source
+
+_Matrix = tuple[Source, list[Any]]
+
+
+class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: ignore[misc]
+    """GPyTorch's class of this name, by Cholesky at every size, with the gradient in closed form.
+
+    It takes the model's output and the targets (..., n), and gives (...), divided by n. Priors, added loss terms
+    and jitter work as in GPyTorch. Scales and sums of ``RBFKernel`` and ``MaternKernel`` never build the dense
+    matrix. A covariance with a structure of its own, such as low rank, keeps GPyTorch's algorithm for it.
+
+    >>> import gpytorch
+    >>> from pairkit.gpytorch import ExactMarginalLogLikelihood
+    >>> x, y = torch.tensor([0.0, 1.0]), torch.tensor([0.5, -0.5])
+    >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
+    >>> mll = ExactMarginalLogLikelihood(likelihood, gpytorch.models.ExactGP(x, y, likelihood))
+    >>> mll(gpytorch.distributions.MultivariateNormal(torch.zeros(2), gpytorch.kernels.RBFKernel()(x)), y).detach()
+    tensor(-1.2644)
+    """
+
+    def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+        if (
+            not isinstance(function_dist, MultivariateNormal)
+            or settings.observation_nan_policy.value() != "ignore"
+            or settings.trace_mode.on()
+            or not modes.is_eager(target)
+        ):
+            return super().forward(function_dist, target, *params, **kwargs)
+        value = _log_prob(self.likelihood(function_dist, *params, **kwargs), target)
+        return self._add_other_terms(value, params) / function_dist.event_shape.numel()
+
+
+def _log_prob(distribution: MultivariateNormal, target: Tensor) -> Tensor:
+    multitask = isinstance(distribution, MultitaskMultivariateNormal)
+    if multitask and not distribution._interleaved:
+        return distribution.log_prob(target)
+    covariance = distribution.lazy_covariance_matrix
+    matrix = _from_kernel(covariance) or _from_dense(covariance)
+    if matrix is None:
+        return distribution.log_prob(target)
+    return _with_jitter(*matrix, (target.flatten(-2) if multitask else target) - distribution.loc)
+
+
+def _translated(kernel: kernels.Kernel) -> Kernel | None:
+    """The same function as the kernel's `forward`, if pairkit has it."""
+    if _stationary.is_stock(kernel):
+        return Matern(kernel.lengthscale, nu=_stationary.smoothness(kernel))
+    if type(kernel) is kernels.ScaleKernel:
+        base = _translated(kernel.base_kernel)
+        return None if base is None else base * kernel.outputscale[..., None, None]
+    if type(kernel) is kernels.AdditiveKernel:
+        parts = [_translated(part) if part.active_dims is None else None for part in kernel.kernels]
+        known = [part for part in parts if part is not None]
+        return sum(known[1:], known[0]) if known and len(known) == len(parts) else None
+    return None
+
+
+def _from_kernel(covariance: LinearOperator) -> _Matrix | None:
+    if type(covariance) is not AddedDiagLinearOperator:
+        return None
+    lazy, noise = covariance._linear_op, covariance._diag_tensor.diagonal()
+    if not isinstance(lazy, LazyEvaluatedKernelTensor) or lazy.x1 is not lazy.x2 or lazy.last_dim_is_batch:
+        return None
+    try:
+        x, _, dtype = as_points(_stationary.widened(lazy.x1, noise), None)
+        kernel = _translated(lazy.kernel)
+        return None if kernel is None else kernel_source(x, kernel, noise, dtype)
+    except ValueError:
+        # An optimiser may try a parameter of 0 or NaN, and counts on GPyTorch's answer to step back.
+        return None
+
+
+def _from_dense(covariance: LinearOperator) -> _Matrix | None:
+    """None unless evaluating the kernel builds a whole matrix anyway."""
+    if not any(tensor.shape[-2:] == covariance.shape[-2:] for tensor in covariance.representation()):
+        return None
+    if type(covariance) is AddedDiagLinearOperator:
+        return dense_source(covariance._linear_op.to_dense(), covariance._diag_tensor.diagonal())
+    matrix = covariance.to_dense()
+    return dense_source(matrix, matrix.new_zeros(1))
+
+
+def _with_jitter(source: Source, tensors: list[Any], residual: Tensor) -> Tensor:
+    """As GPyTorch does: more and more is added to the diagonal, of only those matrices that fail."""
+    noise, *others = tensors
+    tries, jitter, amount = settings.cholesky_max_tries.value(), noise.new_zeros(()), 0.0
+    for attempt in range(tries + 1):
+        try:
+            return log_density(source, [noise + jitter if attempt else noise, *others], residual)
+        except NotPositiveDefinite as error:
+            failed = error.failed
+        if attempt == 0 and source.build(tensors).isnan().any():
+            raise NanError(f"the covariance matrix of order {source.n} holds NaN")
+        if attempt < tries:
+            amount = settings.cholesky_jitter.value(noise.dtype) * 10**attempt
+            jitter = torch.where(failed.unsqueeze(-1), amount, jitter)
+            warnings.warn(f"A not p.d., added jitter of {amount:.1e} to the diagonal", NumericalWarning, stacklevel=1)
+    raise NotPSDError(f"Matrix not positive definite after repeatedly adding jitter up to {amount:.1e}.")
