@@ -87,7 +87,7 @@ class KernelSource(NamedTuple):
         gradients: list[Tensor | None] = [layout.diagonal(upstream, self.n) if needed[0] else None]
         for job, operands, wanted in zip(self.jobs, self._operands(tensors), self._operands(needed), strict=True):
             of_x, _, of_weights, of_params = routing.pull_back(
-                job, self.backend, operands, wanted, upstream.unsqueeze(-2)
+                job, self.backend, operands, [bool(need) for need in wanted], upstream.unsqueeze(-2)
             )
             gradients += [of_x, of_weights, of_params]
         return tuple(gradients)
