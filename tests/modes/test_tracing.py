@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 from operations import OPERATIONS, inputs
 from torch import func
 from torch._subclasses import FakeTensorMode
@@ -52,21 +53,25 @@ def value_and_gradients(function, args):
 
 
 def test_compile(operation):
-    compiled = torch.compile(operation.ours, fullgraph=operation.traceable, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(operation.ours, fullgraph=operation.traceable, backend="aot_eager")
     for n in (6, 9):
         args = inputs(requires_grad=True, n=n)
+        torch._dynamo.maybe_mark_dynamic(args[0], 0)
         assert_close(value_and_gradients(compiled, args), value_and_gradients(operation.naive, args))
 
 
-@pytest.mark.parametrize("name", ["cdist p=2", "pdist", "pairwise_distance", "kernel_matmul", "mmd2"])
+@pytest.mark.parametrize("name", ["cdist p=3", "pdist", "pairwise_distance", "knn", "kernel_matmul", "mmd2"])
 def test_one_graph_serves_every_size(name):
+    """`dynamic=True` makes every size and Python float a symbol, which takes three times as long to trace."""
     compiled = torch.compile(OPERATIONS[name].ours, fullgraph=True, dynamic=True, backend="aot_eager")
-    compiled(*inputs(n=6))
+    compiled(*inputs(requires_grad=True, n=6))
     with torch.compiler.set_stance("fail_on_recompile"):
-        args = inputs(n=70)
-        assert_close(compiled(*args), OPERATIONS[name].naive(*args))
+        args = inputs(requires_grad=True, n=70)
+        assert_close(value_and_gradients(compiled, args), value_and_gradients(OPERATIONS[name].naive, args))
 
 
+# Probing the CPU, and compiling vector headers for the glue between our operators, would take most of a minute.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
 def test_inductor():
     chosen = [OPERATIONS[name] for name in ("cdist p=2", "cdist p=inf", "cosine_similarity", "mmd2")]
     args = inputs(requires_grad=True)

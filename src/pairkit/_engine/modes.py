@@ -1,6 +1,6 @@
 """Which of PyTorch's modes a call runs under. Every use of torch's private state is in this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,13 +17,20 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def in_forward_mode() -> bool:
-    """Inside ``forward_ad.dual_level`` or ``torch.func.jvp``, however deeply."""
+    """Inside ``forward_ad.dual_level`` or ``torch.func.jvp``, however deeply, on this thread or any other."""
     return forward_ad._current_level >= 0
 
 
 def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The function's ``apply``, less the Python wrapper that looks for ``torch.func``."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def may_have_tangents(tensors: Iterable[Tensor | None]) -> bool:
+    """In forward mode, whether these take part. Only plain tensors outside any transform can be ruled out."""
+    if in_transform() or is_observed():
+        return True
+    return any(t is not None and (not is_plain(t) or forward_ad.unpack_dual(t).tangent is not None) for t in tensors)
 
 
 def transforms_take_rules() -> bool:

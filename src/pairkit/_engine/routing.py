@@ -50,7 +50,7 @@ def pull_back(
 def _route(request: Request, inputs: Operands, result: Tensor | None = None) -> tuple[Tensor, ...]:
     if modes.is_compiling():
         return _call_operator(request, inputs)
-    if modes.in_forward_mode():
+    if modes.in_forward_mode() and modes.may_have_tangents(inputs):
         return transparent.evaluate(request, inputs)
     if modes.in_transform():
         if modes.transforms_take_rules():
