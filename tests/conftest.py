@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from gpu import stand_ins
@@ -15,6 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+# Process groups, those of the docs included, stay on loopback.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.fixture(autouse=True)

@@ -23,10 +23,7 @@ def kernel_matmul(
     tensor([6., 6.])
     """
     terms = terms_of(kernel)
-    x1, x2, dtype = as_points(x1, x2, device=device_of(v))
-    v, m = _as_floats("v", v, x1), second_points((x1, x2)).shape[-2]
-    if v.ndim == 0 or v.shape[-2 if v.ndim > 1 else 0] != m:
-        raise ValueError(f"v has shape {tuple(v.shape)}; it must be ({m},) or (..., {m}, c)")
+    x1, x2, v, dtype = product_operands(x1, x2, v)
     columns = v if v.ndim > 1 else v.unsqueeze(-1)
     passes = lower(terms, x1, x2, {"v": columns})
     product = add_passes(passes, "matmul", dtype, right=columns, title="kernel_matmul" if progress else "")
@@ -55,6 +52,17 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
         bias = bias.unsqueeze(-1)
     logs = [part.run("logsumexp", torch.float64, right=bias).sum(-1) for part in lower(terms, x1, x2, {"bias": bias})]
     return (logs[0] if len(logs) == 1 else torch.stack(torch.broadcast_tensors(*logs)).logsumexp(0)).to(dtype)
+
+
+def product_operands(
+    x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike
+) -> tuple[Tensor, Tensor | None, Tensor, torch.dtype]:
+    """The checked arguments of a kernel product, and its dtype."""
+    x1, x2, dtype = as_points(x1, x2, device=device_of(v))
+    v, m = _as_floats("v", v, x1), second_points((x1, x2)).shape[-2]
+    if v.ndim == 0 or v.shape[-2 if v.ndim > 1 else 0] != m:
+        raise ValueError(f"v has shape {tuple(v.shape)}; it must be ({m},) or (..., {m}, c)")
+    return x1, x2, v, dtype
 
 
 def _as_floats(name: str, value: ArrayLike, points: Tensor) -> Tensor:

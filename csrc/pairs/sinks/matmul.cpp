@@ -14,7 +14,9 @@ class Matmul : public Sink<T> {
     require(!call.gradients.right, "the gradient of v is a matmul of its own");
     Call::expect(call.in.right, call.m(), call.in.right.size(-1));
     call.expect_result(call.n(), call.in.right.size(-1));
-    return {.output = SinkTraits::Output::kSummed, .transposed = true};
+    return {.output = SinkTraits::Output::kSummed,
+            .transposed = true,
+            .form = call.option == 0 ? Form::kValue : Form::kCentred};
   }
 
   Matmul(const Call& call, Outputs<T>& outputs)

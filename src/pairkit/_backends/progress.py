@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 Step = TypeVar("Step")
+Result = TypeVar("Result")
 
 
 class _Listener(threading.local):
@@ -18,11 +19,11 @@ class _Listener(threading.local):
 listener = _Listener()
 
 
-def each(title: str, steps: Sequence[Step], work: Callable[[Step], torch.Tensor]) -> list[torch.Tensor]:
+def each(title: str, steps: Sequence[Step], work: Callable[[Step], Result]) -> list[Result]:
     """Does the work on each of some equal steps, under a bar unless the title is empty."""
     if not title or torch.compiler.is_compiling():
         return [work(step) for step in steps]
-    results: list[torch.Tensor] = []
+    results: list[Result] = []
     with _bar(title, len(steps), lambda: len(results)) as report:
         for step in steps:
             results.append(work(step))

@@ -92,8 +92,8 @@ def _packed(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
 
 
 def _matmul(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
-    """K @ right."""
-    return row_values(job, operands, begin, end) @ widen(operands[5])
+    """K @ right, with the option as for a dense result."""
+    return _dense(job, operands, begin, end) @ widen(operands[5])
 
 
 def _logsumexp(job: Job, operands: Operands, begin: int, end: int) -> Tensor:

@@ -1,0 +1,93 @@
+"""Nearest neighbours among sharded rows."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from pairkit import neighbors
+from pairkit._arguments import ArrayLike, as_integer, as_tensor, device_of
+from pairkit._engine.metrics import find_metric
+from pairkit._engine.operands import metric_operands
+from pairkit._engine.points import as_floats, as_points, computing_dtype
+from pairkit._formulas.job import second_points
+from pairkit.distributed._agreement import Described, agreeing, fingerprint
+from pairkit.distributed._ring import Shard
+from pairkit.neighbors import Neighbors
+
+
+@torch.no_grad()
+def knn(
+    x1: ArrayLike,
+    x2: ArrayLike | None = None,
+    k: int = 1,
+    *,
+    p: float = 2.0,
+    metric: str | None = None,
+    w: ArrayLike | None = None,
+    V: ArrayLike | None = None,
+    VI: ArrayLike | None = None,
+    progress: bool = False,
+    group: ProcessGroup | None = None,
+) -> Neighbors:
+    """For each of this rank's rows of ``x1`` (..., n, d), the ``k`` nearest among all ranks' ``x2`` (..., m, d).
+
+    Returns ``(distances, indices)``, each (..., n, k), in the order of :func:`pairkit.knn`. Indices count the rows of
+    ``x2`` in rank order. Without ``x2``, all ranks' ``x1`` are searched and no row is its own neighbour. ``V`` and
+    ``VI`` have no default. The distances have no gradient.
+
+    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    >>> pk.distributed.knn(torch.tensor([[0.0], [1.0], [3.0]])).indices.flatten()
+    tensor([1, 0, 1])
+    >>> torch.distributed.destroy_process_group()
+    """
+    with agreeing("knn", group, progress) as agreement:
+        found, k, with_itself = find_metric(p, metric), as_integer("k", k), x2 is None
+        options = {"w": w, "V": V, "VI": VI}
+        if found.takes in ("V", "VI") and options[found.takes] is None:
+            raise ValueError(f"{found.takes} is None; across ranks, metric {found.name!r} needs it to be given")
+        x1, x2, dtype = as_floats(x1, x2, device=device_of(w, V, VI))
+        as_points(x1, x2)
+        # One row stands in for each set, so that the metric is checked even if the shards are empty.
+        first, second = (x.new_zeros(*x.shape[:-2], 1, x.shape[-1]) for x in (x1, second_points((x1, x2))))
+        metric_operands(found, first, second, w, V, VI)
+        agreement.settings |= {"k": k, "metric": found.name, "p": found.p}
+        for name, given in options.items():
+            key = None if given is None else fingerprint(as_tensor(name, given))
+            agreement.settings[name] = Described(key, "None" if key is None else f"values with checksum {key[1]:x}")
+        agreement.shard("x1", x1)
+        agreement.shard("x2", x2)
+        x2 = x1 if x2 is None else x2
+        agreement.fact = x2.shape[-2]
+    ring, rows = agreement.ring, agreement.facts
+    if not 1 <= k <= (most := max(sum(rows) - with_itself, 0)):
+        raise ValueError(
+            f"k is {k}; it must be between 1 and the number of candidates on all the ranks, which is {most}"
+        )
+
+    # Candidates are compared before they are rounded.
+    queries = x1.to(computing_dtype(x1, x2))
+    # Shards come from this rank down to 0, then from the last rank down. Within each run the newest has the lowest
+    # indices, so putting it first settles ties.
+    runs: list[list[Neighbors]] = [[], []]
+
+    def search(step: int, visiting: Shard) -> None:
+        source, is_own = ring.behind(step), with_itself and step == 0
+        if (count := min(k, rows[source] - is_own)) > 0:
+            distances, indices = neighbors.knn(
+                queries, None if is_own else visiting[0], count, p=p, metric=metric, w=w, V=V, VI=VI
+            )
+            run = runs[source > ring.rank]
+            run[:] = [_merged([Neighbors(distances, indices.add_(sum(rows[:source]))), *run], k)]
+
+    ring.circulate([x2], rows, ring.size, search, "knn" if progress else "")
+    distances, indices = _merged(runs[0] + runs[1], k)
+    return Neighbors(distances.to(dtype), indices)
+
+
+def _merged(parts: list[Neighbors], k: int) -> Neighbors:
+    """The k nearest. Ties go to the earlier part."""
+    if len(parts) == 1:
+        return parts[0]
+    distances, order = torch.cat([part.distances for part in parts], -1).sort(stable=True)
+    indices: Tensor = torch.cat([part.indices for part in parts], -1).gather(-1, order[..., :k])
+    return Neighbors(distances[..., :k].contiguous(), indices)

@@ -1,0 +1,57 @@
+"""Kernel products over sharded rows."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from pairkit._arguments import ArrayLike
+from pairkit._engine.lowering import lower
+from pairkit._engine.points import computing_dtype
+from pairkit.distributed._agreement import agreeing
+from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
+from pairkit.distributed._ring import Shard
+from pairkit.kernels import Kernel
+from pairkit.reductions import product_operands
+
+
+def kernel_matmul(
+    x1: ArrayLike,
+    x2: ArrayLike | None,
+    v: ArrayLike,
+    kernel: Kernel,
+    *,
+    progress: bool = False,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """This rank's rows of ``kernel(x1, x2) @ v``, where ``x2`` and ``v`` are those of all the ranks.
+
+    ``x1`` is (..., n, d) and ``x2`` is (..., m, d), or None for ``x1`` itself; n and m are the rank's own. ``v`` of
+    shape (m,) gives (..., n), and (..., m, c) gives (..., n, c). Every rank must run backward. The rows of ``x1``,
+    ``x2`` and ``v`` get the gradient of the sum of the ranks' losses, and kernel parameters get this rank's share.
+
+    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    >>> pk.distributed.kernel_matmul(torch.zeros(2, 1), None, torch.tensor([1.0, 2.0]), pk.RBF())
+    tensor([3., 3.])
+    >>> torch.distributed.destroy_process_group()
+    """
+    with agreeing("kernel_matmul", group, progress) as agreement:
+        terms, with_itself = declare_kernel(agreement, kernel), x2 is None
+        x1, x2, v, dtype = product_operands(x1, x2, v)
+        x2 = x1 if x2 is None else x2
+        columns = v if v.ndim > 1 else v.unsqueeze(-1)
+        lower(terms, x1, x2, {"v": columns})  # checks that the kernel fits them
+        agreement.shard("x1", x1)
+        agreement.shard("x2", None if with_itself else x2)
+        agreement.shard("v", v, -2 if v.ndim > 1 else -1)
+        agreement.fact = x2.shape[-2]
+
+    def block(reduce: Reduce, step: int, staying: Shard, visiting: Shard) -> Tensor:
+        return reduce("matmul", 0.0, staying[0], None if with_itself and step == 0 else visiting[0], None, visiting[1])
+
+    # Gradients travel in these dtypes, and a half would be rounded once per rank.
+    wide = computing_dtype(x1, x2)
+    travelling = x2.to(wide), columns.to(torch.promote_types(columns.dtype, wide))
+    tour = Tour(agreement.ring, agreement.facts, agreement.ring.size, block, "kernel_matmul" if progress else "")
+    own, others = sum_blocks(tour, terms, [x1.to(wide)], travelling)
+    product = (own + others).to(dtype)
+    return product if v.ndim > 1 else product.squeeze(-1)

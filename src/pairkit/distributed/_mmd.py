@@ -1,0 +1,132 @@
+"""MMD over sharded samples. Each rank sums its own triangle of pairs, and half of the blocks that it shares."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
+
+from pairkit._arguments import ArrayLike, as_tensor, device_of
+from pairkit._engine.lowering import lower
+from pairkit._engine.points import common_batch, computing_dtype
+from pairkit.distributed._agreement import agreeing
+from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
+from pairkit.distributed._ring import Ring, Shard
+from pairkit.kernels import Kernel
+from pairkit.statistics.samples import pool
+
+
+def mmd2(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel: Kernel,
+    *,
+    unbiased: bool = False,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+    progress: bool = False,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """:func:`pairkit.mmd2` of the rows of all the ranks, as (...), with the same bits on every rank.
+
+    ``x`` is (..., n, d) and ``y`` is (..., m, d); n and m are the rank's own. Weights are (..., n) and (..., m), and
+    are normalised over all the ranks. Every rank must run backward, from the same function of the result. Rows and
+    weights get their true gradient, and kernel parameters get this rank's share.
+
+    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    >>> pk.distributed.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
+    tensor(2.)
+    >>> torch.distributed.destroy_process_group()
+    """
+    with agreeing("mmd2", group, progress) as agreement:
+        terms, unbiased = declare_kernel(agreement, kernel), bool(unbiased)
+        pooled, n, dtype = pool(x, y, 0, device_of(x_weights, y_weights))
+        sizes = n, pooled.shape[-2] - n
+        weights = {
+            name: None if given is None else _as_weights(name, given, size, pooled)
+            for name, given, size in zip(("x_weights", "y_weights"), (x_weights, y_weights), sizes, strict=True)
+        }
+        matrices = {name: None if given is None else given.unsqueeze(-1) for name, given in weights.items()}
+        lower(terms, pooled, None, matrices)  # checks that the kernel fits them
+        agreement.settings["unbiased"] = unbiased
+        agreement.shard("x and y", pooled)
+        for name, given in weights.items():
+            agreement.shard(name, given, -1)
+        agreement.fact = sizes
+    ring, sides = agreement.ring, []
+    for side, (name, given) in enumerate(weights.items()):
+        rows = sum(fact[side] for fact in agreement.facts)
+        if rows <= unbiased:
+            raise ValueError(f"{name[0]} has {rows} rows on all the ranks together; it needs at least {1 + unbiased}")
+        if given is None:
+            shares = pooled.new_full((sizes[side],), 1 / rows, dtype=torch.float64)
+            within = shares.new_full((1,), rows / (rows - unbiased))
+        else:
+            shares, within = _normalised(ring, name, given, unbiased)
+        sides.append(torch.stack([shares, within.expand_as(shares), torch.full_like(shares, side)], -1))
+    batch = common_batch(dict(zip(weights, sides, strict=True)))
+    members = torch.cat([side.expand(*batch, -1, -1) for side in sides], -2)
+
+    points = pooled.to(computing_dtype(pooled, None))
+    left, right = _factors(members, unbiased)
+    block = functools.partial(_block, ring, unbiased)
+    tour = Tour(ring, [sum(fact) for fact in agreement.facts], ring.size // 2 + 1, block, "mmd2" if progress else "")
+    own, others = sum_blocks(tour, terms, (points, members), (points, right))
+    share = own.squeeze((-2, -1)) + 2 * (left * others).sum((-2, -1))
+    total = ring.gather(share, reduces_gradient=False).sum(-1)
+    # Only rounding makes the biased estimate negative, which is no reason to lose the gradient.
+    return (total if unbiased else total - total.detach().clamp(max=0)).to(dtype)
+
+
+def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tensor:
+    weights = as_tensor(name, given, points.device).double()
+    if weights.shape[-1:] != (size,):
+        raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
+    invalid = weights.detach()[~((weights >= 0) & (weights < math.inf))]
+    if len(invalid):
+        raise ValueError(f"{name} has the value {invalid[0].item()}; weights must be finite and not negative")
+    return weights
+
+
+def _normalised(ring: Ring, name: str, weights: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:
+    """Weights that sum to 1 over all the ranks, and the factor on the pairs within their sample."""
+    weights = pad(weights, (0, 1))  # so that an empty shard has a largest one
+    largest, positive = ring.gather(torch.stack([weights.detach().amax(-1), weights.count_nonzero(-1)]))
+    if (positive.sum(-1) <= unbiased).any():
+        raise ValueError(f"{name} must have at least {1 + unbiased} weights above zero on all the ranks together")
+    weights = weights / largest.amax(-1, keepdim=True)
+    sums, pairs = ring.gather(torch.stack([weights.sum(-1), _distinct_products(weights)]))
+    total = sums.sum(-1, keepdim=True)
+    within = total.square() / (pairs.sum(-1) + _distinct_products(sums))[..., None] if unbiased else total.new_ones(1)
+    return weights[..., :-1] / total, within
+
+
+def _distinct_products(weights: Tensor) -> Tensor:
+    """Σ wᵢwⱼ over i ≠ j. The largest is set apart, as (Σw)² - Σw² would cancel if it dominates."""
+    largest, place = weights.max(-1, keepdim=True)
+    rest = weights.scatter(-1, place, 0)
+    return rest.sum(-1) * (2 * largest.squeeze(-1) + rest.sum(-1)) - rest.square().sum(-1)
+
+
+def _factors(members: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:
+    """Two thin matrices whose product left @ right.T is the weight of each pair."""
+    shares, within, side = members.split(1, -1)
+    if not unbiased:
+        return (shares * (1 - 2 * side),) * 2
+    own_side = torch.cat([side == 0, side == 1], -1)
+    return shares * own_side, shares * torch.where(own_side, within, -1)
+
+
+def _block(ring: Ring, unbiased: bool, reduce: Reduce, step: int, staying: Shard, visiting: Shard) -> Tensor:
+    points, members = staying
+    if step == 0:
+        return reduce("contrast", float(unbiased), points, None, members, None)
+    rows = points.shape[-2]
+    # Halfway round, two ranks hold each other's shards. They split the block by the rows of the lower rank.
+    if 2 * step == ring.size and ring.rank < step:
+        points = points[..., : rows // 2, :]
+    elif 2 * step == ring.size:
+        visiting = [tensor[..., tensor.shape[-2] // 2 :, :] for tensor in visiting]
+    return pad(reduce("matmul", 1.0, points, visiting[0], None, visiting[1]), (0, 0, 0, rows - points.shape[-2]))
