@@ -30,7 +30,8 @@ def _serve(rank, store, pipe):
 class Ranks:
     def __init__(self, store):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["pairkit.distributed", "pytest"])
+        # Imported once instead of by each process. DDP loads Dynamo.
+        context.set_forkserver_preload(["pairkit.distributed", "pytest", "scipy.stats", "torch._dynamo"])
         self.pipes, self.processes = [], []
         for rank in range(WORLD):
             near, far = context.Pipe()

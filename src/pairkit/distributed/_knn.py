@@ -81,7 +81,7 @@ def knn(
 
     ring.circulate([x2], rows, ring.size, search, "knn" if progress else "")
     distances, indices = _merged(runs[0] + runs[1], k)
-    return Neighbors(distances.to(dtype), indices)
+    return Neighbors(distances.detach().to(dtype), indices)
 
 
 def _merged(parts: list[Neighbors], k: int) -> Neighbors:
