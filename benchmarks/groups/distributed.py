@@ -38,8 +38,8 @@ CALLS = {
 
 
 @functools.lru_cache(maxsize=1)
-def samples(rows: int, d: int) -> tuple[torch.Tensor, torch.Tensor]:
-    x, y = torch.randn(2, rows, d, generator=torch.Generator().manual_seed(0))
+def samples(n: int, m: int, d: int) -> tuple[torch.Tensor, torch.Tensor]:
+    x, y = torch.randn(n + m, d, generator=torch.Generator().manual_seed(0)).split([n, m])
     return x, y + 0.3
 
 
@@ -49,10 +49,10 @@ def join(rank: int, store: str) -> None:
     dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
 
 
-def compute(name: str, rows: int, d: int, sharded: bool) -> torch.Tensor:
+def compute(name: str, shape: tuple[int, int, int], sharded: bool) -> torch.Tensor:
     if not sharded:
-        return CALLS[name](pk, *samples(rows, d))
-    return CALLS[name](pk.distributed, *[sample.chunk(RANKS)[dist.get_rank()] for sample in samples(rows, d)])
+        return CALLS[name](pk, *samples(*shape))
+    return CALLS[name](pk.distributed, *[sample.chunk(RANKS)[dist.get_rank()] for sample in samples(*shape)])
 
 
 @functools.cache
@@ -62,11 +62,11 @@ def workers() -> list[ProcessPoolExecutor]:
     return [ProcessPoolExecutor(1, context, join, (rank, store)) for rank in range(RANKS)]
 
 
-def contest(name: str, rows: int, d: int) -> Contest:
-    expected = CALLS[name](pk, *[sample.double() for sample in samples(rows, d)])
+def contest(name: str, shape: tuple[int, int, int]) -> Contest:
+    expected = CALLS[name](pk, *[sample.double() for sample in samples(*shape)])
 
     def on(count: int) -> torch.Tensor:
-        futures = [worker.submit(compute, name, rows, d, count > 1) for worker in workers()[:count]]
+        futures = [worker.submit(compute, name, shape, count > 1) for worker in workers()[:count]]
         return torch.cat([future.result() for future in futures])
 
     return Contest(
@@ -77,8 +77,16 @@ def contest(name: str, rows: int, d: int) -> Contest:
     )
 
 
+SHAPES = [
+    ("knn, k = 10", (4000, 200_000, 32)),
+    # Each shard is searched from scratch, which shows when shards are short.
+    ("knn, k = 10", (24_000, 24_000, 32)),
+    ("kernel_matmul", (24_000, 24_000, 32)),
+    ("kernel_matmul +grad", (16_000, 16_000, 32)),
+    ("mmd2", (16_000, 16_000, 32)),
+    ("mmd2 +grad", (10_000, 10_000, 32)),
+]
 WORKLOADS = [
-    Speed(f"{name}, 2 ranks, {rows:,} + {rows:,} rows, d = {d}", 1.7, functools.partial(contest, name, rows, d))
-    for name in CALLS
-    for rows, d in [(16_000 if "mmd2" in name else 24_000, 32)]
+    Speed("{}, 2 ranks, {:,} and {:,} rows, d = {}".format(name, *shape), 1.7, functools.partial(contest, name, shape))
+    for name, shape in SHAPES
 ]

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import pairkit as pk
 import pairkit.distributed
+from pairkit._engine.lowering import lower
+from pairkit.kernels import terms_of
 
 # How the rows of two sets are dealt.
 SPLITS = {
@@ -153,6 +155,14 @@ def test_mmd2_of_a_wide_kernel_does_not_cancel(ranks, split, backend):
     (x, y), kernel = points(split, dtype=torch.float32), pk.RBF(gamma=1e-6)
     found = ranks.run(partial(on_backend, backend, kernel=kernel), dealt(x + 3000, split[0]), dealt(y + 3000, split[1]))
     assert_close(found[0].double(), pk.mmd2((x + 3000).double(), (y + 3000).double(), kernel), rtol=1e-4, atol=0)
+
+
+def test_every_back_end_centres_a_product(engine):
+    """The blocks between ranks rely on it."""
+    (x, y), v = points(([20], [30]), dtype=torch.float32), torch.rand(30, 2)
+    (part,) = lower(terms_of(pk.RBF(gamma=1e-6)), x, y, {})
+    expected = (-1e-6 * (x[:, None].double() - y).square().sum(-1)).expm1() @ v.double()
+    assert_close(part.run("matmul", torch.float64, 1.0, right=v), expected, rtol=1e-5, atol=0)
 
 
 def test_biased_mmd2_is_never_negative(ranks):

@@ -78,7 +78,7 @@ def computing_dtype(job: Job, operands: Operands) -> torch.dtype:
 
 def specify(job: Job, operands: Operands, tile: str, may_expand: bool = False) -> Spec:
     points, dtype = operands[0], computing_dtype(job, operands)
-    centred = job.sink == "contrast" or (job.sink == "dense" and job.option)
+    centred = job.sink == "contrast" or (job.sink in ("dense", "matmul") and job.option)
     reported = torch.promote_types(job.dtype, torch.float32) if job.dtype.is_floating_point else dtype
     expands = may_expand and dtype is torch.float32 and _suits_expansion(job.measure, points)
     return Spec(
