@@ -12,12 +12,14 @@ from benchmarks.harness import Memory, Speed, median_seconds, peak_mib
 
 
 @functools.cache
-def machine_rates() -> tuple[float, float]:
+def machine_rates(device: str = "cpu") -> tuple[float, float]:
     """The best rates seen here: float32 operations of a matrix product, and bytes of a copy, per second."""
-    a, product = torch.randn(2, 2048, 2048)
-    source, copy = torch.ones(2, 2**25)
-    seconds = median_seconds({"mm": lambda: torch.mm(a, a, out=product), "copy": lambda: copy.copy_(source)})
-    return 2 * 2048**3 / seconds["mm"], 2 * source.nbytes / seconds["copy"]
+    side = 2048 if device == "cpu" else 8192
+    a, product = torch.randn(2, side, side, device=device)
+    source, copy = torch.ones(2, 8 * side**2, device=device)
+    calls = {"mm": lambda: torch.mm(a, a, out=product), "copy": lambda: copy.copy_(source)}
+    seconds = median_seconds(calls, device=device)
+    return 2 * side**3 / seconds["mm"], 2 * source.nbytes / seconds["copy"]
 
 
 def duration(seconds: float) -> str:
@@ -30,11 +32,11 @@ def speed_row(workload: Speed) -> str:
     error = contest.error(contest.ours())
     if not error <= contest.tolerance:
         raise SystemExit(f"{workload.name}: error {error:.3g} exceeds {contest.tolerance:.3g}")
-    seconds = median_seconds({"pairkit": contest.ours, **contest.peers})
+    seconds = median_seconds({"pairkit": contest.ours, **contest.peers}, device=contest.device)
     ours = seconds.pop("pairkit")
     peer = min(seconds, key=seconds.__getitem__)
     ratio = seconds[peer] / ours
-    flop_rate, byte_rate = machine_rates()
+    flop_rate, byte_rate = machine_rates(contest.device)
     limit = max(contest.flops / flop_rate, contest.bytes / byte_rate)
     target = "" if workload.target is None else f"{workload.target:g}" + " (short)" * (ratio < workload.target)
     cells = [workload.name, duration(ours), f"{error:.2g}", peer, duration(seconds[peer])]
@@ -61,7 +63,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for group in arguments.groups:
         workloads = importlib.import_module(f"{groups.__name__}.{group}").WORKLOADS
-        print(f"\n## {group}")
+        if workloads:
+            print(f"\n## {group}")
         for kind, row, header in TABLES:
             chosen = [w for w in workloads if isinstance(w, kind) and arguments.k in w.name]
             if chosen:

@@ -27,6 +27,7 @@ class Contest:
     # The least work that the job needs: float32 operations (a float64 one counts twice) and bytes moved.
     flops: float = 0
     bytes: float = 0
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,23 @@ class Memory:
     prepare: Callable[[], Call]
 
 
-def median_seconds(calls: Mapping[str, Call], budget: float = 2.0) -> dict[str, float]:
+def _device_seconds(call: Call, repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def median_seconds(calls: Mapping[str, Call], budget: float = 2.0, device: str = "cpu") -> dict[str, float]:
     """Interleaves the calls, so that a noisy moment hits them all."""
 
     def once(call: Call, repeats: int) -> float:
+        if device == "cuda":
+            return _device_seconds(call, repeats) / repeats
         start = time.perf_counter()
         for _ in range(repeats):
             call()

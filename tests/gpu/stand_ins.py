@@ -10,16 +10,15 @@ TRITON_RUNS = _backends.HAS_TRITON and (_backends.INTERPRETED or torch.cuda.is_a
 class OnDevice:
     """A back end that mirrors each tensor on a device, strides and all, and has the kernels work there."""
 
-    def __init__(self, device):
-        self.device, self.kernels = device, _backends.load("triton")
+    def __init__(self, device, kernels):
+        self.device, self.kernels = device, kernels
 
     def mirror(self, tensor):
         if tensor is None:
             return None
         storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(self.device, copy=True)
-        return torch.empty(0, dtype=tensor.dtype, device=self.device).set_(
-            storage.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        elements = torch.empty(0, dtype=tensor.dtype, device=self.device).set_(storage.untyped_storage())
+        return elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def forward(self, job, operands, result):
         there = self.mirror(result)
@@ -40,5 +39,5 @@ def serve_cpu_tensors(monkeypatch):
 
         strict_interpreter.install(monkeypatch)
     else:
-        monkeypatch.setitem(_backends._BACKENDS, "triton", OnDevice("cuda"))
+        monkeypatch.setitem(_backends._BACKENDS, "triton", OnDevice("cuda", _backends.load("triton")))
         monkeypatch.setattr(_backends, "INTERPRETED", True)

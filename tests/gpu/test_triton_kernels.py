@@ -88,6 +88,32 @@ def test_batches_that_broadcast(monkeypatch, name):
     assert_like_the_formulas(SINKS[name], x, y, w, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "metric", [{"p": p} for p in (0, 0.5, 1, 2, 3, INF)] + [{"metric": "sqeuclidean"}, {"metric": "cosine"}], ids=str
+)
+def test_weights_and_their_gradient(metric):
+    def both(x, w):
+        return torch.cat([pk.pdist(x, w=w, **metric), pk.knn(x, k=2, w=w, **metric).distances.flatten()])
+
+    x = torch.randn(4, 3).double()
+    x[1], x[2, 0] = x[0], x[3, 0]
+    assert_like_the_formulas(both, x, torch.tensor([0.5, 2, 3]).double())
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+@pytest.mark.parametrize("d", [16, 17, 1100])
+def test_lanes_along_the_features(d, dtype):
+    x, y = oracle.sample("one large feature", 3, 3, d, dtype)
+    oracle.assert_relative(pk.pairwise_distance(x, y, eps=0), oracle.norm(oracle.wide(x) - oracle.wide(y)))
+    oracle.assert_within(pk.cosine_similarity(x, y), oracle.cosines(x, y).diagonal(), 32 * oracle.eps(dtype))
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+def test_blocks_keep_a_wide_sum_exact(dtype):
+    x, y = oracle.sample("one large feature", 2, 3, 400, dtype)
+    oracle.assert_relative(pk.cdist(x.square(), -y.square(), 1), oracle.distances(x.square(), -y.square(), 1))
+
+
 def test_strata_that_straddle_tiles(small_tiles):
     groups, strata = torch.arange(21) % 2, torch.tensor([0] * 3 + [1] * 11 + [2] + [3] * 6)
 

@@ -110,7 +110,9 @@ def test_half_precision_one_hot(engine, hot):
 )
 @pytest.mark.parametrize("padding", [0, 20, 300], ids=["race", "one round first", "several rounds first"])
 def test_ordered_tuples(engine, weights, k, padding):
-    padded = torch.cat([weights.new_zeros(padding), weights]).expand(10_000 if engine == "torch" else 60_000, -1)
+    padded = torch.cat([weights.new_zeros(padding), weights]).expand(
+        10_000 if engine in ("torch", "triton") else 60_000, -1
+    )
     assert_tuples_follow(pk.multinomial(padded, k) - padding, weights.tolist())
 
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pairkit._arguments import broadcast
 from pairkit._backends.triton.launch import Batch, Inputs, add_up, specify
 from pairkit._backends.triton.measures import measure, slopes
 from pairkit._backends.triton.numerics import accumulate, at_most, rounding_error
@@ -200,7 +201,7 @@ def _side(
     own, partners = (operands[0], second_points(operands))[:: 1 if owns_x1 else -1]
     wanted, d = (of_points, *others), own.shape[-1]
     widths = (d, d, 3 * len(job.terms), 3 if job.sink == "contrast" else 1)
-    kept = torch.broadcast_shapes(*[gradient.shape[:-2] for gradient in wanted if gradient is not None])
+    kept = broadcast([gradient.shape[:-2] for gradient in wanted if gradient is not None])
     batch = Batch(given[0].shape[:-2], kept)
     scratch = sum([width for width, gradient in zip(widths, wanted, strict=True) if gradient is not None])
     spec = specify(job, operands, "gradient")

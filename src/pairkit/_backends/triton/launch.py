@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 TILES = {
     "distance": Tile(8, 128, 1),
     "kernel": Tile(8, 64, 1),
-    "gradient": Tile(16, 32, 1),
+    "gradient": Tile(8, 64, 1),
     "nearest": Tile(32, 32, 4),
     "expanded distance": Tile(64, 64, 8),
     "expanded kernel": Tile(32, 64, 8),

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pairkit._arguments import broadcast
 from pairkit._backends.triton.launch import (
     BLOCK,
     TILES,
@@ -194,7 +195,7 @@ def _side(job: Job, views: Operands, upstream: Tensor, slots: list[int]) -> list
         named, order = named.expand(upstream.shape).flatten().sort(stable=True)
         bounds = torch.searchsorted(named, numbers)
     else:
-        batch = Batch(upstream.shape[:-2], torch.broadcast_shapes(*[views[slot].shape[:-2] for slot in slots]))
+        batch = Batch(upstream.shape[:-2], broadcast([views[slot].shape[:-2] for slot in slots]))
         shape = (*batch.kept, 1)
     owners = math.prod(shape)
     splits = count_splits(owners / spec.rows * spec.warps, upstream.numel() // owners, owners * d * len(slots))

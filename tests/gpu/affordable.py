@@ -1,0 +1,74 @@
+"""A pytest plugin that keeps the Triton tests which the interpreter can run in about a minute.
+
+The interpreter's time goes by the tile and the feature, so shared tests get larger tiles and narrower points.
+"""
+
+import re
+
+import oracle
+import pytest
+
+from pairkit._backends.triton import launch
+
+# For each file, patterns for the start of a test's name. The engine's name is cut from its parameters.
+CHOSEN = {
+    "test_triton_kernels.py": [""],
+    "test_accuracy.py": [
+        r"euclidean\[(one large feature|uneven rows)",
+        r"euclidean_gradient\[(near duplicates-dtype0|uneven rows-dtype1)",
+        r"other_norms\[(1.01-dtype0|80-dtype1|1000000.0-dtype0)",
+        r"cosine\[(near duplicates|uneven rows)-dtype0",
+        r"cosine_gradient\[(huge|tiny)-dtype0",
+        r"pairwise_distance_where",
+        r"half_types\[2",
+        r"p_below_one\[0.01",
+        r"bad_rows_stay_in_their_pairs\[shape0",
+    ],
+    "test_hard_distances.py": [r".*\b4x3\b", r"self_distances.*shape0", r"cosine_similarity_never.*shape0"],
+    "test_conventions.py": ["integers_lose", "batches_broadcast", "only_the_gradients", "storage_freed"],
+    "test_kernel_hard_cases.py": [
+        r"a_small_gap.*\[3-",
+        r"the_diagonal.*\[5-3",
+        r"a_higher_matern",
+        r"a_nan_row.*\[5-4-2",
+        r"mmd_at_an_offset.*\[6-8",
+    ],
+    "test_knn.py": [r"against_the_oracle\[70-300-3-uneven rows", "a_row_is_its_own", r"nan_sorts_last\[2"],
+    "test_metric_values.py": [r"weighted_norms_at_any_scale\[(huge|tiny)-[23]\]", "all_weights_zero"],
+    "test_metric_gradients.py": ["a_zero_weight"],
+}
+# Past one block of the sum. The expansion, which begins at 64, has tests of its own.
+WIDEST = launch.BLOCK + 3
+
+
+def pytest_ignore_collect(collection_path):
+    return True if collection_path.match("test_*.py") and collection_path.name not in CHOSEN else None
+
+
+def pytest_collection_modifyitems(items):
+    kept, unused = [], {(file, pattern) for file, patterns in CHOSEN.items() for pattern in patterns}
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("engine") == "triton":
+            file, name = item.path.name, item.name.removeprefix("test_").replace("triton-", "")
+            matches = {(file, pattern) for pattern in CHOSEN[file] if re.match(pattern, name)}
+            kept += [item] * bool(matches)
+            unused -= matches
+    assert not unused, f"these name no test: {unused}"
+    items[:] = kept
+
+
+@pytest.fixture(autouse=True)
+def _smaller(request, monkeypatch):
+    if request.path.name == "test_triton_kernels.py":
+        return
+    for name, tile in launch.TILES.items():
+        monkeypatch.setitem(launch.TILES, name, tile._replace(rows=512) if "paired" in name else launch.Tile(64, 64, 1))
+    sample = oracle.sample
+
+    def smaller(kind, n, m, d, dtype):
+        return sample(kind, min(n, 60), min(m, 60), min(d, WIDEST), dtype)
+
+    for module in (oracle, request.module):
+        monkeypatch.setattr(module, "sample", smaller, raising=False)
+    # For the tests that loop over the kinds of data.
+    monkeypatch.setattr(request.module, "DATA", ["uneven rows"], raising=False)

@@ -1,0 +1,99 @@
+"""What only a device can show. The shared tests reach it through the `engine` fixture."""
+
+import pytest
+import torch
+from operations import OPERATIONS, inputs
+from torch.testing import assert_close
+
+import pairkit as pk
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+# These must not wait for the device.
+ASYNCHRONOUS = {
+    "cdist": lambda x, y, w: pk.cdist(x, y),
+    "pdist": lambda x, y, w: pk.pdist(x, 3),
+    "pairwise_distance": lambda x, y, w: pk.pairwise_distance(x, w),
+    "Matern": lambda x, y, w: pk.Matern(w)(x, y),
+    "kernel_matmul": lambda x, y, w: pk.kernel_matmul(x, y, y, pk.RBF(w)),
+    "kernel_logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.RBF(w)),
+    "mmd2": lambda x, y, w: pk.mmd2(x, y, pk.RBF(w)),
+    "knn": lambda x, y, w: pk.knn(x, y, 5).distances,
+}
+
+
+def outcome(function, args):
+    args = [arg.detach().requires_grad_() for arg in args]
+    result = function(*args)
+    return result.detach(), *torch.autograd.grad(result.square().sum(), args, materialize_grads=True)
+
+
+def large_inputs(d, device="cuda"):
+    return torch.randn(700, d, device=device), torch.randn(900, d, device=device), torch.rand(d, device=device) + d**0.5
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_operation(name):
+    args = inputs()
+    on_device = outcome(OPERATIONS[name].ours, [arg.cuda() for arg in args])
+    assert all(tensor.is_cuda for tensor in on_device)
+    assert_close(on_device, outcome(OPERATIONS[name].naive, args), check_device=False)
+
+
+@pytest.mark.parametrize("d", [5, 70])
+@pytest.mark.parametrize("name", ASYNCHRONOUS)
+def test_a_graph_replays_the_same_bits(name, d):
+    """A capture fails if the call synchronises, and misses any kernel that is not on the current stream."""
+    args, graph = large_inputs(d), torch.cuda.CUDAGraph()
+    outcome(ASYNCHRONOUS[name], args)
+    with torch.cuda.graph(graph):
+        captured = outcome(ASYNCHRONOUS[name], args)
+    args[0].normal_()
+    for _ in range(3):
+        graph.replay()
+        assert_close(captured, outcome(ASYNCHRONOUS[name], args), rtol=0, atol=0)
+
+
+def test_tf32_changes_nothing(monkeypatch):
+    x, y, _ = large_inputs(128)
+    expected = pk.cdist(x, y)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert torch.equal(pk.cdist(x, y), expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_a_device_that_is_not_the_current_one():
+    args = large_inputs(5, "cuda:1")
+    expected = outcome(ASYNCHRONOUS["cdist"], [arg.to("cuda:0") for arg in args])
+    assert_close(outcome(ASYNCHRONOUS["cdist"], args), expected, check_device=False)
+
+
+def test_more_batches_than_a_grid_has_rows():
+    x = torch.randn(70_000, 3, 2)
+    assert_close(pk.pdist(x.cuda()).cpu(), pk.pdist(x))
+
+
+@pytest.mark.slow
+def test_a_result_of_more_than_two_billion_elements():
+    x = torch.arange(66_000.0, device="cuda")[:, None]
+    assert pk.pdist(x)[-3:].tolist() == [1, 2, 1]
+    assert torch.equal(pk.cdist(x, x[:33_000].clone())[-1], x[-1] - x[:33_000, 0])
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize("n", [8, 100_000])
+def test_choice(n, replace, weighted):
+    weights = torch.arange(n, device="cuda") % 4.0 if weighted else None
+
+    def draws(seed):
+        generator = torch.Generator("cuda").manual_seed(seed)
+        return torch.stack([pk.choice(n, 4, replace, weights, generator=generator) for _ in range(600)])
+
+    found = draws(1)
+    assert found.is_cuda and torch.equal(found, draws(1)) and not torch.equal(found, draws(2))
+    assert replace or (found.sort().values.diff() > 0).all()
+    shares = (found[:, 0] % 4).bincount(minlength=4).cpu() / len(found)
+    # Five standard deviations.
+    assert_close(shares, torch.arange(4) / 6 if weighted else torch.full((4,), 0.25), rtol=0, atol=0.102)
+    assert not weighted or (found % 4).all()
