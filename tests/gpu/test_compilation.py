@@ -8,9 +8,6 @@ from oracle import INF
 
 import pairkit as pk
 from pairkit import _backends
-from pairkit._engine.routing import run
-from pairkit._formulas.job import Job
-from pairkit._formulas.terms import EXPONENTIAL
 
 if not _backends.HAS_TRITON or _backends.INTERPRETED:
     pytest.skip("needs Triton's compiler", allow_module_level=True)
@@ -22,10 +19,6 @@ SHARED_MEMORY = 99 * 1024
 GROUPS = torch.arange(256) % 3
 
 
-def packed(x, y, w):
-    return run(Job("packed", "squared", 0.0, (EXPONENTIAL,), 0.0, x.dtype), x, None, None, torch.ones(1, 3).double())
-
-
 # Each takes x and y, which both have 256 rows and d columns, and w (d,). Only x and w need gradients.
 CALLS = {
     "cdist": lambda x, y, w: pk.cdist(x, y),
@@ -35,7 +28,7 @@ CALLS = {
     "p = 0, weighted": lambda x, y, w: pk.cdist(x, y, 0, w=w),
     "sqeuclidean, weighted": lambda x, y, w: pk.cdist(x, y, metric="sqeuclidean", w=w),
     "Matern": lambda x, y, w: pk.Matern(w)(x, y),
-    "packed": packed,
+    "packed": lambda x, y, w: pk.PackedSymmetric.from_kernel(x, pk.Matern(w, nu=0.5)).data,
     "matmul": lambda x, y, w: pk.kernel_matmul(x, y, y[:, 0], pk.RationalQuadratic(alpha=w[0]) + pk.RBF()),
     "logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.Matern(), bias=y[:, 0]),
     "mmd2": lambda x, y, w: pk.mmd2(x, y, pk.Matern(w), x_weights=x[:, 0].exp()),

@@ -13,9 +13,6 @@ from oracle import INF
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._engine.routing import run
-from pairkit._formulas.job import Job
-from pairkit._formulas.terms import MATERN
 
 pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine", ["triton"], indirect=True)]
 if not TRITON_RUNS:
@@ -46,8 +43,7 @@ def test_operation(name):
 
 
 def packed(x, w):
-    params = torch.stack([w[..., 0], w[..., 1], 0 * w[..., 0]], -1)
-    return run(Job("packed", "squared", 0.0, (MATERN + 1,), 0.0, x.dtype), x, None, w, params)
+    return pk.PackedSymmetric.from_kernel(x, pk.Matern(w, nu=1.5) + pk.RBF(w)).data
 
 
 SINKS = {
