@@ -1,4 +1,4 @@
-// Vector exp and log, within 2 eps. The polynomials are Chebyshev fits on the reduced range.
+// Vector exp and log, within 2 eps. The polynomials are near-minimax fits on the reduced range.
 #pragma once
 
 #include <array>
@@ -17,6 +17,9 @@ struct Elementary<float> {
   static constexpr float exp_lowest = -87.3f, exp_highest = 88.3f;
   // (e^r - 1 - r) / r^2 on |r| <= log(2) / 2
   static constexpr std::array<float, 5> exp_tail{0.5f, 0.166665767f, 0.0416665542f, 0.00836323288f, 0.00139262508f};
+  // 2^f on |f| <= 1/2
+  static constexpr std::array<float, 6> exp2{1.0f,          0.693146977f,   0.24022242f,
+                                             0.0555073394f, 0.00967151658f, 0.00132646683f};
   // (2 atanh(s) / s - 2) / s^2, as a polynomial in s^2
   static constexpr std::array<float, 3> log_tail{0.666666851f, 0.399887577f, 0.295809859f};
 };
@@ -37,6 +40,18 @@ struct Elementary<double> {
                                                    2.755727347871858e-07,
                                                    2.5105312729622103e-08,
                                                    2.09147553258932e-09};
+  static constexpr std::array<double, 12> exp2{1.0,
+                                               0.6931471805599453,
+                                               0.2402265069591013,
+                                               0.055504108664820126,
+                                               0.00961812910759413,
+                                               0.0013333558146764273,
+                                               0.00015403530457082465,
+                                               1.5252733503052672e-05,
+                                               1.3215435303073632e-06,
+                                               1.0178195515580377e-07,
+                                               7.073778954308618e-09,
+                                               4.4353664064897393e-10};
   static constexpr std::array<double, 7> log_tail{0.666666666666667,   0.3999999999989889, 0.28571428626253836,
                                                   0.22222211089379496, 0.1818289243253687, 0.15331611722055008,
                                                   0.14617807153417325};
@@ -51,6 +66,28 @@ PK_INLINE V polynomial(V x, const std::array<Lane<V>, N>& coefficients) {
   return value;
 }
 
+// Adding this rounds to an integer n and leaves it, biased, in the low bits.
+template <class T>
+inline constexpr T kRounder = T(int64_t{3} << (Elementary<T>::mantissa_bits - 1)) + Elementary<T>::bias;
+template <class T>
+inline constexpr T kLog2E = T(1.4426950408889634);
+
+// 2^n, from n + kRounder. One step below the lowest normal exponent, its bits are those of 0.
+template <class V>
+PK_INLINE V whole_power_of_two(V shifted) {
+  return V(Vec<std::make_unsigned_t<Lane<Bits<V>>>>(shifted) << Elementary<Lane<V>>::mantissa_bits);
+}
+
+// 2^x for x <= 0, and 0 below the normal range. It takes a third less time than e^x, so it suits an argument
+// that is a rounded product anyway.
+template <class V>
+PK_INLINE V power_of_two(V x) {
+  using T = Lane<V>;
+  x = greater(splat(T(-Elementary<T>::bias)), x);
+  const V shifted = x + kRounder<T>;
+  return whole_power_of_two(shifted) * polynomial(x - (shifted - kRounder<T>), Elementary<T>::exp2);
+}
+
 // e^x = scale * (1 + excess), which gives both e^x and e^x - 1 without cancellation. A result below the
 // normal range is 0, as subnormal arithmetic is slow. x must not exceed Elementary::exp_highest.
 template <class V>
@@ -60,13 +97,10 @@ struct Exponential {
 
   PK_INLINE explicit Exponential(V x) {
     using E = Elementary<T>;
-    // Adding this rounds to an integer and leaves it, biased, in the low bits.
-    constexpr T rounder = T(int64_t{3} << (E::mantissa_bits - 1)) + E::bias;
-    // One step below the lowest normal exponent, the scale's bits are those of 0.
     x = greater(splat(T(-E::bias * 0.6931471805599453)), x);
-    const V shifted = mul_add(x, splat(T(1.4426950408889634)), splat(rounder)), n = shifted - rounder;
+    const V shifted = mul_add(x, splat(kLog2E<T>), splat(kRounder<T>)), n = shifted - kRounder<T>;
     const V r = mul_add(n, splat(-E::ln2_low), mul_add(n, splat(-E::ln2_high), x));
-    scale = V(Vec<std::make_unsigned_t<Lane<Bits<V>>>>(shifted) << E::mantissa_bits);
+    scale = whole_power_of_two(shifted);
     excess = mul_add(polynomial(r, E::exp_tail), r * r, r);
   }
   PK_INLINE V value() const { return mul_add(scale, excess, scale); }

@@ -19,20 +19,27 @@ void with_term(int kind, T shape, Visit visit) {
   visit(MaternTerm<T, 0>{{}, series});
 }
 
-template <class F, class V>
-PK_INLINE V value_of(const F& term, V u) {
-  const Parts<V> parts = term.parts(u);
-  if constexpr (!F::has_exponent) return parts.factor;
-  if constexpr (!F::has_factor) return exponential(parts.exponent);
-  // Rounding must not lift a decaying kernel above k(0).
-  return lesser(splat(Lane<V>(1)), parts.factor * exponential(parts.exponent));
+// exp(parts.exponent), for the parts at u = s * rate.
+template <class F, class V, class T>
+PK_INLINE V decay_of(const Parts<V>& parts, V s, T rate) {
+  if constexpr (std::is_same_v<F, ExponentialTerm<T>>) return power_of_two(s * (rate * -kLog2E<T>));
+  return power_of_two(parts.exponent * kLog2E<T>);
 }
 
-template <class F, class V>
-PK_INLINE V centred_value_of(const F& term, V u) {
-  if constexpr (requires { term.minus_one(u); }) return term.minus_one(u);
-  if constexpr (F::has_exponent) return Exponential<V>(term.parts(u).exponent).minus_one();
-  return value_of(term, u);
+template <class F, class V, class T>
+PK_INLINE V value_of(const F& term, V s, T rate) {
+  const Parts<V> parts = term.parts(s * rate);
+  if constexpr (!F::has_exponent) return parts.factor;
+  if constexpr (!F::has_factor) return decay_of<F>(parts, s, rate);
+  // Rounding must not lift a decaying kernel above k(0).
+  return lesser(splat(T(1)), parts.factor * decay_of<F>(parts, s, rate));
+}
+
+template <class F, class V, class T>
+PK_INLINE V centred_value_of(const F& term, V s, T rate) {
+  if constexpr (requires { term.minus_one(s); }) return term.minus_one(s * rate);
+  if constexpr (F::has_exponent) return Exponential<V>(term.parts(s * rate).exponent).minus_one();
+  return value_of(term, s, rate);
 }
 
 template <class F, class V>
@@ -67,12 +74,12 @@ struct PlaneSum {
 
 template <Form form, bool ToParams, class F, class T>
 __attribute__((noinline)) void chain_term(const F term, const typename Profile<T>::Setting setting, bool first,
-                                          int size, const T* measured, const T* kernel, const T* pull, T* chained,
-                                          double* sums) {
+                                          bool alone, int size, const T* measured, const T* kernel, const T* pull,
+                                          T* chained, double* sums) {
   using V = Vec<T>;
   constexpr int kChainLength = 16 * kLanes<T>;
   // In Form::kLog the scale is inside each term's share of the kernel, unless it is 0.
-  const T log_scale = form == Form::kLog && setting.scale != 0 ? std::log(setting.scale) : 0;
+  const T log_scale = form == Form::kLog && setting.scale != 0 ? T(std::log(setting.scale)) : 0;
   const double inside = form == Form::kLog && setting.scale != 0 ? setting.scale : 1, outside = setting.scale / inside;
   const T gain = T(outside * setting.rate);
   PlaneSum<T> by_scale, by_rate, by_shape;
@@ -82,15 +89,18 @@ __attribute__((noinline)) void chain_term(const F term, const typename Profile<T
       const Parts<V> parts = form == Form::kLog ? log_parts(term, u) : term.parts(u);
       V base = weight;
       if constexpr (form == Form::kLog) {
-        const V share = lesser(splat(Elementary<T>::exp_highest), (log_of<F>(parts) + log_scale) - load(kernel + i));
-        base = keep(weight != T(0), weight * exponential(share) / parts.factor);
+        if (!alone) {
+          const V share = (log_of<F>(parts) + log_scale) - load(kernel + i);
+          base *= exponential(lesser(splat(Elementary<T>::exp_highest), share));
+        }
+        base = keep(weight != T(0), base / parts.factor);
       } else if constexpr (F::has_exponent) {
-        base *= exponential(parts.exponent);
+        base *= decay_of<F>(parts, s, setting.rate);
       }
       const V slope = base * parts.slope;
       store(chained + i, first ? slope * gain : mul_add(slope, splat(gain), load(chained + i)));
       if constexpr (ToParams) {
-        if constexpr (form == Form::kCentred) by_scale.add(weight, centred_value_of(term, u));
+        if constexpr (form == Form::kCentred) by_scale.add(weight, centred_value_of(term, s, setting.rate));
         if constexpr (form != Form::kCentred) by_scale.add(base, parts.factor);
         // A distance that overflowed has slope 0, and must add 0.
         by_rate.add(slope, lesser(splat(std::numeric_limits<T>::max()), s));
@@ -116,9 +126,9 @@ Profile<T>::Profile(const std::vector<int>& kinds, Form form) : form_(form) {
 template <class T>
 void Profile<T>::load(const Matrix& params) {
   for (size_t t = 0; t < terms_.size(); ++t) {
-    T row[3];
+    double row[3];
     read_converted(params.at(t, 0), params.dtype, params.column_stride, 3, row);
-    terms_[t] = {terms_[t].kind, row[0], row[1], row[2]};
+    terms_[t] = {terms_[t].kind, row[0], T(row[1]), T(row[2])};
   }
 }
 
@@ -127,22 +137,23 @@ void Profile<T>::apply(int size, const T* measured, T* kernel) const {
   using V = Vec<T>;
   for (const Setting& setting : terms_) {
     with_term(setting.kind, setting.shape, [&]<class F>(const F term) {
-      const auto accumulate = [&](auto function, auto add) {
-        const auto next = [=, rate = setting.rate](V s) __attribute__((always_inline)) { return function(s * rate); };
+      const auto accumulate = [&](auto next, auto add) {
         if (&setting == terms_.data()) return map_planes(size, kernel, next, measured);
         map_planes(
             size, kernel, [=](V s, V sum) __attribute__((always_inline)) { return add(sum, next(s)); }, measured,
             kernel);
       };
-      const T scale = setting.scale;
+      const T scale = T(setting.scale), rate = setting.rate;
       const auto plus = [](V a, V b) { return a + b; };
-      if (form_ == Form::kValue) {
-        accumulate([=](V u) __attribute__((always_inline)) { return scale * value_of(term, u); }, plus);
+      if (form_ == Form::kValue && scale == 1) {
+        accumulate([=](V s) __attribute__((always_inline)) { return value_of(term, s, rate); }, plus);
+      } else if (form_ == Form::kValue) {
+        accumulate([=](V s) __attribute__((always_inline)) { return scale * value_of(term, s, rate); }, plus);
       } else if (form_ == Form::kCentred) {
-        accumulate([=](V u) __attribute__((always_inline)) { return scale * centred_value_of(term, u); }, plus);
+        accumulate([=](V s) __attribute__((always_inline)) { return scale * centred_value_of(term, s, rate); }, plus);
       } else if constexpr (F::has_exponent) {
-        const T log_scale = std::log(scale);
-        accumulate([=](V u) { return log_of<F>(log_parts(term, u)) + log_scale; }, log_add<V>);
+        const T log_scale = T(std::log(setting.scale));
+        accumulate([=](V s) { return log_of<F>(log_parts(term, s * rate)) + log_scale; }, log_add<V>);
       } else {
         require(false, "only decaying kernels have a logarithm");
       }
@@ -160,7 +171,7 @@ void Profile<T>::chain(int size, const T* measured, const T* kernel, const T* pu
                        : !params_gradient        ? chain_term<Form::kValue, false, F, T>
                        : form_ == Form::kCentred ? chain_term<Form::kCentred, true, F, T>
                                                  : chain_term<Form::kValue, true, F, T>;
-      run(term, terms_[t], t == 0, size, measured, kernel, pull, chained,
+      run(term, terms_[t], t == 0, terms_.size() == 1, size, measured, kernel, pull, chained,
           params_gradient ? params_gradient + 3 * t : unused);
     });
   }

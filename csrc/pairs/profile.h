@@ -34,7 +34,8 @@ class Profile {
 
   struct Setting {
     int kind;
-    T scale, rate, shape;
+    double scale;  // its logarithm may be in T's range when it is not
+    T rate, shape;
   };
 
  private:

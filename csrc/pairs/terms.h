@@ -122,15 +122,21 @@ struct MaternTerm : Term {
 
   PK_INLINE static V horner(V a, const T* coefficients, int count) {
     V value = splat(coefficients[count - 1]);
-    for (int i = count - 2; i >= 0; --i) value = mul_add(value, a, splat(coefficients[i]));
+    _Pragma("GCC unroll 2") for (int i = count - 2; i >= 0; --i) value = mul_add(value, a, splat(coefficients[i]));
     return value;
   }
   int order() const { return Order ? Order : int(series.slope.size()); }
 
+  // Here exp(-a) is 0 already; beyond, the polynomial could overflow and make that NaN.
+  PK_INLINE static V clamped_root(V u) { return lesser(splat(T(sizeof(T) == 4 ? 800 : 1600)), root(u)); }
+
   PK_INLINE Parts<V> parts(V u) const {
-    // Here exp(-a) is 0 already; beyond, the polynomial could overflow and make that NaN.
-    const V a = lesser(splat(T(800)), root(u));
-    return {-a, horner(a, series.factor.data(), order() + 1), horner(a, series.slope.data(), order()), V{}};
+    const V a = clamped_root(u);
+    const V factor = horner(a, series.factor.data(), order() + 1), slope = horner(a, series.slope.data(), order());
+    if constexpr (Order) return {-a, factor, slope, V{}};
+    // A high order's factor is so large that exp(-a) would underflow long before their product does.
+    const V half = exponential(a * T(-0.5));
+    return {a * T(-0.5), factor * half, slope * half, V{}};
   }
 
   // For logarithms: valid at any distance, as the leading power moves into the exponent.
@@ -147,8 +153,8 @@ struct MaternTerm : Term {
   }
 
   PK_INLINE V minus_one(V u) const {
-    const Parts<V> at = parts(u);
-    const V decay = exponential(at.exponent), a = -at.exponent, far = mul_add(at.factor, decay, splat(T(-1)));
+    const V a = clamped_root(u), decay = exponential(-a);
+    const V far = mul_add(horner(a, series.factor.data(), order() + 1), decay, splat(T(-1)));
     const auto near = a < series.reach;
     if (!lane_mask(near)) return far;
     return near ? -u * decay * horner(a, series.excess.data(), int(series.excess.size())) : far;

@@ -50,7 +50,8 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
         if bias.ndim == 0 or bias.shape[-1] != m:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be (..., {m})")
         bias = bias.unsqueeze(-1)
-    logs = [part.run("logsumexp", torch.float64, right=bias).sum(-1) for part in lower(terms, x1, x2, {"bias": bias})]
+    passes = lower(terms, x1, x2, {"bias": bias}, logarithm=True)
+    logs = [part.run("logsumexp", torch.float64, right=bias).sum(-1) for part in passes]
     return (logs[0] if len(logs) == 1 else torch.stack(torch.broadcast_tensors(*logs)).logsumexp(0)).to(dtype)
 
 

@@ -88,6 +88,19 @@ class Exact:
     def counts(self):
         return 1 + np.abs(self.log)
 
+    def assert_gradient(self, actual, terms, axis):
+        """The promised bound. A term may underflow where the kernel nearly does."""
+        error, tiny = oracle.norm(oracle.wide(actual) - terms.sum(axis)), torch.finfo(actual.dtype).tiny
+        sizes = oracle.norm(terms)
+        allowed = 64 * oracle.eps(actual.dtype) * sizes * self.counts() + np.where(self.value < tiny**0.75, sizes, 0)
+        bound = allowed.sum(axis + 1) + 4 * tiny
+        assert (error <= bound).all(), f"error is {np.nanmax(error / bound):.3g} of the bound"
+
+
+def typical_lengthscale(x, y, p):
+    distances = oracle.distances(x, y, p)
+    return float(np.median(distances[distances > 0]))
+
 
 def mmd_weights(n, m, unbiased=False, x_weights=None, y_weights=None):
     """W, such that the statistic is Σ W k over the pooled rows."""

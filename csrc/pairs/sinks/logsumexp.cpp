@@ -45,21 +45,26 @@ class LogSumExp : public Sink<T> {
   void consume(const Tile<T>& tile, T* values) override {
     add_bias(tile, values);
     const int size = tile.size(), ld = tile.ld;
-    for (int c = 0; c < ld; c += kLanes<T>) {
-      const V earlier = load(peaks_ + c);
-      V peak = earlier, sum{};
-      for (int i = c; i < size; i += ld) peak = greater(load(values + i), peak);
-      // An infinite term makes the result infinite through its peak alone.
-      for (int i = c; i < size; i += ld)
-        sum += exponential(keep(load(values + i) != kInfinity<T>, load(values + i) - peak));
-      store(peaks_ + c, peak);
-      for (int i = 0; i < kLanes<T>; ++i) {
-        double &total = sums_[c + i], &carry = carries_[c + i];
-        if (peak[i] != earlier[i]) total *= std::exp(double(earlier[i]) - peak[i]), carry = 0;
-        const double corrected = sum[i] - carry, next = total + corrected;
-        carry = (next - total) - corrected;
-        total = next;
+    for (int c = 0; c < ld; c += 2 * kLanes<T>) {
+      // Two vectors at a time, as each is one chain of dependent steps.
+      T earlier[2 * kLanes<T>], sums[2 * kLanes<T>];
+      std::copy_n(peaks_ + c, 2 * kLanes<T>, earlier);
+      V peak[2] = {load(earlier), load(earlier + kLanes<T>)}, sum[2] = {};
+      for (int i = c; i < size; i += ld) {
+        PK_UNROLL
+        for (int k = 0; k < 2; ++k) peak[k] = greater(load(values + i + k * kLanes<T>), peak[k]);
       }
+      for (int i = c; i < size; i += ld) {
+        PK_UNROLL
+        for (int k = 0; k < 2; ++k) {
+          // An infinite term makes the result infinite through its peak alone.
+          const V term = load(values + i + k * kLanes<T>);
+          sum[k] += power_of_two(keep(term != kInfinity<T>, term - peak[k]) * kLog2E<T>);
+        }
+      }
+      PK_UNROLL
+      for (int k = 0; k < 2; ++k) store(peaks_ + c + k * kLanes<T>, peak[k]), store(sums + k * kLanes<T>, sum[k]);
+      for (int i = 0; i < 2 * kLanes<T>; i += kLanes<double>) add_sums(c + i, earlier + i, sums + i);
     }
   }
 
@@ -80,7 +85,7 @@ class LogSumExp : public Sink<T> {
       T* line = pull + r * tile.ld;
       V sum{};
       const auto weigh = [&](V term, V peak, V factor) {
-        const V weight = factor * exponential(lesser(V{}, term - peak));
+        const V weight = factor * power_of_two(lesser(V{}, term - peak) * kLog2E<T>);
         sum += weight;
         return weight;
       };
@@ -91,6 +96,18 @@ class LogSumExp : public Sink<T> {
   }
 
  private:
+  // Brings one float64 vector of running sums from their earlier peaks to the present ones, and adds a tile's.
+  PK_INLINE void add_sums(int c, const T* earlier, const T* sums) {
+    Vec<double> total = load(sums_ + c), carry = load(carries_ + c);
+    const Vec<double> before = load_as_double(earlier), now = load_as_double(peaks_ + c);
+    if (lane_mask(before != now)) {
+      const Vec<double> shrink = exponential(keep(before != now, before - now));
+      total *= shrink, carry *= shrink;
+    }
+    add_compensated(total, carry, load_as_double(sums));
+    store(sums_ + c, total), store(carries_ + c, carry);
+  }
+
   void add_bias(const Tile<T>& tile, T* plane) const {
     if (!call_.in.right) return;
     T bias[kMaxSide];

@@ -6,6 +6,38 @@
 namespace pairkit {
 namespace {
 
+// Adds Σ_r v[r][k] * values[r][c] to sums[k][c]. The general contraction loads a value for each multiply-add;
+// a register tile shares the load between several columns of v.
+template <class T>
+__attribute__((noinline)) void add_products(const Tile<T>& v, const T* values, T* sums) {
+  using V = Vec<T>;
+  const int ld = v.ld, rows = v.rows;
+  const T* const* lines = v.x.data();
+  for (int c = 0; c < ld; c += kStrip<T>) {
+    for_row_groups<6>(0, int(v.d), [&]<int Count>(int first) __attribute__((always_inline)) {
+      V total[Count][kStripVectors] = {};
+      int r = 0;
+      do {
+        V value[kStripVectors];
+        PK_UNROLL
+        for (int i = 0; i < kStripVectors; ++i) value[i] = load(values + r * ld + c + i * kLanes<T>);
+        PK_UNROLL
+        for (int k = 0; k < Count; ++k) {
+          const V factor = splat(lines[r][first + k]);
+          PK_UNROLL
+          for (int i = 0; i < kStripVectors; ++i) total[k][i] = mul_add(factor, value[i], total[k][i]);
+        }
+      } while (++r < rows);
+      PK_UNROLL
+      for (int k = 0; k < Count; ++k) {
+        T* sum = sums + int64_t{first + k} * ld + c;
+        PK_UNROLL
+        for (int i = 0; i < kStripVectors; ++i) store<T>(sum + i * kLanes<T>, load(sum + i * kLanes<T>) + total[k][i]);
+      }
+    });
+  }
+}
+
 template <class T>
 class Matmul : public Sink<T> {
  public:
@@ -44,7 +76,9 @@ class Matmul : public Sink<T> {
   void consume(const Tile<T>& tile, T* values) override {
     v_.load_rows(right_, tile.first_row, tile.rows);
     tile.trim(values, T(0.5));
-    contract(Dot{}, v_, values, collector_.begin_tile(v_));
+    Partials<T> to = collector_.begin_tile(v_);
+    if (v_.layout == Layout::kAcross) add_products(v_, values, std::exchange(to.columns, nullptr));
+    if (to.rows || to.columns) contract(Dot{}, v_, values, to);
     collector_.end_tile(v_, at_);
   }
 

@@ -1,5 +1,7 @@
 """Turns a kernel's terms into as few passes over the pairs as their distances allow."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +10,18 @@ from torch import Tensor
 
 from pairkit._backends import progress
 from pairkit._engine import modes
-from pairkit._engine.constants import constant
+from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.parameters import Parameter, current_value, extremes
 from pairkit._engine.points import common_batch, computing_dtype
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
+from pairkit._formulas.terms import EXPONENTIAL, MATERN, RATIONAL_QUADRATIC
 
 # With a lengthscale within this factor of 1, a float32 square leaves its range only where k is 0 or k(0).
 _ORDINARY = 2.0**30
+# The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
+_SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
+_FIXED = (float, type(None))
 
 
 class Term(NamedTuple):
@@ -66,8 +72,48 @@ class _Resolved(NamedTuple):
         return isinstance(self.lengthscale, Tensor) and self.lengthscale.shape[-1] != 1
 
 
-def lower(terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> list[Pass]:
+def lower(
+    terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
+) -> list[Pass]:
     """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
+    # An overflowed distance is as good as an infinite one, except in a logarithm, in a heavy tail, and in the
+    # gradient of a lengthscale per feature.
+    fixed, largest = is_cacheable(x1), _SAFE_SCALED if logarithm else math.inf
+    for term in terms:
+        for parameter in (term.lengthscale, term.gamma, term.shape[1], *term.scales):
+            fixed = fixed and type(parameter) in _FIXED
+        if term.kind == RATIONAL_QUADRATIC:
+            largest = _SAFE_SCALED
+        elif not fixed and isinstance(term.lengthscale, Tensor) and term.lengthscale.requires_grad:
+            largest = min(largest, _SAFE_UNSCALED)
+    if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
+        x1, x2 = x1.double(), None if x2 is None else x2.double()
+    passes = _fixed_passes(tuple(terms), x1.shape[-1]) if fixed else None
+    if passes is None:
+        return _lower(terms, x1, x2, others)
+    if others:
+        common_batch({"the points": x1, "the other points": x2, **others})
+    return [Pass(part.measure, part.kinds, x1, x2, None, part.params) for part in passes]
+
+
+def _exceeds(points: Tensor, largest: float) -> bool:
+    if points.dtype is torch.float64 or not (modes.is_readable(points) and points.numel()):
+        return False
+    least, most = extremes(points)
+    if not math.isfinite(most - least):
+        least, most = extremes(points.detach().nan_to_num(0.0, 0.0, 0.0))
+    return max(-least, most) > largest
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_passes(terms: tuple[Term, ...], width: int) -> list[Pass] | None:
+    """The passes of a kernel made of numbers, unless they need the points rescaled. Small calls notice the work."""
+    points = torch.empty(0, width, dtype=torch.float32, device="cpu")
+    passes = _lower(terms, points, None, {})
+    return passes if all(part.x1 is points for part in passes) else None
+
+
+def _lower(terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> list[Pass]:
     groups: list[list[_Resolved]] = []
     for term in terms:
         resolved = _resolve(term, x1)
@@ -94,13 +140,19 @@ def _resolve(term: Term, points: Tensor) -> _Resolved:
         scale = scale * current_value("scale", factor, points)
     lengthscale = None if term.lengthscale is None else current_value("lengthscale", term.lengthscale, points)
     gamma = None if term.gamma is None else current_value("gamma", term.gamma, points)
+    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] == 0 and not points.any():
+        # Points with no features were given one, which is 0.
+        lengthscale = torch.nn.functional.pad(lengthscale, (0, 1), value=1.0)
     if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] not in (1, points.shape[-1]):
         raise ValueError(
             f"lengthscale has {lengthscale.shape[-1]} entries; it must have 1, or one for each of the "
             f"{points.shape[-1]} features"
         )
     ordinary = _within(lengthscale, _ORDINARY) if gamma is None else _within(gamma, _ORDINARY**2)
-    return _Resolved(term, scale, lengthscale, gamma, current_value(*term.shape, points), ordinary)
+    shape = current_value(*term.shape, points)
+    if term.kind == RATIONAL_QUADRATIC and _within(shape, _ORDINARY) is False:
+        ordinary = False
+    return _Resolved(term, scale, lengthscale, gamma, shape, ordinary)
 
 
 def _within(value: float | Tensor | None, factor: float) -> bool | None:
@@ -125,7 +177,10 @@ def _share_distance(a: _Resolved, b: _Resolved) -> bool:
 
 def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
     first = group[0]
-    exponent = 2 if first.term.measure == "squared" else 1
+    measure, kinds = first.term.measure, tuple([resolved.term.kind for resolved in group])
+    if kinds == (MATERN,) * len(kinds):
+        # Matérn 1/2 has its full slope however close two points are, so their squares must not underflow.
+        measure, kinds = "euclidean", (EXPONENTIAL,) * len(kinds)
     unit: Any = None
     doubtful = [resolved for resolved in group if not resolved.ordinary]
     if doubtful:
@@ -135,8 +190,8 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
             unit = _power_of_two_unit(doubtful[0], x1)
             x1, x2 = x1 / unit.to(dtype), None if x2 is None else x2 / unit.to(dtype)
 
-    def inverse_power(lengthscale: Any) -> Any:
-        return (lengthscale if unit is None else lengthscale / unit) ** -exponent
+    def inverse_power(lengthscale: Any, squared: bool) -> Any:
+        return (lengthscale if unit is None else lengthscale / unit) ** (-2 if squared else -1)
 
     settings: list[Any] = []
     for resolved in group:
@@ -144,11 +199,10 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
         if resolved.gamma is not None:
             rate = rate * (resolved.gamma if unit is None else resolved.gamma * unit * unit)
         elif resolved.lengthscale is not None and not first.per_feature:
-            rate = rate * inverse_power(resolved.lengthscale)
+            rate = rate * inverse_power(resolved.lengthscale, measure == "squared")
         settings.append((resolved.scale, rate, resolved.shape))
-    weights = inverse_power(first.lengthscale) if first.per_feature else None
-    kinds = tuple([resolved.term.kind for resolved in group])
-    return Pass(first.term.measure, kinds, x1, x2, weights, _table(settings, x1))
+    weights = inverse_power(first.lengthscale, measure != "cityblock") if first.per_feature else None
+    return Pass(measure, kinds, x1, x2, weights, _table(settings, x1))
 
 
 def _power_of_two_unit(resolved: _Resolved, points: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from pairkit.statistics.samples import pool, terms_or_default
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
+# Two labels below this fit in one int64.
+_MOST_CODES = 2**31
 
 
 def mmd2(
@@ -53,16 +56,16 @@ def mmd2(
         members = _uniform_members(n, m, unbiased, pooled)
     passes = lower(terms_or_default(kernel, pooled), pooled, None, {"the weights": members} if members.ndim > 2 else {})
     title = "mmd2" if progress else ""
-    total = add_passes(passes, "contrast", torch.float64, 1.0 if unbiased else 0.0, members, title=title)
-    return _finished(total, dtype, unbiased)
+    total = add_passes(passes, "contrast", dtype, 1.0 if unbiased else 0.0, members, title=title)
+    return _finished(total, unbiased)
 
 
-def _finished(total: Tensor, dtype: torch.dtype, unbiased: bool) -> Tensor:
+def _finished(total: Tensor, unbiased: bool) -> Tensor:
     total = total.squeeze((-2, -1))
     if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
         # Only rounding makes it negative, which is no reason to lose the gradient.
         total = total - total.detach().clamp(max=0)
-    return total.to(dtype)
+    return total
 
 
 def _uniform_members(n: int, m: int, unbiased: bool, points: Tensor) -> Tensor:
@@ -124,13 +127,11 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: Arr
     points, _, dtype = as_points(z, None, ("z", ""), device_of(groups, strata))
     if points.ndim != 2 or points.shape[0] == 0:
         raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
-    keys = [
-        *_labels("groups", groups, points),
-        *([] if strata is None else _labels("strata", strata, points)),
-    ]
-    order, members, bounds = _arrange(keys)
-    passes = lower(terms, points.index_select(0, order), None, {})
-    return _finished(add_passes(passes, "contrast", torch.float64, 0.0, members, bounds), dtype, False)
+    (group_labels,) = _labels("groups", groups, points)
+    order, members, bounds = _arrange(group_labels, () if strata is None else _labels("strata", strata, points))
+    # The backward of index_select takes a call per row.
+    passes = lower(terms, points.gather(0, order.unsqueeze(-1).expand(-1, points.shape[1])), None, {})
+    return _finished(add_passes(passes, "contrast", dtype, 0.0, members, bounds), False)
 
 
 def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
@@ -147,22 +148,36 @@ def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
     return (labels,) if labels.ndim == 1 else labels.unbind(1)
 
 
-def _arrange(keys: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def _arrange(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Sorts the rows by stratum, then group. Returns that order, the sorted members, and the strata's bounds."""
-    order = keys[0].argsort(stable=True)
-    for key in keys[1:]:
-        order = order[key[order].argsort(stable=True)]
-
-    def starts(key: Tensor) -> Tensor:
-        ordered = key[order]
-        return ordered != ordered.roll(1)
-
-    new_stratum = torch.arange(len(order), device=order.device) == 0
-    for key in keys[1:]:
-        new_stratum = new_stratum | starts(key)
-    new_group = new_stratum | starts(keys[0])
-    group, stratum = new_group.cumsum(0) - 1, new_stratum.cumsum(0) - 1
+    columns = [_codes(column) for column in (*strata, groups)]
+    key, count = columns[0]
+    for codes, size in columns[1:]:
+        if count > _MOST_CODES:
+            key, count = _codes(key)
+        key, count = codes.add(key, alpha=size), count * size
+    key, order = key.sort(stable=True)
+    cells, cell_of_row, cell_sizes = key.unique_consecutive(return_inverse=True, return_counts=True)
+    cell_strata = cells // columns[-1][1]
+    _, stratum_of_cell, cell_counts = cell_strata.unique_consecutive(return_inverse=True, return_counts=True)
     # A group meets each of the others in its stratum once.
-    others = stratum[new_group].bincount()[stratum] - 1
-    members = torch.stack([group.bincount().double().reciprocal()[group], others.double(), group.double()], -1)
-    return order, members, torch.nn.functional.pad(stratum.bincount().cumsum(0), (1, 0)).unsqueeze(-1)
+    others = cell_counts.index_select(0, stratum_of_cell) - 1
+    numbers = torch.arange(len(cells), device=cells.device)
+    by_cell = torch.stack([cell_sizes.double().reciprocal(), others, numbers], -1)
+    members = by_cell.index_select(0, cell_of_row)
+    sizes = torch.zeros_like(cell_counts).scatter_add_(0, stratum_of_cell, cell_sizes)
+    if not others.all():
+        # A stratum with one group adds 0, even if it holds NaN.
+        kept = members[:, 1] > 0
+        order, members, sizes = order[kept], members[kept], sizes[cell_counts > 1]
+    return order, members, torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).unsqueeze(-1)
+
+
+def _codes(labels: Tensor) -> tuple[Tensor, int]:
+    """Small integers from 0 that are equal where the labels are, and a bound on them."""
+    if not labels.is_floating_point():
+        least, most = extremes(labels)
+        if least >= 0 and most < _MOST_CODES:
+            return labels, int(most) + 1
+    distinct, codes = labels.unique(return_inverse=True)
+    return codes, len(distinct)

@@ -1,5 +1,6 @@
 """The permutation test of MMD. Each block of the kernel matrix is computed once, and serves every permutation."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +15,10 @@ from pairkit._engine.points import computing_dtype
 from pairkit.kernels import Kernel
 from pairkit.statistics.samples import pool, terms_or_default
 
-# Rows in a block of the kernel matrix, and labellings in one product with it: a few MiB each.
-_BLOCK, _LOT = 512, 2048
+# A block of the kernel matrix has this shape. Short blocks waste little below the diagonal.
+_HEIGHT, _WIDTH = 256, 2048
+# Labellings in one product with a block: a few MiB.
+_LOT = 1024
 # Statistics this many times their rounding error apart count as equal.
 _TIE = 32
 
@@ -54,93 +57,102 @@ def mmd_test(
     with torch.no_grad(), torch.autocast(pooled.device.type, enabled=False):
         terms = terms_or_default(kernel, pooled)
         # In a random order the observed labelling's sums stay as small as the others', and round alike.
-        order = _shuffled(len(pooled), generator).to(pooled.device)
-        labellings = _Labellings(order < n, permutations, generator)
+        order = torch.randperm(len(pooled), generator=generator, device=_device_of(generator)).to(pooled.device)
+        labellings = _Labellings(order < n, permutations, generator, computing_dtype(pooled, None))
         statistics, rounding = _statistics(terms, pooled[order], n, labellings, "mmd_test" if progress else "")
-    observed = statistics[0]
-    pvalue = (statistics >= observed - _TIE * rounding).double().mean()
+    observed = statistics[-1]
+    pvalue = (statistics[:-1] >= statistics[0] - _TIE * rounding).double().mean()
     pvalue = torch.where(observed.isfinite(), pvalue, torch.nan)
     return MMDTestResult(observed.to(dtype), pvalue.to(torch.promote_types(dtype, torch.float32)))
 
 
-def _shuffled(size: int, generator: torch.Generator | None) -> Tensor:
-    return torch.randperm(size, generator=generator, device="cpu" if generator is None else generator.device)
+def _device_of(generator: torch.Generator | None) -> torch.device:
+    return torch.device("cpu") if generator is None else generator.device
 
 
 class _Labellings:
     """The observed split of the rows and some random ones, at one bit each."""
 
-    def __init__(self, observed: Tensor, permutations: int, generator: torch.Generator | None) -> None:
+    def __init__(
+        self, observed: Tensor, permutations: int, generator: torch.Generator | None, dtype: torch.dtype
+    ) -> None:
         rows, n, device = len(observed), int(observed.sum()), observed.device
         self.count = permutations + 1
-        self._share = n / rows
-        self._places = 2 ** torch.arange(8, dtype=torch.uint8, device=device)
+        self._share, self._dtype = n / rows, dtype
+        self.observed = observed.to(dtype) - self._share
+        self._shifts = torch.arange(8, dtype=torch.uint8, device=device).unsqueeze(-1)
         self._bytes = torch.empty(-(-self.count // 8), rows, dtype=torch.uint8, device=device)
-        step = max(2**15 // rows, 1)
-        for first in range(0, len(self._bytes), step):
-            packed = self._bytes[first : first + step]
-            in_x = torch.stack([_shuffled(rows, generator) for _ in range(8 * len(packed))]).to(device) < n
-            if first == 0:
-                in_x[0] = observed
-            torch.sum(in_x.view(-1, 8, rows) * self._places[:, None], 1, dtype=torch.uint8, out=packed)
+        step = min(max(2**15 // rows, 1), len(self._bytes))
+        places = torch.empty(8 * step, rows, dtype=torch.int32, device=_device_of(generator))
+        lines = places.unbind()
+        for packed in self._bytes.split(step):
+            for line in lines[: 8 * len(packed)]:
+                torch.randperm(rows, generator=generator, out=line)
+            bits = (places[: 8 * len(packed)] < n).to(device, torch.uint8).view(-1, 8, rows)
+            torch.sum(bits << self._shifts, 1, dtype=torch.uint8, out=packed)
+        self._bytes[0] = self._bytes[0] & 254 | observed
 
-    def centred(self, rows: slice, first: int, dtype: torch.dtype) -> Tensor:
-        """(rows, labellings): 1 for x and 0 for y, less their mean, for a lot of labellings from `first` on."""
-        byte_values = torch.arange(256, device=self._places.device)[:, None]
-        table = ((byte_values & self._places != 0).double() - self._share).to(dtype)
-        codes = self._bytes[first // 8 : (first + _LOT) // 8, rows].T
-        return table.index_select(0, codes.flatten().int()).view(len(codes), -1)[:, : self.count - first]
+    def centred(self, begin: int, end: int, first: int) -> Tensor:
+        """(labellings, rows): 1 for x and 0 for y, less their mean, for a lot of labellings from `first` on."""
+        bits = (self._bytes[first // 8 : (first + _LOT) // 8, None, begin:end] >> self._shifts).bitwise_and_(1)
+        return bits.flatten(0, 1)[: self.count - first].to(self._dtype).sub_(self._share)
 
 
 def _statistics(
     terms: Sequence[Term], points: Tensor, n: int, labellings: _Labellings, title: str
 ) -> tuple[Tensor, Tensor]:
-    """Every labelling's statistic, and the size of their rounding error."""
-    rows, dtype = len(points), computing_dtype(points, None)
-    blocks = [slice(first, first + _BLOCK) for first in range(0, rows, _BLOCK)]
+    """Every labelling's statistic, and the size of their rounding error.
 
-    def kernel(a: slice, b: slice, centred: bool) -> Tensor:
-        passes = lower(terms, points[a], None if a == b else points[b], {})
-        values = add_passes(passes, "dense", dtype, float(centred))
+    The observed one comes first, and again last without a matrix product, whose precision the user may have lowered.
+    """
+    rows, dtype = len(points), computing_dtype(points, None)
+
+    def kernel(x1: Tensor, x2: Tensor | None, centred: bool) -> Tensor:
+        values = add_passes(lower(terms, x1, x2, {}), "dense", dtype, float(centred))
         if values.ndim != 2:
             raise ValueError(f"kernel has batch shape {tuple(values.shape[:-2])}; mmd_test takes no batches")
         return values
 
-    # A constant added to k changes no statistic, so take whichever of k and k - k(0) has more digits left.
-    glimpse = slice(0, 64)
-    sizes = [kernel(glimpse, glimpse, centred).triu(1).abs().sum() for centred in (False, True)]
-    centred = bool(sizes[1] < sizes[0])
-    corner = kernel(glimpse, glimpse, centred)
-    offset = corner.triu(1).sum() / (len(corner) * (len(corner) - 1) / 2)
+    # A constant added to k changes no statistic, so take whichever of k and k - k(0) has more digits left. The
+    # median is an offset that one outlier cannot spoil.
+    i, j = torch.triu_indices(min(rows, 64), min(rows, 64), 1, device=points.device)
+    offsets = [kernel(points[:64], None, centred)[i, j].median() for centred in (False, True)]
+    centred = bool(offsets[1].abs() < offsets[0].abs())
 
     # With a the centred labels and K without its diagonal: aᵀKa, the sums of K's rows, and the sum of |K|.
-    quadratic = points.new_zeros(labellings.count, dtype=torch.float64)
+    quadratic = points.new_zeros(labellings.count + 1, dtype=torch.float64)
     row_sums = points.new_zeros(rows, dtype=torch.float64)
+    size = quadratic.new_zeros(())
     lots = range(0, labellings.count, _LOT)
+    # With one lot, a panel's labels serve all its blocks.
+    panel_labels = functools.lru_cache(maxsize=1)(labellings.centred)
 
-    def add_block(pair: tuple[slice, slice]) -> Tensor:
-        a, b = pair
-        values = kernel(a, b, centred)
-        if a == b:
-            values.diagonal().copy_(offset)
-        size = values.abs().sum()
-        values -= offset
+    def add_block(corner: tuple[int, int]) -> Tensor:
+        top, panel = corner
+        a, b = slice(top, top + _HEIGHT), slice(max(top, panel), panel + _WIDTH)
+        values = kernel(points[a], points[b], centred)
+        size.add_(2 * (values.triu_(1) if top >= panel else values).abs().sum())
+        values -= offsets[centred]
+        if top >= panel:
+            values[:, :_HEIGHT].triu_(1)
         row_sums[a] += values.sum(1)
-        if a != b:
-            row_sums[b] += values.sum(0)
+        row_sums[b] += values.sum(0)
         for first in lots:
-            left = labellings.centred(a, first, dtype)
-            product = values @ (left if a == b else labellings.centred(b, first, dtype))
-            quadratic[first : first + _LOT] += product.mul_(left).sum(0) * (1 if a == b else 2)
-        return size * (1 if a == b else 2)
+            right = panel_labels(panel, b.stop, first)[:, b.start - panel :]
+            left = right[:, :_HEIGHT] if top >= panel else labellings.centred(top, a.stop, first)
+            quadratic[first : first + len(left)] += 2 * (right @ values.T).mul_(left).sum(1)
+        quadratic[-1] += 2 * values.mul_(labellings.observed[b]).sum(1).double() @ labellings.observed[a].double()
+        return size
 
-    pairs = [(a, b) for index, a in enumerate(blocks) for b in blocks[index:]]
-    mean_size = torch.stack(bars.each(title, pairs, add_block)).sum() / rows**2
+    panels = range(0, rows, _WIDTH)
+    bars.each(title, [(top, p) for p in panels for top in range(0, min(p + _WIDTH, rows), _HEIGHT)], add_block)
     total = row_sums.sum()
     row_sums -= total / rows
     linear = torch.zeros_like(quadratic)
-    for a, first in itertools.product(blocks, lots):
-        linear[first : first + _LOT] += row_sums[a] @ labellings.centred(a, first, torch.float64)
+    linear[-1] = row_sums @ labellings.observed.double()
+    for panel, first in itertools.product(panels, lots):
+        labels = panel_labels(panel, panel + _WIDTH, first)
+        linear[first : first + len(labels)] += labels @ row_sums[panel : panel + _WIDTH].to(dtype)
 
     # The three sums of MMD, with x's indicator written as a + n/rows.
     m = rows - n
@@ -149,4 +161,4 @@ def _statistics(
     statistics = (
         (xx + yy + 2 * xy) * quadratic + 2 * (n * xx - m * yy - (m - n) * xy) / rows * linear + constant * total
     )
-    return statistics, torch.finfo(dtype).eps * mean_size * (1 / n + 1 / m)
+    return statistics, torch.finfo(dtype).eps * size / rows**2 * (1 / n + 1 / m)

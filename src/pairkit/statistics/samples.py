@@ -14,6 +14,8 @@ from pairkit.kernels import RBF, Kernel, terms_of
 
 # Above this many pooled rows, the median is that of a subsample.
 _MEDIAN_ROWS = 2048
+# From this many distances on, it pays to bracket their median by that of some of them.
+_MANY, _SOME = 2**15, 2**12
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -67,7 +69,7 @@ def _median(pooled: Tensor) -> Tensor:
     if rows <= _MEDIAN_ROWS:
         median = _non_zero_median(pdist(pooled))
     else:
-        median = _non_zero_median(pdist(pooled[..., _subsample(rows, pooled.device), :]))
+        median = _non_zero_median(pdist(pooled[..., _subsample(rows, _MEDIAN_ROWS, pooled.device), :]))
         # The subsample may have missed the few rows that differ.
         from_first = _non_zero_median(cdist(pooled[..., :1, :], pooled).squeeze(-2))
         median = torch.where(median.isnan(), from_first, median)
@@ -78,11 +80,34 @@ def _median(pooled: Tensor) -> Tensor:
 
 
 def _non_zero_median(distances: Tensor) -> Tensor:
-    return distances.masked_fill_(distances == 0, torch.nan).nanmedian(-1).values
+    if distances.shape[-1] < _MANY or not (modes.is_readable(distances) and distances.numel()):
+        return _selected_median(distances)
+    lines = distances.reshape(-1, distances.shape[-1])
+    return torch.stack([_bracketed_median(line) for line in lines]).view(distances.shape[:-1])
 
 
-def _subsample(rows: int, device: torch.device) -> Tensor:
-    """One row from each of equal runs, at places that no period in the data lines up with."""
-    runs = torch.arange(_MEDIAN_ROWS + 1, device=device)
-    bounds = runs * rows // _MEDIAN_ROWS
+def _selected_median(distances: Tensor) -> Tensor:
+    return distances.masked_fill(distances == 0, torch.nan).nanmedian(-1).values
+
+
+def _bracketed_median(distances: Tensor) -> Tensor:
+    """The same value. Selection is slow and serial, so it is given only the few that lie near the middle."""
+    values = distances.detach()
+    some = values[_subsample(len(values), _SOME, values.device)]
+    some = some[some > 0]
+    if len(some):
+        low, high = (some.kthvalue(int(share * len(some)) + 1).values for share in (0.47, 0.53))
+        from_low = values >= low
+        count = int((values > 0).count_nonzero())
+        rank = (count + 1) // 2 - (count - int(from_low.count_nonzero()))
+        inside = distances[from_low.logical_and_(values <= high)]
+        if 1 <= rank <= len(inside):
+            return inside.kthvalue(rank).values
+    return _selected_median(distances)
+
+
+def _subsample(size: int, count: int, device: torch.device) -> Tensor:
+    """One index from each of `count` equal runs, at places that no period in the data lines up with."""
+    runs = torch.arange(count + 1, device=device)
+    bounds = runs * size // count
     return bounds[:-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()
