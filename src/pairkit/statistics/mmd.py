@@ -61,7 +61,7 @@ def mmd2(
 
 
 def _finished(total: Tensor, unbiased: bool) -> Tensor:
-    total = total.squeeze((-2, -1))
+    total = total.squeeze() if total.ndim == 2 else total.squeeze((-2, -1))
     if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
         # Only rounding makes it negative, which is no reason to lose the gradient.
         total = total - total.detach().clamp(max=0)
@@ -129,8 +129,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: Arr
         raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
     (group_labels,) = _labels("groups", groups, points)
     order, members, bounds = _arrange(group_labels, () if strata is None else _labels("strata", strata, points))
-    # The backward of index_select takes a call per row.
-    passes = lower(terms, points.gather(0, order.unsqueeze(-1).expand(-1, points.shape[1])), None, {})
+    passes = lower(terms, points.index_select(0, order), None, {})
     return _finished(add_passes(passes, "contrast", dtype, 0.0, members, bounds), False)
 
 

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pairkit import _backends
 from pairkit._arguments import ArrayLike, as_integer
 from pairkit._backends import progress as bars
 from pairkit._engine.lowering import Term, add_passes, lower
 from pairkit._engine.points import computing_dtype
+from pairkit._engine.routing import run
+from pairkit._formulas.job import Job
 from pairkit.kernels import Kernel
 from pairkit.statistics.samples import pool, terms_or_default
 
@@ -98,6 +101,13 @@ class _Labellings:
         return bits.flatten(0, 1)[: self.count - first].to(self._dtype).sub_(self._share)
 
 
+def _products(first: Tensor, second: Tensor) -> Tensor:
+    """first @ second.T. On AMD processors the native dot product is twice as fast as torch's."""
+    if _backends.choose(first) == "cpu":
+        return run(Job("dense", "dot", 0.0, (), 0.0, first.dtype), first, second)
+    return first @ second.T
+
+
 def _statistics(
     terms: Sequence[Term], points: Tensor, n: int, labellings: _Labellings, title: str
 ) -> tuple[Tensor, Tensor]:
@@ -140,7 +150,7 @@ def _statistics(
         for first in lots:
             right = panel_labels(panel, b.stop, first)[:, b.start - panel :]
             left = right[:, :_HEIGHT] if top >= panel else labellings.centred(top, a.stop, first)
-            quadratic[first : first + len(left)] += 2 * (right @ values.T).mul_(left).sum(1)
+            quadratic[first : first + len(left)] += 2 * _products(right, values).mul_(left).sum(1)
         quadratic[-1] += 2 * values.mul_(labellings.observed[b]).sum(1).double() @ labellings.observed[a].double()
         return size
 

@@ -28,14 +28,15 @@ def pool(
     first, second, dtype = as_points(x, y, ("x", "y"), device)
     check_storage(first, second)
     second = first if second is None else second
-    for name, rows in (("x", first.shape[-2]), ("y", second.shape[-2])):
-        if rows < fewest:
-            need = "the unbiased statistic needs at least 2" if rows else "a sample must not be empty"
-            raise ValueError(f"{name} has {rows} rows; {need}")
-    if first.shape[:-2] != second.shape[:-2]:
+    n, m = first.shape[-2], second.shape[-2]
+    if n < fewest or m < fewest:
+        name, rows = ("x", n) if n < fewest else ("y", m)
+        need = "the unbiased statistic needs at least 2" if rows else "a sample must not be empty"
+        raise ValueError(f"{name} has {rows} rows; {need}")
+    if first.ndim > 2 or second.ndim > 2:
         batch = common_batch({"x": first, "y": second})
         first, second = first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)
-    return torch.cat([first, second], -2), first.shape[-2], dtype
+    return torch.cat([first, second], -2), n, dtype
 
 
 def terms_or_default(kernel: Kernel | None, pooled: Tensor) -> tuple[Term, ...]:
