@@ -85,6 +85,23 @@ def test_a_wrong_call_names_its_cause(message):
         (VALUE_ERRORS | TYPE_ERRORS)[message]()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        pk.RBF,
+        pk.RBF(1e30),
+        pk.RationalQuadratic(),
+        lambda freed: pk.grouped_mmd2(freed, [0], K),
+        pk.median_distance,
+    ],
+)
+def test_freed_storage_is_refused(call):
+    freed = torch.ones(1, 2, dtype=torch.float16)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage"):
+        call(freed)
+
+
 def test_a_tensor_parameter_is_held_by_reference_and_checked_at_each_call():
     lengthscale = torch.tensor(1.0)
     kernel = pk.RBF(lengthscale)

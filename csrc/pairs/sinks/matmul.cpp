@@ -14,7 +14,7 @@ __attribute__((noinline)) void add_products(const Tile<T>& v, const T* values, T
   const int ld = v.ld, rows = v.rows;
   const T* const* lines = v.x.data();
   for (int c = 0; c < ld; c += kStrip<T>) {
-    for_row_groups<6>(0, int(v.d), [&]<int Count>(int first) __attribute__((always_inline)) {
+    for_groups<6>(0, v.d, [&]<int Count>(int64_t first) __attribute__((always_inline)) {
       V total[Count][kStripVectors] = {};
       int r = 0;
       do {
@@ -30,7 +30,7 @@ __attribute__((noinline)) void add_products(const Tile<T>& v, const T* values, T
       } while (++r < rows);
       PK_UNROLL
       for (int k = 0; k < Count; ++k) {
-        T* sum = sums + int64_t{first + k} * ld + c;
+        T* sum = sums + (first + k) * ld + c;
         PK_UNROLL
         for (int i = 0; i < kStripVectors; ++i) store<T>(sum + i * kLanes<T>, load(sum + i * kLanes<T>) + total[k][i]);
       }

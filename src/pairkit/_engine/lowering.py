@@ -12,7 +12,7 @@ from pairkit._backends import progress
 from pairkit._engine import modes
 from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.parameters import Parameter, current_value, extremes
-from pairkit._engine.points import common_batch, computing_dtype
+from pairkit._engine.points import check_storage, common_batch, computing_dtype
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 from pairkit._formulas.terms import EXPONENTIAL, MATERN, RATIONAL_QUADRATIC
@@ -99,6 +99,7 @@ def lower(
 def _exceeds(points: Tensor, largest: float) -> bool:
     if points.dtype is torch.float64 or not (modes.is_readable(points) and points.numel()):
         return False
+    check_storage(points)
     least, most = extremes(points)
     if not math.isfinite(most - least):
         least, most = extremes(points.detach().nan_to_num(0.0, 0.0, 0.0))
@@ -184,6 +185,7 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
     unit: Any = None
     doubtful = [resolved for resolved in group if not resolved.ordinary]
     if doubtful:
+        check_storage(x1, x2)
         dtype = torch.float64 if doubtful[0].ordinary is False else computing_dtype(x1, x2)
         x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
         if first.term.measure != "dot":

@@ -10,6 +10,7 @@ from torch import Tensor
 from pairkit._arguments import as_tensor
 from pairkit._engine import modes
 from pairkit._engine.constants import constant
+from pairkit._engine.points import check_storage
 
 # A float, the user's own tensor, or nested tuples of floats for an array that was not a tensor.
 Parameter: TypeAlias = Any
@@ -34,6 +35,7 @@ def check_values(name: str, tensor: Tensor) -> bool:
     """Raises if a value is out of range. Returns False if the values cannot be looked at."""
     if not modes.is_readable(tensor):
         return False
+    check_storage(tensor)
     if tensor.numel():
         _check_range(name, *extremes(tensor))
     return True

@@ -12,7 +12,7 @@ from pairkit._engine import modes
 from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.lowering import add_passes, lower
 from pairkit._engine.parameters import extremes
-from pairkit._engine.points import as_points, common_batch
+from pairkit._engine.points import as_points, check_storage, common_batch
 from pairkit.kernels import Kernel, terms_of
 from pairkit.statistics.samples import pool, terms_or_default
 
@@ -127,6 +127,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: Arr
     points, _, dtype = as_points(z, None, ("z", ""), device_of(groups, strata))
     if points.ndim != 2 or points.shape[0] == 0:
         raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
+    check_storage(points)
     (group_labels,) = _labels("groups", groups, points)
     order, members, bounds = _arrange(group_labels, () if strata is None else _labels("strata", strata, points))
     passes = lower(terms, points.index_select(0, order), None, {})

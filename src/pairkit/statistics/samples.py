@@ -58,6 +58,7 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
     """
     if y is None:
         pooled, _, dtype = as_points(x, None, ("x", "y"))
+        check_storage(pooled)
     else:
         pooled, _, dtype = pool(x, y, 0)
     return _median(pooled).to(dtype)
