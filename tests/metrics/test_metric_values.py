@@ -119,7 +119,7 @@ def test_anything_but_zero_is_true(name):
 @pytest.mark.parametrize("kind", ["shifted", "near duplicates", "huge", "tiny"])
 def test_weighted_norms_at_any_scale(engine, kind, p):
     x, y = oracle.sample(kind, 9, 20, 7, torch.float32)
-    x[:, 2] = 1e37
+    x[:, 2] = 1e37  # under a weight of 0
     for scale in (1, 1e-60, 1e60) if p > 1 else (1,):
         w = scale * options("minkowski", True, 7)["w"]
         expected = oracle.norm(oracle.differences(x, y) * oracle.wide(w) ** (1 / np.longdouble(p)), p)
@@ -187,4 +187,7 @@ def test_haversine_from_metres_to_antipodes(engine, dtype):
     bound = 32 * oracle.eps(dtype) * expected + 32 * oracle.eps(torch.float64)
     oracle.assert_within(pk.cdist(x, metric="haversine"), expected, bound)
     poles = torch.tensor([[math.pi / 2, 0], [-math.pi / 2, 1]], dtype=dtype)
+    opposite = torch.stack([-x[:, 0], x[:, 1] - math.pi], -1)
+    across = pk.cdist(x, opposite, metric="haversine").diagonal()
+    assert ((across - math.pi).abs() <= 5e-8 + 32 * oracle.eps(dtype)).all()
     assert pk.pdist(poles, metric="haversine").item() == pytest.approx(math.pi, abs=3e-7)

@@ -4,6 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from footprint import peak_mib
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import DATA, FLOATS, INF
@@ -75,6 +76,27 @@ def test_thread_count_changes_nothing(set_threads, n, m, d, kind):
         results.append(pk.knn(x, y, 4))
     assert all(torch.equal(a, b) for result in results for a, b in zip(result, results[0], strict=True))
     assert_nearest([part[:3] for part in results[0]], oracle.distances(x[:3], y))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("k", [1, 24, 25, 32, 33, 150])
+@pytest.mark.parametrize("kind", ["plain", "binary", "uneven rows"])
+def test_short_and_long_lists(isa, kind, k, dtype):
+    x, _ = oracle.sample(kind, 400, 0, 4, dtype)
+    assert_nearest(pk.knn(x, k=k), oracle.distances(x, x), with_itself=True)
+
+
+@pytest.mark.parametrize("k", [3, 40])
+@pytest.mark.parametrize("n", [1, 20])
+def test_ever_nearer_rows_split_between_threads(isa, threads, n, k):
+    x, y = -torch.rand(n, 1), torch.arange(60_000.0).flip(0)[:, None]
+    assert torch.equal(pk.knn(x, y, k).indices, (59_999 - torch.arange(k)).expand(n, k))
+
+
+def test_the_matrix_is_never_held():
+    x = torch.randn(12_000, 4, requires_grad=True)
+    pk.knn(x[:50], k=10).distances.sum().backward()
+    assert peak_mib(lambda: pk.knn(x, k=10).distances.sum().backward()) < 32
 
 
 @pytest.mark.parametrize("n", [1, 80])

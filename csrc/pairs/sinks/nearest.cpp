@@ -2,7 +2,7 @@
 // its own neighbour. There is no backward.
 //
 // The tiles' values only screen the candidates, as their rounding depends on the tile. Those within rounding
-// error of the k-th are measured again one by one, and ranked on that. So equal rows tie, and the result does
+// error of each other are measured again one by one, and ranked on that. So equal rows tie, and the result does
 // not depend on how the work was cut.
 #include <map>
 
@@ -32,10 +32,11 @@ class Nearest : public Sink<T> {
     call.expect_result(call.n(), int64_t(call.option));
     // Each span warms up its own limits, which only a long run of candidates repays.
     const bool splits = call.n() < 64 || call.m() > 1024 * (call.option + 8);
+    // A few queries wait for memory, which is fastest when it is read in order.
     SinkTraits traits{.output = splits ? SinkTraits::Output::kMerged : SinkTraits::Output::kPerColumn,
                       .transposed = true,
                       .uses_symmetry = false,
-                      .scatters = true};
+                      .scatters = call.n() >= kLanes<T>};
     // Roots and arcs keep the order. Squares that overflow or underflow tie, and so are rescored; a weight could bring
     // them back into range.
     if (call.measure == "euclidean" || call.measure == "sqeuclidean" || call.measure == "arc") {
@@ -59,6 +60,7 @@ class Nearest : public Sink<T> {
     rows_seen_ = 0;
     if (int(lists_.size()) < tile.columns) lists_.resize(tile.columns);
     for (int c = 0; c < tile.columns; ++c) lists_[c].reset(k_);
+    if (has_ladder()) ladder_.reset(tile.ld, int(k_));
     std::fill_n(limits_, tile.columns, kInfinity<T>);
     // Nothing that the padding holds is below this.
     std::fill(limits_ + tile.columns, limits_ + tile.ld, std::numeric_limits<T>::quiet_NaN());
@@ -74,6 +76,9 @@ class Nearest : public Sink<T> {
   void consume(const Tile<T>& tile, T* values) override {
     rows_seen_ += tile.rows;
     const int ld = tile.ld, size = tile.size();
+    for (int r = 0; r < tile.rows && call_.symmetric(); ++r) {
+      if (0 <= tile.diagonal(r) && tile.diagonal(r) < tile.columns) values[r * ld + tile.diagonal(r)] = kInfinity<T>;
+    }
     for (int c = 0; c < tile.columns; c += 2 * kLanes<T>) {
       // This passes over NaN, which matters only while the limit is inf.
       V first = splat(kInfinity<T>), second = first;
@@ -88,7 +93,8 @@ class Nearest : public Sink<T> {
 
   void end_panel(const Tile<T>& tile, Place at) override {
     for (int c = 0; c < tile.columns; ++c) {
-      lists_[c].drop_above(limits_[c]);
+      prune(c);
+      if (rows_seen_ == call_.m() && lists_[c].sort_if_distinct([&](T value) { return limit(value); })) continue;
       rescore(tile.first_column + c, lists_[c]);
       lists_[c].sort();
     }
@@ -100,32 +106,46 @@ class Nearest : public Sink<T> {
 
  private:
   // No pair that screens above this can be nearer than one that screens at `value`.
-  T limit(T value) const { return value * margin_ + floor_; }
+  template <class Value>
+  Value limit(Value value) const {
+    return value * margin_ + floor_;
+  }
+
+  // Otherwise a limit falls only when its list is full.
+  bool has_ladder() const { return k_ <= Ladder<T>::kMostRungs; }
 
   // Shortlists what passes in one vector of columns.
   void admit(const Tile<T>& tile, const T* values, int first) {
-    const V limits = load(limits_ + first);
+    V limits = load(limits_ + first);
     const unsigned real = (2u << (std::min(tile.columns - first, kLanes<T>) - 1)) - 1;
     // Noted without a branch, as hardly any could be predicted.
     int count = 0;
     for (int r = 0; r < tile.rows; ++r) {
-      const unsigned lanes = lane_mask(~(load(values + r * tile.ld + first) > limits)) & real;
-      passed_[count] = {r, lanes};
-      count += lanes != 0;
+      passed_[count] = r;
+      count += (lane_mask(~(load(values + r * tile.ld + first) > limits)) & real) != 0;
     }
-    for (auto [r, lanes] : std::span(passed_, count)) {
-      for (; lanes; lanes &= lanes - 1) {
-        const int c = first + std::countr_zero(lanes);
-        const T value = values[r * tile.ld + c], screened = value == value ? value : kInfinity<T>;
-        if (screened > limits_[c] || (call_.symmetric() && tile.diagonal(r) == c)) continue;
-        Shortlist<T>& list = lists_[c];
-        list.add(screened, tile.first_row + r);
-        limits_[c] = std::min(limits_[c], limit(list.kth()));
-        if (!list.is_full()) continue;
-        list.drop_above(limits_[c]);
-        if (list.is_crowded()) rescore(tile.first_column + c, list);
+    const auto screened_at = [&](int r) { return lesser(load(values + r * tile.ld + first), splat(kInfinity<T>)); };
+    if (has_ladder()) {
+      for (const int r : std::span(passed_, count)) ladder_.insert(first, screened_at(r));
+      limits = lesser(limit(ladder_.kth(first)), limits);
+      store(limits_ + first, limits);
+    }
+    for (const int r : std::span(passed_, count)) {
+      const V screened = screened_at(r);
+      for (unsigned lanes = lane_mask(screened <= limits); lanes; lanes &= lanes - 1) {
+        const int lane = std::countr_zero(lanes), c = first + lane;
+        if (call_.symmetric() && tile.diagonal(r) == c) continue;
+        lists_[c].add(screened[lane], tile.first_row + r);
+        if (!lists_[c].is_full()) continue;
+        prune(c);
+        if (lists_[c].is_crowded()) rescore(tile.first_column + c, lists_[c]);
       }
     }
+  }
+
+  void prune(int c) {
+    if (!has_ladder()) limits_[c] = std::min(limits_[c], limit(lists_[c].bound(scratch_)));
+    lists_[c].drop_above(limits_[c]);
   }
 
   // Cuts the list to the k that are truly nearest.
@@ -174,12 +194,11 @@ class Nearest : public Sink<T> {
   const T margin_, floor_;
   Paired<T> paired_;
   std::vector<Shortlist<T>> lists_;
+  Ladder<T> ladder_;
+  Buffer<T> scratch_;
   int64_t rows_seen_ = 0;
   T limits_[kMaxSide];
-  struct {
-    int row;
-    unsigned lanes;
-  } passed_[kMaxSide + 1];
+  int passed_[kMaxSide + 1];
 };
 
 }  // namespace

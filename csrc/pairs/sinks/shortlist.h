@@ -1,9 +1,11 @@
-// One query's candidates: every one whose screened value is within rounding error of the k-th least so far.
+// What the search for neighbours keeps of the pairs that it has met.
 #pragma once
 
+#include <bit>
 #include <span>
 #include <vector>
 
+#include "base/buffer.h"
 #include "base/simd.h"
 
 namespace pairkit {
@@ -23,39 +25,103 @@ struct Candidate {
   }
 };
 
+// The k least values so far, in order, for each column of a panel. A vector of columns takes a row with no
+// branch, which beats any heap while k is small.
+template <class T>
+class Ladder {
+  using V = Vec<T>;
+
+ public:
+  static constexpr int64_t kMostRungs = 32;
+
+  void reset(int columns, int k) {
+    k_ = k;
+    std::fill_n(rungs_.reserve(columns * k), columns * k, kInfinity<T>);
+  }
+
+  // For the columns from `first` on. No value may be NaN.
+  PK_INLINE void insert(int first, V values) {
+    T* rung = rungs_.data() + first * k_;
+    V displaced = values;
+    for (const T* end = rung + k_ * kLanes<T>; rung < end; rung += kLanes<T>) {
+      const V held = load(rung);
+      store(rung, lesser(held, displaced));
+      displaced = greater(held, values);
+    }
+  }
+  V kth(int first) const { return load(rungs_.data() + first * k_ + (k_ - 1) * kLanes<T>); }
+
+ private:
+  int k_ = 0;
+  Buffer<T> rungs_;
+};
+
+// One query's candidates: every one whose screened value may be within rounding error of the k-th least.
 template <class T>
 class Shortlist {
  public:
   void reset(int64_t k) {
     k_ = k;
-    least_.clear();
     candidates_.clear();
   }
 
-  // The k-th least screened value, or inf until there are k.
-  T kth() const { return int64_t(least_.size()) < k_ ? kInfinity<T> : least_[0]; }
+  void add(T screened, int64_t index) { candidates_.push_back({screened, 0, index}); }
 
-  void add(T screened, int64_t index) {
-    candidates_.push_back({screened, 0, index});
-    if (int64_t(least_.size()) < k_) {
-      least_.push_back(screened);
-      if (int64_t(least_.size()) == k_) std::make_heap(least_.begin(), least_.end());
-    } else if (screened < least_[0]) {
-      replace_top(screened);
-    }
-  }
-
-  bool is_full() const { return int64_t(candidates_.size()) >= 3 * k_ + kSpare; }
+  bool is_full() const { return int64_t(candidates_.size()) >= 2 * k_ + kSpare; }
   // After a drop: whether so many are left that it would soon be full again.
-  bool is_crowded() const { return int64_t(candidates_.size()) > 2 * k_ + kSpare / 2; }
+  bool is_crowded() const { return int64_t(candidates_.size()) > (3 * k_ + kSpare) / 2; }
+
+  // A screened value with k candidates at or below it, and not many more; inf if there are too few. It bisects
+  // the bit patterns, counting by vectors, which is several times faster than selection.
+  T bound(Buffer<T>& scratch) const {
+    using B = Bits<Vec<T>>;
+    using Pattern = Lane<B>;
+    const int64_t size = candidates_.size();
+    if (size < k_) return kInfinity<T>;
+    T* values = scratch.reserve(size + kLanes<T>);
+    Pattern low = std::numeric_limits<Pattern>::max(), high = 0;
+    for (int64_t i = 0; i < size; ++i) {
+      const auto pattern = std::bit_cast<Pattern>(std::abs(values[i] = candidates_[i].screened));
+      low = std::min(low, pattern), high = std::max(high, pattern);
+    }
+    store(values + size, splat(kInfinity<T>));
+    while (low < high) {
+      const Pattern middle = low + (high - low) / 2;
+      B below{};
+      for (int64_t i = 0; i < size; i += kLanes<T>) below -= load(values + i) <= std::bit_cast<T>(middle);
+      const int64_t count = sum_lanes(below);
+      if (count >= k_ && count <= k_ + k_ / 16) return std::bit_cast<T>(middle);
+      count < k_ ? low = middle + 1 : high = middle;
+    }
+    return std::bit_cast<T>(high);
+  }
 
   void drop_above(T limit) {
     Candidate<T>* kept = candidates_.data();
-    for (const Candidate<T>& candidate : candidates_) {
+    for (const Candidate<T> candidate : candidates_) {
       *kept = candidate;
-      kept += kept->screened <= limit;
+      kept += candidate.screened <= limit;
     }
     candidates_.resize(kept - candidates_.data());
+  }
+
+  // Sorts the list if it is just k long, and each screened value is beyond limit() of every lower one.
+  template <class Limit>
+  bool sort_if_distinct(Limit limit) {
+    if (int64_t(candidates_.size()) != k_ || k_ > kMostDistinct) return false;
+    Candidate<T> sorted[kMostDistinct];
+    for (const Candidate<T>& candidate : candidates_) {
+      const T own_limit = limit(candidate.screened);
+      int lower = 0, within = 0;
+      for (const Candidate<T>& other : candidates_) {
+        lower += other.screened < candidate.screened;
+        within += other.screened <= own_limit;
+      }
+      if (within != lower + 1) return false;
+      sorted[lower] = candidate;
+    }
+    std::copy_n(sorted, k_, candidates_.begin());
+    return true;
   }
 
   // Both need the exact values.
@@ -70,21 +136,10 @@ class Shortlist {
 
  private:
   static constexpr int64_t kSpare = 16;
-
-  // One pass down the heap, where pop_heap and push_heap would take two.
-  void replace_top(T value) {
-    T* heap = least_.data();
-    int64_t at = 0;
-    for (int64_t child = 1; child < k_; at = child, child = 2 * at + 1) {
-      child += heap[std::min(child + 1, k_ - 1)] > heap[child];
-      if (heap[child] <= value) break;
-      heap[at] = heap[child];
-    }
-    heap[at] = value;
-  }
+  // Longer lists nearly always have a close pair.
+  static constexpr int64_t kMostDistinct = 24;
 
   int64_t k_ = 0;
-  std::vector<T> least_;  // a max-heap of the k least screened values
   std::vector<Candidate<T>> candidates_;
 };
 

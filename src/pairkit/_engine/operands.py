@@ -14,8 +14,9 @@ from pairkit._formulas.sinks import widen
 
 # Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
 _ORDINARY_WEIGHT = 2.0**30
-# These have no term that a weight of 0 could cancel, or scale their terms by the largest difference.
-_ALWAYS_MASKED = ("chebyshev", "minkowski")
+# A feature of weight 0 is zeroed for these, as it could be the largest difference or have an infinite square.
+_SCALED_BY_LARGEST = ("chebyshev", "minkowski")
+_SQUARING = ("euclidean", "sqeuclidean", "cosine")
 
 
 def metric_operands(
@@ -91,7 +92,7 @@ def _weighted(
             x1, x2 = widen(x1), None if x2 is None else widen(x2)
     # Masking would lose the derivative in a weight of 0.
     differentiated = weights.requires_grad or modes.in_forward_mode() or modes.in_transform()
-    masks = metric.measure in _ALWAYS_MASKED or (metric.measure in ("euclidean", "cosine") and not differentiated)
+    masks = metric.measure in _SCALED_BY_LARGEST or (metric.measure in _SQUARING and not differentiated)
     if masks and (has_zeros or metric.measure == "chebyshev"):
         # A product, so that NaN in the points or the weights still shows.
         mask = torch.where(weights.isnan(), weights, weights.sign())
