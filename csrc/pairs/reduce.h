@@ -132,7 +132,7 @@ __attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finis
 // Totals four pairs at once, which hides the latency of the additions.
 template <bool Weighted, class C, class T>
 PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, const T* weights, int64_t d,
-                           int64_t ahead, const T* aux, T* out) {
+                           int64_t ahead, bool streams_x, const T* aux, T* out) {
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
   V total[4] = {}, carry[4] = {};
@@ -142,7 +142,8 @@ PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, 
       const V weight = Weighted ? read(weights + k) : V{};
       PK_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (ahead) __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(y[i] + k) + ahead));
+        const auto streamed = reinterpret_cast<uintptr_t>((streams_x ? x[i] : y[i]) + k);
+        if (ahead) __builtin_prefetch(reinterpret_cast<const void*>(streamed + ahead));
         const V extra = C::has_aux ? splat(aux[i]) : V{};
         sum[i] = add_feature<Weighted>(core, sum[i], read(x[i] + k), read(y[i] + k), extra, weight);
       }
@@ -220,8 +221,10 @@ class Reducer {
   // Fills only `count` positions of the plane, which next() gives one by one.
   template <class C, class Next>
   static void some(const C& core, Tile<T>& tile, int count, Next next, T* out, const T* aux = nullptr) {
-    // Four short streams defeat the hardware's prefetcher, which matters where each column is read only once.
-    const int64_t ahead = tile.rows == 1 && tile.y.gapless() ? std::max<int64_t>(4 * tile.d * sizeof(T), 4096) : 0;
+    // Four short streams defeat the hardware's prefetcher, which matters where each point is read only once or twice.
+    const bool streams_x = tile.columns <= 4 && tile.rows > tile.columns;
+    const bool streams = streams_x ? tile.x.gapless() : tile.rows == 1 && tile.y.gapless();
+    const int64_t ahead = streams ? std::max<int64_t>(4 * tile.d * sizeof(T), 4096) : 0;
     for (int done = 0; done < count; done += 4) {
       const T *x[4], *y[4];
       T extra[4] = {}, totals[4];
@@ -236,9 +239,9 @@ class Reducer {
         if constexpr (C::has_aux) extra[i] = aux[index[i]];
       }
       if (C::takes_weights && tile.weights) {
-        reduce_four<C::takes_weights>(core, x, y, tile.weights, tile.d, ahead, extra, totals);
+        reduce_four<C::takes_weights>(core, x, y, tile.weights, tile.d, ahead, streams_x, extra, totals);
       } else {
-        reduce_four<false>(core, x, y, tile.weights, tile.d, ahead, extra, totals);
+        reduce_four<false>(core, x, y, tile.weights, tile.d, ahead, streams_x, extra, totals);
       }
       PK_UNROLL
       for (int i = 0; i < 4; ++i) out[index[i]] = totals[i];
