@@ -14,6 +14,13 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch.testing import assert_close
 
 from pairkit.gpytorch import ExactMarginalLogLikelihood, accelerate
+from pairkit.packed import layout
+
+
+@pytest.fixture(autouse=True, params=[layout.PANEL, 1], ids=["one panel", "several panels"])
+def _panels(request, monkeypatch):
+    monkeypatch.setattr(layout, "PANEL", request.param)
+
 
 TWO = torch.Size([2])
 FUSED = {

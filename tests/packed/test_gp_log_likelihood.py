@@ -1,13 +1,22 @@
 """The likelihood and its closed-form gradient, against autograd through the dense float64 formula."""
 
+from functools import partial
+
 import naive
 import pytest
 import torch
 from footprint import peak_mib
 from scipy.stats import multivariate_normal
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import pairkit as pk
+from pairkit.packed import layout
+
+
+@pytest.fixture(params=[layout.PANEL, 3], ids=["one panel", "several panels"])
+def panels(request, monkeypatch):
+    monkeypatch.setattr(layout, "PANEL", request.param)
 
 
 def ours(x, y, noise, lengthscale, scale, alpha):
@@ -38,7 +47,7 @@ def test_against_scipy():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("n", [1, 2, 33, 300])
+@pytest.mark.parametrize("n", [1, 33, 193, 300])
 def test_gradients(engine, n, dtype):
     args = arguments((n, 3), (n,), (n,), dtype=dtype)
     expected = value_and_gradients(dense, [arg.detach().double().requires_grad_() for arg in args])
@@ -52,7 +61,6 @@ def test_gradients(engine, n, dtype):
 @pytest.mark.parametrize(
     "shapes",
     [
-        {"x": (601, 3), "y": (601,)},
         {"x": (2, 7, 3), "y": (7,)},
         {"x": (7, 3), "y": (4, 2, 7)},
         {"x": (6, 3), "y": (6,), "noise": (2, 1)},
@@ -64,17 +72,31 @@ def test_gradients(engine, n, dtype):
     ],
     ids=str,
 )
-def test_shapes(shapes):
+def test_shapes(shapes, panels):
     args = arguments(**shapes)
     assert_close(value_and_gradients(ours, args), value_and_gradients(dense, args))
 
 
 @pytest.mark.parametrize("index", range(6))
-def test_one_gradient_alone_and_twice(index):
+def test_one_gradient_alone_and_twice(index, panels):
     args = [arg.requires_grad_(i == index) for i, arg in enumerate(arguments((8, 3), (8,)))]
     value, expected = ours(*args), torch.autograd.grad(dense(*args), args[index])
     for _ in range(2):
         assert_close(torch.autograd.grad(value, args[index], retain_graph=True), expected)
+
+
+def test_higher_and_batched_derivatives(panels):
+    args = arguments((7, 3), (2, 7))
+    assert torch.autograd.gradcheck(ours, args, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(ours, args, check_batched_grad=True, fast_mode=True)
+    checkpointed = partial(checkpoint, ours, use_reentrant=False)
+    assert_close(value_and_gradients(checkpointed, args), value_and_gradients(dense, args))
+
+
+def test_not_positive_definite(panels):
+    x = torch.tensor([[0.0], [100], [200], [300], [100]])
+    with pytest.raises(torch.linalg.LinAlgError, match=r"index \(1,\).* order 5 "):
+        pk.gp_log_likelihood(x, torch.ones(5), pk.RBF(), [[1.0], [0.0]])
 
 
 def test_same_bits_every_time(threads):

@@ -64,7 +64,7 @@ def test_against_lapack(engine, n, dtype):
 @given(st.integers(1, 40), st.integers(1, 9), st.sampled_from(oracle.FLOATS))
 def test_any_order_and_panel_width(engine, n, width, dtype):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "_PANEL", width)
+        patch.setattr(layout, "PANEL", width)
         check_against_lapack(n, dtype)
 
 
@@ -87,7 +87,7 @@ def test_from_condensed(n):
 
 @pytest.mark.parametrize("order", [1, 4, 5, 6, 11])
 def test_failing_minor(order, monkeypatch):
-    monkeypatch.setattr(layout, "_PANEL", 4)
+    monkeypatch.setattr(layout, "PANEL", 4)
     dense = positive_definite(2, 3, 11)
     dense[1, 2, order - 1, order - 1] = -1
     assert lapack.dpftrf(11, lapack_packed(dense[1, 2]), **RFP)[1] == order

@@ -40,12 +40,18 @@ def add_outer(
             add_product(panel.rows(below, row + left.shape[-2]), left[..., below - row :, :], columns, sign)
 
 
+def dense_factor(square: Tensor) -> Tensor:
+    """The first minor that is not positive definite leaves NaN on the diagonal."""
+    factor, failed = torch.linalg.cholesky_ex(square)
+    orders = torch.arange(1, square.shape[-1] + 1, device=square.device)
+    factor.diagonal(0, -2, -1).masked_fill_(orders == failed.unsqueeze(-1), torch.nan)
+    return factor
+
+
 def factorise(n: int, data: Tensor) -> None:
-    """A = L, where L Lᵀ = A. The first minor that is not positive definite leaves NaN on the diagonal."""
-    for begin, end, top, rest in layout.panels(data, n):
-        factor, failed = torch.linalg.cholesky_ex(top)
-        orders = torch.arange(1, end - begin + 1, device=top.device)
-        factor.diagonal(0, -2, -1).masked_fill_(orders == failed.unsqueeze(-1), torch.nan)
+    """A = L, where L Lᵀ = A."""
+    for _, end, top, rest in layout.panels(data, n):
+        factor = dense_factor(top)
         layout.write_lower(top, factor)
         if end < n:
             below = solve_triangular(factor, rest.mT, upper=False).mT

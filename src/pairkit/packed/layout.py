@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 # Columns handled at a time. Narrower panels make more passes over the matrix, and wider ones larger temporaries.
-_PANEL = 192
+PANEL = 192
 
 
 class Panel(NamedTuple):
@@ -46,8 +46,8 @@ def _views(data: Tensor, n: int) -> tuple[Tensor, Tensor]:
 def panels(data: Tensor, n: int) -> list[Panel]:
     found = []
     for offset, view in zip((0, (n + 1) // 2), _views(data, n), strict=True):
-        for begin in range(0, view.shape[-1], _PANEL):
-            end = min(begin + _PANEL, view.shape[-1])
+        for begin in range(0, view.shape[-1], PANEL):
+            end = min(begin + PANEL, view.shape[-1])
             found.append(
                 Panel(offset + begin, offset + end, view[..., begin:end, begin:end], view[..., end:, begin:end])
             )

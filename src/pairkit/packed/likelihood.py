@@ -11,7 +11,7 @@ from pairkit._arguments import ArrayLike, as_tensor, device_of
 from pairkit._engine import modes
 from pairkit._engine.points import as_points
 from pairkit.kernels import Kernel
-from pairkit.packed import layout, operations, routines
+from pairkit.packed import blocked, layout, operations, routines
 from pairkit.packed.batches import by_columns
 from pairkit.packed.sources import Gradients, Source, kernel_source
 
@@ -39,6 +39,8 @@ def log_density(source: Source, tensors: Sequence[Any], y: Tensor) -> Tensor:
 
     def of_columns(columns: Tensor) -> Tensor:
         if modes.is_eager(columns, *tensors):
+            if source.n <= layout.PANEL:
+                return _OnePanel.apply(columns, tensors[0], source.dense(tensors))
             return _InPlace.apply(source, columns, *tensors)
         factor = operations.run("cholesky", source.n, source.build(tensors))
         solved = operations.run("solve", source.n, factor, columns)
@@ -91,3 +93,28 @@ class _InPlace(torch.autograd.Function):
                 of_solved = operations.outer_gradient(n, weighted / 2, solved)
                 of_matrix = of_solved - operations.logdet_gradient(n, factor, total / 2)
         return (None, -weighted, *source.pull_back(tensors, needed, of_matrix))
+
+
+class _OnePanel(torch.autograd.Function):
+    """The same closed form for a matrix no larger than one panel, where packing would take most of the time."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, noise: Tensor, matrix: Tensor) -> Tensor:
+        ctx.factor = factor = blocked.dense_factor(matrix + noise.diag_embed())
+        pivots = factor.diagonal(0, -2, -1)
+        routines.check_pivots(pivots)
+        ctx.solved = torch.cholesky_solve(y, factor)
+        ctx.save_for_backward(y, noise, matrix)
+        return _density(y, ctx.solved, 2 * pivots.log().sum(-1))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        factor, solved = ctx.factor, ctx.solved
+        y, noise, matrix = ctx.saved_tensors
+        with operations.full_precision(y):
+            if torch.is_grad_enabled():
+                factor = torch.linalg.cholesky(matrix + noise.diag_embed())
+                solved = torch.cholesky_solve(y, factor)
+            weighted, total = solved * upstream, upstream.sum(-1, keepdim=True)
+            of_matrix = (weighted @ solved.mT - total * torch.cholesky_inverse(factor)) / 2
+        return -weighted, of_matrix.diagonal(0, -2, -1), of_matrix

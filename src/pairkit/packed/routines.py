@@ -86,9 +86,15 @@ def add_outer(n: int, data: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def factorise(n: int, data: Tensor) -> Tensor:
     """In place."""
     blocked.factorise(n, _flat(data, 1))
-    positive = layout.diagonal(data, n) > 0
+    check_pivots(layout.diagonal(data, n))
+    return data
+
+
+def check_pivots(diagonal: Tensor) -> None:
+    """Takes a factor's diagonal."""
+    positive = diagonal > 0
     if positive.all():
-        return data
+        return
     *entry, row = (~positive).nonzero()[0].tolist()
     error = NotPositiveDefinite(
         f"the matrix{f' at batch index {tuple(entry)}' if entry else ''} is not positive definite: "

@@ -31,6 +31,9 @@ class Source(Protocol):
     def build(self, tensors: Sequence[Any]) -> Tensor:
         """Fresh packed data, which is differentiable."""
 
+    def dense(self, tensors: Sequence[Any]) -> Tensor:
+        """K without the noise, which is differentiable."""
+
     def pull_back(self, tensors: Sequence[Any], needed: Sequence[bool], upstream: Tensor) -> Gradients: ...
 
 
@@ -41,6 +44,9 @@ class DenseSource(NamedTuple):
 
     def build(self, tensors: Sequence[Any]) -> Tensor:
         return _Built.apply(self, *tensors)
+
+    def dense(self, tensors: Sequence[Any]) -> Tensor:
+        return tensors[1]
 
     def fill(self, tensors: Sequence[Any]) -> Tensor:
         # The transpose is what lies in packed order.
@@ -62,12 +68,19 @@ class KernelSource(NamedTuple):
     def _operands(self, tensors: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [(tensors[i], None, tensors[i + 1], tensors[i + 2]) for i in range(1, len(tensors), 3)]
 
+    def _sum(self, sink: str, tensors: Sequence[Any]) -> Tensor:
+        work = zip(self.jobs, self._operands(tensors), strict=True)
+        parts = [routing.run(Job(sink, *job[1:]), *operands) for job, operands in work]
+        return sum(parts[1:], parts[0])
+
     def build(self, tensors: Sequence[Any]) -> Tensor:
         if modes.is_eager(*tensors):
             return _Built.apply(self, *tensors)
-        parts = [routing.run(job, *operands) for job, operands in zip(self.jobs, self._operands(tensors), strict=True)]
         places = layout.diagonal_places(self.n, tensors[0].device)
-        return sum(parts[1:], parts[0]).squeeze(-2).index_add(-1, places, tensors[0])
+        return self._sum("packed", tensors).squeeze(-2).index_add(-1, places, tensors[0])
+
+    def dense(self, tensors: Sequence[Any]) -> Tensor:
+        return self._sum("dense", tensors)
 
     def fill(self, tensors: Sequence[Any]) -> Tensor:
         """Further jobs are added panel by panel, so a sum of kernels needs no second matrix."""
