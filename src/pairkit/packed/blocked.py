@@ -48,13 +48,20 @@ def dense_factor(square: Tensor) -> Tensor:
     return factor
 
 
+def _scratch(n: int, data: Tensor) -> Tensor:
+    """Room for any panel, row by row. Allocating a different size at each step would fragment the heap."""
+    return data.new_empty(*data.shape[:-1], n, min(layout.PANEL, (n + 1) // 2))
+
+
 def factorise(n: int, data: Tensor) -> None:
     """A = L, where L Lᵀ = A."""
-    for _, end, top, rest in layout.panels(data, n):
+    scratch = _scratch(n, data)
+    for begin, end, top, rest in layout.panels(data, n):
         factor = dense_factor(top)
         layout.write_lower(top, factor)
         if end < n:
-            below = solve_triangular(factor, rest.mT, upper=False).mT
+            below = scratch[..., end:, : end - begin]
+            solve_triangular(factor, rest.mT, upper=False, out=below.mT)
             rest.copy_(below)
             add_outer(n, data, below, below, -1, end, end)
 
@@ -76,16 +83,17 @@ def invert(n: int, factor: Tensor) -> None:
     One sweep does both. Each step finishes a band of M's rows, adds its share of Mᵀ M to the triangle above, and
     eliminates it from the rows below, as forward substitution on the identity would.
     """
-    panels = layout.panels(factor, n)
+    panels, scratch = layout.panels(factor, n), _scratch(n, factor)
     for index, (begin, end, top, rest) in enumerate(panels):
-        band = top.new_zeros(*top.shape[:-2], end, end - begin).mT
+        band = scratch[..., :end, : end - begin].mT
+        band[..., begin:].zero_()
         band.diagonal(begin, -2, -1).fill_(1)
         for earlier in panels[:index]:
             stored = earlier.rows(begin, end)
             band[..., earlier.begin : earlier.end] = stored
             stored.zero_()
         finished = solve_triangular(top, band, upper=False, out=band).mT
-        below = rest.clone(memory_format=torch.contiguous_format)
+        below = scratch[..., end:, : end - begin].copy_(rest)
         top.triu_(1)
         rest.zero_()
         add_outer(n, factor, finished, finished)
