@@ -33,6 +33,21 @@ CHOSEN = {
         r"a_nan_row.*\[5-4-2",
         r"mmd_at_an_offset.*\[6-8",
     ],
+    "test_kernel_accuracy.py": [
+        r"every_distance.*(Matern 20.5|0.125)-torch.float32",
+        r"rational_quadratic_at_its",
+        r"the_gradient_of_alpha",
+        r"far_outliers.*(RBF|Matern 0.5)",
+        r"polynomial\[(8|1024)-",
+        r"a_sum_of_many_terms",
+    ],
+    "test_kernel_reductions.py": [
+        r"logsumexp_far.*\[(0|10000.0)-(RBF|Matern 20.5)-torch.float32",
+        r"logsumexp_far.*\[30-Matern 2.5-torch.float64",
+        r"logsumexp_(where|with)",
+        r"matmul_keeps_nan.*\[5",
+    ],
+    "test_mmd.py": [r"kernels_from.*(RBF|Matern 20.5)-torch.float32", "a_zero_weight", "a_stratum_with_one"],
     "test_knn.py": [r"against_the_oracle\[70-300-3-uneven rows", "a_row_is_its_own", r"nan_sorts_last\[2"],
     "test_metric_values.py": [r"weighted_norms_at_any_scale\[(huge|tiny)-[23]\]", "all_weights_zero"],
     "test_metric_gradients.py": ["a_zero_weight"],
@@ -62,11 +77,13 @@ def _smaller(request, monkeypatch):
     if request.path.name == "test_triton_kernels.py":
         return
     for name, tile in launch.TILES.items():
-        monkeypatch.setitem(launch.TILES, name, tile._replace(rows=512) if "paired" in name else launch.Tile(64, 64, 1))
+        monkeypatch.setitem(
+            launch.TILES, name, tile._replace(rows=512) if "paired" in name else launch.Tile(128, 128, 1)
+        )
     sample = oracle.sample
 
     def smaller(kind, n, m, d, dtype):
-        return sample(kind, min(n, 60), min(m, 60), min(d, WIDEST), dtype)
+        return sample(kind, min(n, 70), min(m, 70), min(d, WIDEST), dtype)
 
     for module in (oracle, request.module):
         monkeypatch.setattr(module, "sample", smaller, raising=False)

@@ -54,10 +54,11 @@ def test_a_graph_replays_the_same_bits(name, d):
         assert_close(captured, outcome(ASYNCHRONOUS[name], args), rtol=0, atol=0)
 
 
-def test_tf32_changes_nothing(monkeypatch):
+def test_tf32_changes_nothing(request):
     x, y, _ = large_inputs(128)
     expected = pk.cdist(x, y)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     assert torch.equal(pk.cdist(x, y), expected)
 
 

@@ -110,6 +110,15 @@ def test_blocks_keep_a_wide_sum_exact(dtype):
     oracle.assert_relative(pk.cdist(x.square(), -y.square(), 1), oracle.distances(x.square(), -y.square(), 1))
 
 
+def test_the_gradient_of_a_scale_outside_float32():
+    x, y = torch.randn(3, 2), torch.randn(4, 2)
+
+    def logs(scales):
+        return pk.kernel_logsumexp(x + 10, y, scales[0] * pk.RBF(100) + scales[1] * pk.RBF())
+
+    assert_like_the_formulas(logs, torch.tensor([1e-45, 0.5], dtype=torch.float64), rtol=1e-4, atol=0)
+
+
 def test_strata_that_straddle_tiles(small_tiles):
     groups, strata = torch.arange(21) % 2, torch.tensor([0] * 3 + [1] * 11 + [2] + [3] * 6)
 

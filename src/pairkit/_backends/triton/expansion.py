@@ -14,8 +14,8 @@ _DEPTH = tl.constexpr(16)
 def expand(pairs: tl.tuple, S: tl.constexpr) -> tl.tuple:
     """A tile's squared distances, and which of them can be trusted."""
     products = tl.full([S.rows, S.columns], 0, tl.float64)
-    partner_norms = tl.full([S.rows], 0, tl.float64)
-    own_norms = tl.full([S.columns], 0, tl.float64)
+    partner_squares = tl.full([S.rows, _DEPTH], 0, tl.float64)
+    own_squares = tl.full([_DEPTH, S.columns], 0, tl.float64)
     for first in range(0, pairs.d, _DEPTH):
         k = first + tl.arange(0, _DEPTH)
         inside = k < pairs.d
@@ -25,10 +25,10 @@ def expand(pairs: tl.tuple, S: tl.constexpr) -> tl.tuple:
         if S.weighted:
             roots = tl.sqrt(tl.load(pairs.weights + k * pairs.weight_step, inside, 0.0).to(tl.float64))
             partners, own = partners * roots[None, :], own * roots[:, None]
-        partner_norms += tl.sum(partners * partners, 1)
-        own_norms += tl.sum(own * own, 0)
+        partner_squares = tl.fma(partners, partners, partner_squares)
+        own_squares = tl.fma(own, own, own_squares)
         products = tl.dot(partners, own, products, input_precision="ieee", out_dtype=tl.float64)
-    norms = partner_norms[:, None] + own_norms[None, :]
+    norms = tl.sum(partner_squares, 1)[:, None] + tl.sum(own_squares, 0)[None, :]
     squared = norms - 2 * products
     # The error is below (d + 8) 2⁻⁵² norms, so a trusted pair is within 2⁻²⁰, or 8 eps. NaN and inf fail.
     return squared.to(tl.float32), squared > norms * ((pairs.d + 8) * 2.0**-32)

@@ -14,7 +14,7 @@ from pairkit._arguments import broadcast
 from pairkit._backends.triton.launch import Batch, Inputs, add_up, specify
 from pairkit._backends.triton.measures import measure, slopes
 from pairkit._backends.triton.numerics import accumulate, at_most, rounding_error
-from pairkit._backends.triton.profiles import scaled_sum, term
+from pairkit._backends.triton.profiles import scaled_sum, term, with_offsets
 from pairkit._backends.triton.reductions import SIZES, Walk, stratum_ranges
 from pairkit._backends.triton.tiles import (
     Sizes,
@@ -172,6 +172,8 @@ def _given(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor
 
 def fill(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands) -> None:
     of_x1, of_x2, of_weights, of_params, of_members, of_bias = gradients
+    if job.sink == "logsumexp":
+        operands = with_offsets(operands)
     given, with_itself = _given(job, operands, result, upstream), operands[1] is None
     if job.sink in _SYMMETRIC:
         of_points = _side(job, operands, given, True, of_x1, of_weights, of_params, of_members)
@@ -223,7 +225,10 @@ def _side(
     if weights is not None:
         _fill(of_weights, weights.sum(-1).unsqueeze(-2) * share)
     if params is not None:
-        _fill(of_params, params.sum(-1).unflatten(-1, (-1, 3)) * share)
+        params = params.sum(-1).unflatten(-1, (-1, 3)) * share
+        if job.sink == "logsumexp":
+            params[..., :1] *= (-operands[3][..., 3:]).exp()
+        _fill(of_params, params)
     if sink is not None:
         _fill(of_sink, sink.mT)
     return None if points is None or of_points is None else points.mT.sum_to_size(of_points.shape)

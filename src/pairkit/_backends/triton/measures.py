@@ -166,7 +166,7 @@ def measure(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple
     if S.measure == "euclidean":
         total, unit, inverse = scaled_squares(pairs, S)
         length = root(total)
-        value, outer = length * inverse, tl.where(length == 0, 0.0, 1 / length)
+        value, outer = length * inverse, tl.where(length == 0, 0.0, quotient(outer, length))
     elif S.measure == "sqeuclidean":
         total, _, inverse = scaled_squares(pairs, S)
         value, outer = total * inverse * inverse, 2 * outer

@@ -7,11 +7,13 @@ import functools
 import math
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
 from pairkit._backends.triton.numerics import INF, at_most, largest_finite, log1p, root
 from pairkit._formulas import terms
+from pairkit._formulas.job import Operands
 
 
 @dataclass(frozen=True)
@@ -137,14 +139,21 @@ def term(measured: tl.tensor, params: tl.tuple, peak: tl.tensor, INDEX: tl.const
     u = measured * rate
     exponent, value, slope, shape_slope = _parts(u, shape, INDEX, S)
     if T.reach > 0:
-        decay = tl.exp(at_most(exponent - peak, 80.0) if S.form == "log" else exponent)
+        if S.form == "log":
+            decay = tl.exp(at_most(exponent + _offset(params, INDEX, S) - peak, 80.0))
+        elif T.order > 4:
+            # The polynomial keeps the term normal well after exp(-a) has underflowed.
+            decay = tl.exp(0.5 * exponent)
+            value, slope = value * decay, slope * decay
+        else:
+            decay = tl.exp(exponent)
         value, slope, shape_slope = value * decay, slope * decay, shape_slope * decay
         if S.form != "log":
             value = at_most(value, 1.0)
         if S.form == "centred":
             SERIES: tl.constexpr = T.series
             if T.name == "matern":
-                near = -u * decay * _horner(-exponent, SERIES)
+                near = -u * (decay * decay if T.order > 4 else decay) * _horner(-exponent, SERIES)
             else:
                 near = exponent * _horner(exponent, SERIES)
             value = tl.where(-exponent < T.reach, near, value - 1)
@@ -159,6 +168,20 @@ def _settings(params: tl.tuple, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
+def _offset(params: tl.tuple, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    return tl.load(params[0] + INDEX * params[1] + 3 * params[2]).to(S.dtype)
+
+
+def with_offsets(operands: Operands) -> Operands:
+    """For the "log" form, params get a fourth column: the logarithm of a scale that float32 could not hold."""
+    scales, others = operands[3].split([1, 2], -1)
+    logs = scales.log()
+    extreme = (logs.abs() > 20) & (scales > 0)
+    params = torch.cat([torch.where(extreme, 1, scales), others, torch.where(extreme, logs, 0)], -1)
+    return (*operands[:3], params, *operands[4:])
+
+
+@triton.jit
 def scaled_sum(measured: tl.tensor, params: tl.tuple, S: tl.constexpr) -> tl.tuple:
     """(total, peak): the kernel is total * exp(peak). The peak is 0 except in the "log" form."""
     total = tl.full(measured.shape, 0, S.dtype)
@@ -167,7 +190,7 @@ def scaled_sum(measured: tl.tensor, params: tl.tuple, S: tl.constexpr) -> tl.tup
         peak -= largest_finite(S.dtype)
         for index in tl.static_range(len(S.terms)):
             scale, rate, shape = _settings(params, index, S)
-            exponent = _parts(measured * rate, shape, index, S)[0]
+            exponent = _parts(measured * rate, shape, index, S)[0] + _offset(params, index, S)
             peak = tl.where(scale == 0, peak, tl.where(exponent > peak, exponent, peak))
     for index in tl.static_range(len(S.terms)):
         scale, _, value, _, _ = term(measured, params, peak, index, S)

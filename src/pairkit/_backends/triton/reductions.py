@@ -21,6 +21,7 @@ from pairkit._backends.triton.launch import (
     specify,
 )
 from pairkit._backends.triton.numerics import INF, accumulate, largest_finite, rounding_error
+from pairkit._backends.triton.profiles import with_offsets
 from pairkit._backends.triton.tiles import Sizes, claim, contrast_weights, lines, partner_range, tile_values, wide
 from pairkit._formulas.job import Job, Operands, second_points
 
@@ -153,7 +154,7 @@ def matmul(job: Job, operands: Operands, result: Tensor) -> None:
 
 
 def logsumexp(job: Job, operands: Operands, result: Tensor) -> None:
-    walk = _walk(job, operands, result, 2)
+    walk = _walk(job, with_offsets(operands), result, 2)
     peaks, masses = result.new_empty(2, *result.shape[:-2], walk.splits, result.shape[-2], dtype=torch.float64)
     walk.run(_logsumexp, walk.batch.matrix(operands[5]), peaks, masses)
     peak = peaks.amax(-2, keepdim=True)
