@@ -22,6 +22,7 @@ GROUPS = torch.arange(256) % 3
 # Each takes x and y, which both have 256 rows and d columns, and w (d,). Only x and w need gradients.
 CALLS = {
     "cdist": lambda x, y, w: pk.cdist(x, y),
+    "cdist with itself": lambda x, y, w: pk.cdist(x.detach()),
     "cosine with itself": lambda x, y, w: pk.cdist(x.detach(), metric="cosine"),
     "batched pdist, p = 3": lambda x, y, w: pk.pdist(x.view(2, 128, -1), 3),
     "p = inf": lambda x, y, w: pk.cdist(x, y, INF),
@@ -43,7 +44,8 @@ CALLS = {
 # Between them, these reach every kernel and each way of summing the features.
 QUICK = [
     ("cdist", 64, torch.float32),
-    ("batched pdist, p = 3", 3, torch.bfloat16),
+    ("batched pdist, p = 3", 3, torch.float32),
+    ("cdist with itself", 64, torch.bfloat16),
     ("one point", 1, torch.float64),
     ("logsumexp", 3, torch.float32),
     ("mmd2", 40, torch.float32),
@@ -70,5 +72,5 @@ def test_compiles_and_fits(name, d, dtype, capability):
         # The interpreter's stand-in models these two approximations, and no flushing of subnormal numbers.
         inexact = set(re.findall(r"\b\w+\.[\w.]*(?:approx|full|ftz|tf32)[\w.]*f32\b", kernel.ptx))
         assert inexact <= {"ex2.approx.f32", "div.full.f32"}
-    if name == "cdist" and d >= 64 and dtype is not torch.float64:
+    if name == "cdist" and d >= 64 and dtype is torch.float32:
         assert re.search(r"mma\.sync\S+f64", kernels[0].ptx)

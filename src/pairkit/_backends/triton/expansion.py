@@ -1,4 +1,4 @@
-"""The guarded expansion ‖x‖² + ‖y‖² - 2 x·y of float32 and half points, on float64 tensor cores.
+"""The guarded expansion ‖x‖² + ‖y‖² - 2 x·y of float32 points, on float64 tensor cores.
 
 Those round as IEEE arithmetic does, so the bound below is a theorem, and no TF32 setting affects it. The 29
 spare bits make centring unnecessary until the points' offset is thousands of times their spread.
@@ -21,7 +21,7 @@ def expand(pairs: tl.tuple, S: tl.constexpr) -> tl.tuple:
         inside = k < pairs.d
         partners = tl.load(pairs.partners + k[None, :] * pairs.partner_step, inside[None, :], 0.0)
         own = tl.load(pairs.own + k[:, None] * pairs.own_step, inside[:, None], 0.0)
-        partners, own = partners.to(tl.float32).to(tl.float64), own.to(tl.float32).to(tl.float64)
+        partners, own = partners.to(tl.float64), own.to(tl.float64)
         if S.weighted:
             roots = tl.sqrt(tl.load(pairs.weights + k * pairs.weight_step, inside, 0.0).to(tl.float64))
             partners, own = partners * roots[None, :], own * roots[:, None]

@@ -48,6 +48,13 @@ LARGEST_GRID = 2**30
 _SCRATCH = 2**21
 # The chips whose float64 tensor cores are as fast as their float32 units.
 _FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))
+_OPTIONS = {
+    # Without fusion, the source alone fixes each rounding, so two kernels agree on a pair's value.
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,
+    # Left to choose, the assembler spills to stay within 128 registers.
+    "maxnreg": 255,
+}
 
 
 class Spec(NamedTuple):
@@ -80,7 +87,7 @@ def specify(job: Job, operands: Operands, tile: str, may_expand: bool = False) -
     points, dtype = operands[0], computing_dtype(job, operands)
     centred = job.sink == "contrast" or (job.sink in ("dense", "matmul") and job.option)
     reported = torch.promote_types(job.dtype, torch.float32) if job.dtype.is_floating_point else dtype
-    expands = may_expand and dtype is torch.float32 and _suits_expansion(job.measure, points)
+    expands = may_expand and dtype is torch.float32 and _suits_expansion(job.measure, operands)
     return Spec(
         job.sink,
         job.measure,
@@ -95,10 +102,13 @@ def specify(job: Job, operands: Operands, tile: str, may_expand: bool = False) -
     )
 
 
-def _suits_expansion(measure: str, points: Tensor) -> bool:
+def _suits_expansion(measure: str, operands: Operands) -> bool:
+    points = operands[0]
     return (
         measure in ("euclidean", "sqeuclidean", "squared", "cosine")
         and points.shape[-1] >= EXPANSION_WIDTH
+        # Triton cannot compile a float64 product of values that were loaded as a half type.
+        and all(operand is None or operand.itemsize >= 4 for operand in operands[:3])
         and (points.is_cpu or torch.cuda.get_device_capability(points.device) in _FAST_FLOAT64)
     )
 
@@ -177,7 +187,5 @@ def launch(kernel: Any, programs: int, spec: Spec, inputs: Inputs, *arguments: A
     """On the points' device and its current stream."""
     with torch.cuda.device_of(inputs.own.base):
         for first in range(0, programs, LARGEST_GRID):
-            # Without fusion, the source alone fixes each rounding, and two kernels agree on a pair's value.
-            kernel[(min(programs - first, LARGEST_GRID),)](
-                first, inputs, *arguments, spec, num_warps=spec.warps, enable_fp_fusion=False, enable_reflect_ftz=False
-            )
+            grid = (min(programs - first, LARGEST_GRID),)
+            kernel[grid](first, inputs, *arguments, spec, num_warps=spec.warps, **_OPTIONS)
