@@ -57,7 +57,8 @@ WIDEST = launch.BLOCK + 3
 
 
 def pytest_ignore_collect(collection_path):
-    return True if collection_path.match("test_*.py") and collection_path.name not in CHOSEN else None
+    files = collection_path.rglob("*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(file.name in CHOSEN for file in files) else True
 
 
 def pytest_collection_modifyitems(items):
