@@ -50,6 +50,7 @@ QUICK = [
     ("logsumexp", 3, torch.float32),
     ("mmd2", 40, torch.float32),
     ("knn", 40, torch.float32),
+    ("matmul", 3, torch.float32),
 ]
 WIDTHS_AND_TYPES = [(3, torch.float32), (128, torch.float32), (40, torch.float64), (64, torch.float16)]
 SLOW = [(name, d, dtype) for name in CALLS for d, dtype in WIDTHS_AND_TYPES if (name, d, dtype) not in QUICK]

@@ -27,6 +27,7 @@ def test_cpu_calls_do_not_import_triton():
     )
 
 
+@needs_triton
 def test_cuda_tensors_get_triton_unless_another_is_forced():
     assert _backends.choose(ON_CUDA) == "triton"
     with pk.backend("torch"):
@@ -35,11 +36,10 @@ def test_cuda_tensors_get_triton_unless_another_is_forced():
 
 def test_without_triton(monkeypatch):
     monkeypatch.setattr(_backends, "HAS_TRITON", False)
-    _backends._load_triton.cache_clear()
+    _backends._warn_of_missing_triton.cache_clear()
     with pytest.warns(UserWarning, match="Triton is not installed") as warned:
-        served = [_backends.load(_backends.choose(ON_CUDA)) for _ in range(2)]
-    _backends._load_triton.cache_clear()
-    assert served == [_backends.load("torch")] * 2 and len(warned) == 1
+        served = [_backends.choose(ON_CUDA) for _ in range(2)]
+    assert served == ["torch", "torch"] and len(warned) == 1
     with pytest.raises(ValueError, match="not installed"), pk.backend("triton"):
         pass
 

@@ -78,12 +78,23 @@ def forced() -> str:
 
 def resolve(name: str, points: Tensor) -> str:
     if not name:
-        return "cpu" if points.is_cpu else "triton" if points.is_cuda and not _IS_ROCM else "torch"
+        return "cpu" if points.is_cpu else _for_cuda() if points.is_cuda and not _IS_ROCM else "torch"
     if name == "cpu" and not (points.is_cpu or points.is_meta):
         raise ValueError(f"the 'cpu' back end was forced, but the tensors are on {points.device}")
     if name == "triton" and not (points.is_cuda or points.is_meta or (points.is_cpu and INTERPRETED)):
         raise ValueError(f"the 'triton' back end was forced, but the tensors are on {points.device}; it needs CUDA")
     return name
+
+
+def _for_cuda() -> str:
+    if not (HAS_TRITON or torch.compiler.is_compiling()):
+        _warn_of_missing_triton()
+    return "triton" if HAS_TRITON else "torch"
+
+
+@functools.cache
+def _warn_of_missing_triton() -> None:
+    warnings.warn("Triton is not installed, so CUDA tensors use pairkit's slower 'torch' back end", stacklevel=1)
 
 
 def choose(points: Tensor) -> str:
@@ -97,9 +108,6 @@ def load(name: str) -> Backend:
 
 @functools.cache
 def _load_triton() -> Backend:
-    if not HAS_TRITON:
-        warnings.warn("Triton is not installed, so CUDA tensors use pairkit's slower 'torch' back end", stacklevel=1)
-        return tensor
     from pairkit._backends import triton
 
     return triton

@@ -155,8 +155,8 @@ def _as_batch(job: Job, operands: Operands) -> Operands:
     x1, x2, weights = operands[0], second_points(operands), operands[2]
     if job.sink == "rowwise":
         return x1, x2, weights, None, None, None
-    x2, weights = [None if matrix is None else matrix[..., None, None, :, :] for matrix in (x2, weights)]  # type: ignore[assignment]
-    return x1[..., None, None, :], x2, weights, None, None, operands[5][..., None, None]
+    weights = None if weights is None else weights[..., None, None, :, :]
+    return x1[..., None, None, :], x2[..., None, None, :, :], weights, None, None, operands[5][..., None, None]
 
 
 def fill(job: Job, operands: Operands, result: Tensor) -> None:
