@@ -21,7 +21,7 @@ from pairkit._formulas.terms import EXPONENTIAL, MATERN, RATIONAL_QUADRATIC
 _ORDINARY = 2.0**30
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
 _SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
-_FIXED = (float, type(None))
+_FIXED = frozenset([float, type(None)])
 
 
 class Term(NamedTuple):
@@ -76,24 +76,24 @@ def lower(
     terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
     """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
-    # An overflowed distance is as good as an infinite one, except in a logarithm, in a heavy tail, and in the
-    # gradient of a lengthscale per feature.
-    fixed, largest = is_cacheable(x1), _SAFE_SCALED if logarithm else math.inf
-    for term in terms:
-        for parameter in (term.lengthscale, term.gamma, term.shape[1], *term.scales):
-            fixed = fixed and type(parameter) in _FIXED
-        if term.kind == RATIONAL_QUADRATIC:
-            largest = _SAFE_SCALED
-        elif not fixed and isinstance(term.lengthscale, Tensor) and term.lengthscale.requires_grad:
-            largest = min(largest, _SAFE_UNSCALED)
-    if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
-        x1, x2 = x1.double(), None if x2 is None else x2.double()
-    passes = _fixed_passes(tuple(terms), x1.shape[-1]) if fixed else None
+    passes = (
+        fixed_passes(tuple(terms), x1.shape[-1]) if is_cacheable(x1) and are_fixed(terms) and not logarithm else None
+    )
     if passes is None:
+        largest = _SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
+        if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
+            x1, x2 = x1.double(), None if x2 is None else x2.double()
         return _lower(terms, x1, x2, others)
     if others:
         common_batch({"the points": x1, "the other points": x2, **others})
     return [Pass(part.measure, part.kinds, x1, x2, None, part.params) for part in passes]
+
+
+def _largest_safe(term: Term) -> float:
+    """An overflowed distance is as good as an infinite one, except in a heavy tail or a lengthscale's gradient."""
+    if term.kind == RATIONAL_QUADRATIC:
+        return _SAFE_SCALED
+    return _SAFE_UNSCALED if isinstance(term.lengthscale, Tensor) and term.lengthscale.requires_grad else math.inf
 
 
 def _exceeds(points: Tensor, largest: float) -> bool:
@@ -106,9 +106,17 @@ def _exceeds(points: Tensor, largest: float) -> bool:
     return max(-least, most) > largest
 
 
+def are_fixed(terms: Sequence[Term]) -> bool:
+    """Whether their passes depend on the values of no tensor."""
+    for _, kind, _, lengthscale, gamma, shape, _, scales in terms:
+        if kind == RATIONAL_QUADRATIC or not _FIXED.issuperset(map(type, (lengthscale, gamma, shape[1], *scales))):
+            return False
+    return True
+
+
 @functools.lru_cache(maxsize=256)
-def _fixed_passes(terms: tuple[Term, ...], width: int) -> list[Pass] | None:
-    """The passes of a kernel made of numbers, unless they need the points rescaled. Small calls notice the work."""
+def fixed_passes(terms: tuple[Term, ...], width: int) -> list[Pass] | None:
+    """The passes of fixed terms, less their points, unless those must be rescaled. Small calls notice the work."""
     points = torch.empty(0, width, dtype=torch.float32, device="cpu")
     passes = _lower(terms, points, None, {})
     return passes if all(part.x1 is points for part in passes) else None

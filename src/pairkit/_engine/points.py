@@ -80,13 +80,13 @@ def as_points(
 
 def check_storage(*tensors: Tensor | None) -> None:
     """For points that torch reads before a back end does: it would crash where the native module raises."""
-    for tensor in tensors:
-        if tensor is None or modes.is_observed() or not modes.is_plain(tensor):
+    for tensor in () if modes.is_observed() else tensors:
+        if tensor is None or not modes.is_plain(tensor) or not (span := tensor.nbytes):
             continue
-        last = tensor.numel() - 1
         if not tensor.is_contiguous():
-            last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-        if tensor.numel() and tensor.storage_offset() + last >= tensor.untyped_storage().nbytes() // tensor.itemsize:
+            steps = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+            span = (sum(steps) + 1) * tensor.itemsize
+        if tensor.storage_offset() * tensor.itemsize + span > tensor.untyped_storage().nbytes():
             raise ValueError("a tensor is larger than its storage, which was freed or resized")
 
 

@@ -10,9 +10,11 @@ from torch import Tensor
 from pairkit._arguments import ArrayLike, as_tensor, device_of
 from pairkit._engine import modes
 from pairkit._engine.constants import constant, is_cacheable
-from pairkit._engine.lowering import add_passes, lower
+from pairkit._engine.lowering import Term, add_passes, are_fixed, fixed_passes, lower
 from pairkit._engine.parameters import extremes
 from pairkit._engine.points import as_points, check_storage, common_batch
+from pairkit._engine.routing import run
+from pairkit._formulas.job import Job
 from pairkit.kernels import Kernel, terms_of
 from pairkit.statistics.samples import pool, terms_or_default
 
@@ -42,7 +44,8 @@ def mmd2(
     tensor(2.)
     """
     pooled, n, dtype = pool(x, y, 2 if unbiased else 1, device_of(x_weights, y_weights))
-    m = pooled.shape[-2] - n
+    terms, shape, unbiased = terms_or_default(kernel, pooled), pooled.shape, bool(unbiased)
+    m = shape[-2] - n
     if x_weights is not None or y_weights is not None:
         sides = {
             "x_weights": _weighted_members("x_weights", x_weights, n, 0, unbiased, pooled),
@@ -51,10 +54,12 @@ def mmd2(
         batch = common_batch({"the points": pooled, **sides})
         members = torch.cat([side.expand(*batch, -1, -1) for side in sides.values()], -2)
     elif is_cacheable(pooled) and n + m <= _CACHED_ROWS:
-        members = _cached_members(n, m, bool(unbiased))
+        if not progress and are_fixed(terms) and (ready := _prepared(terms, n, m, shape[-1], unbiased, dtype)):
+            return _finished(run(ready[0], pooled, None, None, *ready[1:]), unbiased)
+        members = _cached_members(n, m, unbiased)
     else:
         members = _uniform_members(n, m, unbiased, pooled)
-    passes = lower(terms_or_default(kernel, pooled), pooled, None, {"the weights": members} if members.ndim > 2 else {})
+    passes = lower(terms, pooled, None, {"the weights": members} if members.ndim > 2 else {})
     title = "mmd2" if progress else ""
     total = add_passes(passes, "contrast", dtype, 1.0 if unbiased else 0.0, members, title=title)
     return _finished(total, unbiased)
@@ -82,6 +87,18 @@ def _uniform_members(n: int, m: int, unbiased: bool, points: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=64)
 def _cached_members(n: int, m: int, unbiased: bool) -> Tensor:
     return _uniform_members(n, m, unbiased, torch.empty(0, device="cpu"))
+
+
+@functools.lru_cache(maxsize=64)
+def _prepared(
+    terms: tuple[Term, ...], n: int, m: int, width: int, unbiased: bool, dtype: torch.dtype
+) -> tuple[Job, Tensor, Tensor] | None:
+    """All that a small call of one pass needs but its points: the job, the parameters and the members."""
+    passes = fixed_passes(terms, width)
+    if passes is None or len(passes) > 1:
+        return None
+    job = Job("contrast", passes[0].measure, 0.0, passes[0].kinds, float(unbiased), dtype)
+    return job, passes[0].params, _cached_members(n, m, unbiased)
 
 
 def _weighted_members(
