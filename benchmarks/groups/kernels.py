@@ -138,6 +138,10 @@ def matrix_free_memory(name, n, d):
     return lambda: MATRIX_FREE[name](x, y, v, pk.RBF(d**0.5)).sum().backward()
 
 
+def permutation_memory(n, d):
+    return partial(pk.mmd_test, *torch.randn(2, n, d))
+
+
 WORKLOADS = [
     Speed("Matérn 5/2 ARD 2048², d = 10", 8, partial(matern, 2048, 2048, 10)),
     Speed("Matérn 5/2 ARD 1999 × 2101, d = 11", 8, partial(matern, 1999, 2101, 11)),
@@ -157,4 +161,5 @@ WORKLOADS = [
         Memory(f"{name} +grad 100,000², d = 16", 128, partial(matrix_free_memory, name, 100_000, 16))
         for name in MATRIX_FREE
     ),
+    Memory("mmd_test 10,000 + 10,000, d = 16", 128, partial(permutation_memory, 10_000, 16)),
 ]

@@ -225,6 +225,12 @@ def test_a_sum_of_many_terms(engine, dtype):
     assert_row_gradient(x.grad, terms, -2, np.concatenate([exact.counts() for _, exact in exacts], 1))
 
 
+@families
+def test_second_derivatives_against_finite_differences(name):
+    inputs = [(0.5 + torch.rand(shape).double()).requires_grad_() for shape in ((3, 2), (2, 2), (2,))]
+    assert torch.autograd.gradgradcheck(lambda x, y, w: FAMILIES[name].make(w)(x, y), inputs, fast_mode=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_types_are_rounded_once(engine, dtype):
     x, y = oracle.sample("plain", 13, 37, 4, dtype)

@@ -12,7 +12,7 @@ import torch
 import tqdm.auto
 
 import pairkit as pk
-from pairkit._engine import lowering
+from pairkit._backends import cpu
 
 X, Y = torch.arange(10.0).view(5, 2), torch.ones(4, 2)
 LABELS, K = [0, 1, 0, 1, 1], pk.RBF()
@@ -130,8 +130,8 @@ def test_kernels_are_immutable_values():
 
 
 def test_terms_that_share_a_distance_share_a_pass(monkeypatch):
-    jobs, run, ard = [], lowering.run, torch.tensor([1.0, 2.0])
-    monkeypatch.setattr(lowering, "run", lambda job, *operands: jobs.append(job) or run(job, *operands))
+    jobs, forward, ard = [], cpu.forward, torch.tensor([1.0, 2.0])
+    monkeypatch.setattr(cpu, "forward", lambda job, *rest: jobs.append(job) or forward(job, *rest))
     pk.mmd2(X, Y, sum(pk.RBF(gamma=10.0**power) for power in range(-3, 4)))
     (pk.RBF(ard) + pk.Laplacian() + 2 * pk.Matern(ard) + pk.Matern(ard[0]) + pk.RationalQuadratic())(X)
     assert [len(job.terms) for job in jobs] == [7, 2, 1, 2]
