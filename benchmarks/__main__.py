@@ -5,10 +5,11 @@ import functools
 import importlib
 import pkgutil
 
+import numpy
 import torch
 
 from benchmarks import groups
-from benchmarks.harness import Memory, Speed, median_seconds, peak_mib
+from benchmarks.harness import Call, Memory, Speed, median_seconds, peak_mib
 
 
 @functools.cache
@@ -17,9 +18,15 @@ def machine_rates(device: str = "cpu") -> tuple[float, float]:
     side = 2048 if device == "cpu" else 8192
     a, product = torch.randn(2, side, side, device=device)
     source, copy = torch.ones(2, 8 * side**2, device=device)
-    calls = {"mm": lambda: torch.mm(a, a, out=product), "copy": lambda: copy.copy_(source)}
-    seconds = median_seconds(calls, device=device)
-    return 2 * side**3 / seconds["mm"], 2 * source.nbytes / seconds["copy"]
+
+    def seconds(call: Call) -> float:
+        return median_seconds({"": call}, budget=0.5, device=device)[""]
+
+    copying, multiplying = seconds(lambda: copy.copy_(source)), seconds(lambda: torch.mm(a, a, out=product))
+    if device == "cpu":
+        # NumPy's BLAS uses AVX-512 on some processors where torch's does not.
+        multiplying = min(multiplying, seconds(lambda: numpy.matmul(a.numpy(), a.numpy(), out=product.numpy())))
+    return 2 * side**3 / multiplying, 2 * source.nbytes / copying
 
 
 def duration(seconds: float) -> str:

@@ -232,3 +232,34 @@ def test_bad_rows_stay_in_their_pairs(engine, shape, bad, p):
     expected = pk.cdist(x, y, p)
     x[1, 2] = y[0, 0] = expected[1] = expected[:, 0] = bad
     torch.testing.assert_close(pk.cdist(x, y, p), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("d", [1, 3, 7, 40])
+@pytest.mark.parametrize("shapes", [((700,), (700,)), ((3, 290), (290,)), ((90, 1), (1, 7)), ((600,), ())])
+def test_row_by_row_over_several_tiles(isa, threads, shapes, d):
+    x, y = torch.randn(*shapes[0], 2 * d)[..., :d].requires_grad_(), torch.randn(*shapes[1], d, requires_grad=True)
+    exact = [points.detach().double().requires_grad_() for points in (x, y)]
+    result, expected = pk.pairwise_distance(x, y), (exact[0] - exact[1] + 1e-6).norm(dim=-1)
+    assert_relative(result, wide(expected))
+    upstream = torch.randn_like(result)
+    gradients = torch.autograd.grad(result, (x, y), upstream)
+    for actual, true in zip(gradients, torch.autograd.grad(expected, exact, upstream.double()), strict=True):
+        summed_norms = upstream.abs().sum_to_size(actual.shape[:-1])
+        assert ((actual - true).norm(dim=-1) <= 64 * eps(torch.float32) * summed_norms).all()
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.bfloat16])
+@pytest.mark.parametrize("m", [1, 2, 5, 17, 47])
+def test_many_rows_against_a_few(isa, m, dtype):
+    for d in (3, 70):
+        x, y = torch.randn(700, d).to(dtype), torch.randn(m, d).to(dtype)
+        assert_relative(pk.cdist(x, y), oracle.distances(x, y), 32 if dtype in FLOATS else 1)
+    if dtype in FLOATS:
+        check_gradients(x[:, :5], y[:, :5], 2)
+
+
+@pytest.mark.parametrize("p", [2.5, 4, 7.5, 8, 8.5, 9])
+def test_powers_by_multiplication(isa, p):
+    x, y = sample("plain", 9, 19, 21, torch.float32)
+    assert_relative(pk.cdist(x, y, p), oracle.distances(x, y, p))
+    check_gradients(x, y, p)
