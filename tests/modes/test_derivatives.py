@@ -98,19 +98,27 @@ def test_mode(operation, mode):
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_gradcheck(operation, backend):
     args = inputs(requires_grad=True)
+    # Forward mode and batched gradients take the formulas on every back end, so once is enough.
+    every = backend == "cpu"
     with pk.backend(backend):
         assert_close(operation.ours(*args), operation.naive(*args))
         assert torch.autograd.gradcheck(
             operation.ours,
             args,
-            check_forward_ad=True,
-            check_batched_grad=True,
-            check_batched_forward_grad=True,
+            check_forward_ad=every,
+            check_batched_grad=every,
+            check_batched_forward_grad=every,
             fast_mode=True,
         )
         assert torch.autograd.gradgradcheck(
-            operation.ours, args, check_fwd_over_rev=True, check_batched_grad=True, fast_mode=True
+            operation.ours, args, check_fwd_over_rev=every, check_batched_grad=every, fast_mode=True
         )
+
+
+def test_an_invalid_parameter_that_cannot_be_checked_has_a_nan_gradient():
+    x, lengthscales = torch.randn(4, 2), torch.tensor([1.0, -1.0])
+    gradients, values = func.vmap(func.grad_and_value(lambda size: pk.RBF(size)(x).sum()))(lengthscales)
+    assert gradients.isnan().tolist() == values.isnan().tolist() == [False, True]
 
 
 def test_editing_the_result_in_place(operation):

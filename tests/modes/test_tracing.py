@@ -104,7 +104,12 @@ def test_export(traceable):
     assert_close(value_and_gradients(program.module(), args), value_and_gradients(traceable.naive, args))
 
 
-def test_opcheck(operation):
+@pytest.fixture(scope="module")
+def traced_kinds():
+    return set()
+
+
+def test_opcheck(operation, traced_kinds):
     with Recorder() as recorder:
         value_and_gradients(operation.ours, inputs(requires_grad=True))
     for op, (*settings, tensors) in recorder.calls:
@@ -112,9 +117,11 @@ def test_opcheck(operation):
         # Tracing a derivative's own backward is covered by the forward operator's, and is slow.
         is_derivative = op is torch.ops.pairkit.pairs.default and settings[7]
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-        results = torch.library.opcheck(
-            op, (*settings, leaves), test_utils=checks + ["test_aot_dispatch_dynamic"] * (not is_derivative)
-        )
+        # test_compile traces every operation, so here once for each sink or routine is enough.
+        if not is_derivative and (op, settings[0]) not in traced_kinds:
+            traced_kinds.add((op, settings[0]))
+            checks.append("test_aot_dispatch_dynamic")
+        results = torch.library.opcheck(op, (*settings, leaves), test_utils=checks)
         assert set(results.values()) == {"SUCCESS"}
 
 

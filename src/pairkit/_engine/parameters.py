@@ -66,7 +66,8 @@ def checked(name: str, tensor: Tensor) -> Tensor:
     if check_values(name, tensor):
         return tensor
     valid = (tensor >= 0 if name in _MAY_BE_ZERO else tensor > 0) & (tensor < math.inf)
-    return torch.where(valid, tensor, torch.nan)
+    # A product, so that the gradient is NaN too and not 0.
+    return tensor * torch.where(valid, tensor.new_ones(()), torch.nan)
 
 
 def _check_range(name: str, least: Any, most: Any) -> None:

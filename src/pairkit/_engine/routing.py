@@ -17,6 +17,7 @@ from torch import Tensor
 from pairkit import _backends
 from pairkit._engine import modes, transparent
 from pairkit._engine.execute import Request, allocate, execute
+from pairkit._engine.rules import register_rules
 from pairkit._formulas.derivatives import mask_of, picked
 from pairkit._formulas.job import OPERAND_COUNT, Job, Operands
 from pairkit._formulas.measures import MEASURES
@@ -208,5 +209,4 @@ def _operator_vmap(info: Any, in_dims: Operands, *arguments: Any) -> tuple[list[
 
 _library.impl("pairs", _operator_kernel, "CompositeExplicitAutograd")
 _library.impl("pairs", _operator_autograd, "Autograd")
-torch.library.register_fake("pairkit::pairs", lambda *args: list(allocate(*_unpack(args))), lib=_library)
-torch.library.register_vmap("pairkit::pairs", _operator_vmap, lib=_library)
+register_rules(_library, "pairs", lambda *args: list(allocate(*_unpack(args))), _operator_vmap)

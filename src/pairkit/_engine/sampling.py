@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 
 from pairkit._backends import choose, sampling_cpu, sampling_torch
 from pairkit._engine.modes import in_transform, is_compiling, is_observed, is_plain
+from pairkit._engine.rules import register_rules
 
 _SEEDS = 2**62
 _CPU = torch.empty(0, dtype=torch.int64, device="cpu")
@@ -161,8 +162,7 @@ def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tens
         return torch.stack([operator(*call) for call in calls]), 0
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=_library)
-    torch.library.register_vmap(operator, each_in_turn, lib=_library)
+    register_rules(_library, name, fake, each_in_turn)
 
 
 _define(

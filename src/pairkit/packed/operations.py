@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pairkit._engine import modes
+from pairkit._engine.rules import register_rules
 from pairkit.condensed import condense, squareform
 from pairkit.packed import layout, routines
 
@@ -293,5 +294,4 @@ _library = torch.library.Library("pairkit", "FRAGMENT")
 _library.define("packed(str name, SymInt n, Tensor[] tensors) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("packed", _routine, "CompositeExplicitAutograd")
 _library.impl("packed", _operator_autograd, "Autograd")
-torch.library.register_fake("pairkit::packed", _operator_fake, lib=_library)
-torch.library.register_vmap("pairkit::packed", _operator_vmap, lib=_library)
+register_rules(_library, "packed", _operator_fake, _operator_vmap)
