@@ -26,7 +26,7 @@ foreach(isa IN LISTS PAIRKIT_ISAS)
   target_include_directories(${isa} PRIVATE csrc)
   target_compile_definitions(${isa} PRIVATE PAIRKIT_ISA=${isa})
   # Contraction is off: compensated sums and exact symmetry rely on each operation rounding as written.
-  target_compile_options(${isa} PRIVATE ${flags_${isa}} -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+  target_compile_options(${isa} PRIVATE ${flags_${isa}} -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
   target_link_libraries(${isa} PRIVATE OpenMP::OpenMP_CXX)
   install(TARGETS ${isa} LIBRARY DESTINATION pairkit/_native)
 endforeach()
