@@ -17,16 +17,23 @@ endif()
 set(flags_avx2 -mavx2 -mfma)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 
+# Each module compiles as two units of similar size: one file at a time, most of the work is repeated.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB core_users CONFIGURE_DEPENDS csrc/pairs/measures/*.cpp csrc/pairs/sinks/matmul.cpp)
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP drivers)
+set_source_files_properties(${core_users} PROPERTIES UNITY_GROUP cores)
 
 # One module per instruction set, so that the linker can never pick a wide copy of an inline function for a
 # narrow machine.
 foreach(isa IN LISTS PAIRKIT_ISAS)
   nanobind_add_module(${isa} NOMINSIZE ${sources})
+  set_target_properties(${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${isa} PRIVATE csrc)
   target_compile_definitions(${isa} PRIVATE PAIRKIT_ISA=${isa})
   # Contraction is off: compensated sums and exact symmetry rely on each operation rounding as written.
   target_compile_options(${isa} PRIVATE ${flags_${isa}} -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+  # GCC takes the files of a unit for headers.
+  target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   target_link_libraries(${isa} PRIVATE OpenMP::OpenMP_CXX)
   install(TARGETS ${isa} LIBRARY DESTINATION pairkit/_native)
 endforeach()

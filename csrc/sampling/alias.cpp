@@ -8,7 +8,7 @@ namespace pairkit::sampling {
 namespace {
 
 constexpr int kCoinBits = 62;
-constexpr int64_t kGrain = 1 << 16;
+constexpr int64_t kAliasGrain = 1 << 16;
 
 // Walks, in order, over the items whose mass is above a full column (`Heavy`) or below it. Testing 64 at a
 // time avoids a mispredicted branch for each.
@@ -44,7 +44,7 @@ void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, Alia
   int64_t missing = full * size, heaviest = 0, most = 0;
   Buffer<uint64_t> buffer;
   uint64_t* heavy = buffer.reserve(ceil_div(size, 64));
-  workers.alone().for_ranges(size, kGrain, [&](int64_t begin, int64_t end) {
+  workers.alone().for_ranges(size, kAliasGrain, [&](int64_t begin, int64_t end) {
     int64_t sum = 0;
     for (; begin < end; begin += 64) {
       uint64_t bits = 0;
@@ -74,7 +74,7 @@ void build_alias(const T* weights, int64_t size, const Cumulative<T>& sums, Alia
       table[donor] = {left << shift, next < size ? next : donor};
       if ((donor = next) < size) left += table[donor].keep - full;
     }
-    if (steps % kGrain == 0) workers.allow_interrupt();
+    if (steps % kAliasGrain == 0) workers.allow_interrupt();
   }
 }
 
