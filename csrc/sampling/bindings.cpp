@@ -48,6 +48,13 @@ void uniform(uintptr_t seed, int64_t population, int64_t count, bool replace, ui
   run(threads, count, [&](Workers workers) { draw(seed_at(seed), population, count, out, workers); });
 }
 
+void subsets(uintptr_t seed, int64_t population, int64_t rows, int64_t count, uintptr_t output, int threads) {
+  require(0 < count && count <= population, "the population is too small");
+  int64_t* out = output_at(output, rows * count);
+  run(threads, rows * count,
+      [&](Workers workers) { draw_uniform_rows(seed_at(seed), population, rows, count, out, workers); });
+}
+
 bool weighted(uintptr_t seed, nb::handle tensor, int64_t count, bool replace, uintptr_t output, int threads) {
   const Array weights = read_weights(tensor);
   const int64_t draws = weights.elements() / weights.size(-1) * count;
@@ -87,6 +94,7 @@ nb::tuple philox(uint64_t key, uint64_t counter_low, uint64_t counter_high) {
 
 void bind_sampling(nb::module_& module) {
   module.def("draw_uniform", uniform);
+  module.def("draw_subsets", subsets);
   module.def("draw_weighted", weighted);
   module.def("build_alias", alias_table);
   module.def("draw_alias", alias);

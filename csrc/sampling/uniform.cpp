@@ -53,6 +53,28 @@ void shuffle_out(Stream stream, int64_t* items, int64_t size, int64_t count, int
   });
 }
 
+void draw_distinct_row(Streams streams, int64_t population, int64_t count, int64_t* out, Workers workers) {
+  const UniformDraws draws(streams.first, population);
+  if (population / kItemsPerDrawForBits > count) {
+    SeenTable seen(count, workers);
+    return draw_until_distinct(draws, seen, count, out, workers);
+  }
+  SeenBits seen;
+  seen.reset(population);
+  // Past three quarters most draws are repeats, and shuffling the unseen items is cheaper.
+  const int64_t unseen = population / 4, taken = std::min(count, population - unseen);
+  draw_until_distinct(draws, seen, taken, out, workers);
+  if (taken == count) return;
+  Buffer<int64_t> buffer;
+  int64_t* rest = reserve_large(buffer, unseen);
+  for (int64_t first = 0, size = 0; size < unseen; first += 64) {
+    for (uint64_t bits = ~*seen.place(first); bits && size < unseen; bits &= bits - 1) {
+      rest[size++] = first + std::countr_zero(bits);
+    }
+  }
+  shuffle_out(streams.second, rest, unseen, count - taken, out + taken, workers);
+}
+
 }  // namespace
 
 UniformDraws::UniformDraws(Stream stream, int64_t population)
@@ -114,26 +136,16 @@ void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* 
 }
 
 void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers) {
-  const Streams streams(seed, 0);
-  const UniformDraws draws(streams.first, population);
-  if (population / kItemsPerDrawForBits > count) {
-    SeenTable seen(count, workers);
-    return draw_until_distinct(draws, seen, count, out, workers);
-  }
-  SeenBits seen;
-  seen.reset(population);
-  // Past three quarters most draws are repeats, and shuffling the unseen items is cheaper.
-  const int64_t unseen = population / 4, taken = std::min(count, population - unseen);
-  draw_until_distinct(draws, seen, taken, out, workers);
-  if (taken == count) return;
-  Buffer<int64_t> buffer;
-  int64_t* rest = reserve_large(buffer, unseen);
-  for (int64_t first = 0, size = 0; size < unseen; first += 64) {
-    for (uint64_t bits = ~*seen.place(first); bits && size < unseen; bits &= bits - 1) {
-      rest[size++] = first + std::countr_zero(bits);
+  draw_distinct_row(Streams(seed, 0), population, count, out, workers);
+}
+
+void draw_uniform_rows(const Seed& seed, int64_t population, int64_t rows, int64_t count, int64_t* out,
+                       Workers workers) {
+  workers.for_ranges(rows, ceil_div(1 << 14, count), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      draw_distinct_row(Streams(seed, row), population, count, out + row * count, workers.alone());
     }
-  }
-  shuffle_out(streams.second, rest, unseen, count - taken, out + taken, workers);
+  });
 }
 
 }  // namespace pairkit::sampling

@@ -32,4 +32,8 @@ void draw_uniform(const Seed& seed, int64_t population, int64_t count, int64_t* 
 // Without replacement, in O(count) time and memory. count <= population.
 void draw_uniform_distinct(const Seed& seed, int64_t population, int64_t count, int64_t* out, Workers workers);
 
+// That many independent samples without replacement, one after another.
+void draw_uniform_rows(const Seed& seed, int64_t population, int64_t rows, int64_t count, int64_t* out,
+                       Workers workers);
+
 }  // namespace pairkit::sampling

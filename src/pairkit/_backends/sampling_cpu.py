@@ -35,6 +35,13 @@ def draw_uniform(source: Generator | Tensor | None, population: int, count: int,
     return out
 
 
+def draw_subsets(seed: Tensor, population: int, rows: int, count: int) -> Tensor:
+    """(rows, count): independent samples without replacement."""
+    out = _new_indices(rows, count)
+    _native.module.draw_subsets(_seed(seed), population, rows, count, out.data_ptr(), torch.get_num_threads())
+    return out
+
+
 def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool) -> Tensor | None:
     out = _new_indices(count) if weights.ndim == 1 else _new_indices(*weights.shape[:-1], count)
     if weights.stride()[-1] != 1:

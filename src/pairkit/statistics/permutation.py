@@ -11,6 +11,7 @@ from torch import Tensor
 from pairkit import _backends
 from pairkit._arguments import ArrayLike, as_integer
 from pairkit._backends import progress as bars
+from pairkit._backends import sampling_cpu
 from pairkit._engine.lowering import Term, add_passes, lower
 from pairkit._engine.points import computing_dtype
 from pairkit._engine.routing import run
@@ -85,14 +86,13 @@ class _Labellings:
         self.observed = observed.to(dtype) - self._share
         self._shifts = torch.arange(8, dtype=torch.uint8, device=device).unsqueeze(-1)
         self._bytes = torch.empty(-(-self.count // 8), rows, dtype=torch.uint8, device=device)
-        step = min(max(2**15 // rows, 1), len(self._bytes))
-        places = torch.empty(8 * step, rows, dtype=torch.int32, device=_device_of(generator))
-        lines = places.unbind()
-        for packed in self._bytes.split(step):
-            for line in lines[: 8 * len(packed)]:
-                torch.randperm(rows, generator=generator, out=line)
-            bits = (places[: 8 * len(packed)] < n).to(device, torch.uint8).view(-1, 8, rows)
-            torch.sum(bits << self._shifts, 1, dtype=torch.uint8, out=packed)
+        # The smaller side is drawn, on the CPU: one launch per labelling would take longer on any device.
+        fewer = min(n, rows - n)
+        for packed in self._bytes.split(max(2**17 // rows, 1)):
+            seed = torch.randint(2**62, (), generator=generator, device=_device_of(generator))
+            drawn = sampling_cpu.draw_subsets(seed, rows, 8 * len(packed), fewer).to(device)
+            bits = packed.new_full((len(drawn), rows), fewer != n).scatter_(1, drawn, fewer == n)
+            torch.sum(bits.view(-1, 8, rows) << self._shifts, 1, dtype=torch.uint8, out=packed)
         self._bytes[0] = self._bytes[0] & 254 | observed
 
     def centred(self, begin: int, end: int, first: int) -> Tensor:
@@ -141,7 +141,7 @@ def _statistics(
         top, panel = corner
         a, b = slice(top, top + _HEIGHT), slice(max(top, panel), panel + _WIDTH)
         values = kernel(points[a], points[b], centred)
-        size.add_(2 * (values.triu_(1) if top >= panel else values).abs().sum())
+        size.add_(2 * (values.triu_(1) if top >= panel else values).abs().sum(1).sum(dtype=torch.float64))
         values -= offsets[centred]
         if top >= panel:
             values[:, :_HEIGHT].triu_(1)
