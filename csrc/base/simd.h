@@ -145,6 +145,30 @@ PK_INLINE V root(V v) {
 #endif
 }
 
+// The root to within 0.6 ulp, exact for perfect squares, and rough for subnormal numbers. AVX-512's estimate and a
+// Newton step take a fifth of the time of the divider on Intel cores.
+template <class V>
+PK_INLINE V quick_root(V v) {
+#if defined(__AVX512F__)
+  using T = Lane<V>;
+  V inverse;
+  if constexpr (kIsFloat<V>) {
+    inverse = _mm512_rsqrt14_ps(v);
+  } else {
+    inverse = _mm512_rsqrt14_pd(v);
+    const V error = mul_add(-(v * inverse), inverse, splat(T(1)));
+    inverse = mul_add(inverse, error * mul_add(error, splat(T(0.375)), splat(T(0.5))), inverse);
+  }
+  const V rough = v * inverse, refined = mul_add(mul_add(-rough, rough, v), inverse * T(0.5), rough);
+  // Passes 0 and inf through, which made NaN.
+  constexpr int kZeroAndInfinity = 0x100100;
+  if constexpr (kIsFloat<V>) return _mm512_fixupimm_ps(refined, v, _mm512_set1_epi32(kZeroAndInfinity), 0);
+  if constexpr (!kIsFloat<V>) return _mm512_fixupimm_pd(refined, v, _mm512_set1_epi64(kZeroAndInfinity), 0);
+#else
+  return root(v);
+#endif
+}
+
 // If either argument is NaN, both of these return the second.
 template <class V>
 PK_INLINE V lesser(V a, V b) {
@@ -191,6 +215,17 @@ PK_INLINE unsigned lane_mask(B mask) {
   unsigned bits = 0;
   for (int i = 0; i < kLanes<Lane<B>>; ++i) bits |= unsigned(mask[i] & 1) << i;
   return bits;
+#endif
+}
+
+// lane_mask(~(a > b)), which GCC takes through a vector on AVX-512.
+template <class V>
+PK_INLINE unsigned lanes_not_above(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (kIsFloat<V>) return _mm512_cmp_ps_mask(a, b, _CMP_NGT_UQ);
+  if constexpr (!kIsFloat<V>) return _mm512_cmp_pd_mask(a, b, _CMP_NGT_UQ);
+#else
+  return lane_mask(~(a > b));
 #endif
 }
 

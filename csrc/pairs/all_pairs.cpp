@@ -16,6 +16,12 @@ int64_t scattering_step(int64_t count) {
   return step;
 }
 
+// The rows of one tile.
+struct Band {
+  int64_t first = 0;
+  int rows = 0;
+};
+
 // One shard's stages and scratch.
 template <class T>
 class Walker {
@@ -48,10 +54,16 @@ class Walker {
       sink_->begin_panel(tile_, at);
       const int64_t tiles = ceil_div(row_end - span.row_begin, plan_.height);
       const int64_t step = traits_.scatters ? scattering_step(tiles) : 1;
-      for (int64_t done = 0, index = 0; done < tiles; ++done, index += step - (index + step < tiles ? 0 : tiles)) {
-        const int64_t r = span.row_begin + index * plan_.height;
-        tile_.load_rows(rows_, r, int(std::min<int64_t>(plan_.height, row_end - r)));
-        call_.backward() ? backward(at, row_end) : forward();
+      const auto band = [&](int64_t index) {
+        const int64_t first = span.row_begin + index * plan_.height;
+        return Band{first, int(std::min<int64_t>(plan_.height, row_end - first))};
+      };
+      for (int64_t left = tiles, index = 0; left > 0; --left) {
+        const Band now = band(index);
+        index += step - (index + step < tiles ? 0 : tiles);
+        const Band next = left > 1 ? band(index) : Band{};
+        tile_.load_rows(rows_, now.first, now.rows);
+        call_.backward() ? backward(at, next) : forward(next);
         unreported_ += tile_work(tile_.rows * tile_.columns, tile_.d);
         if (unreported_ > kWorkPerPoll) team_.advance(std::exchange(unreported_, 0));
       }
@@ -80,27 +92,37 @@ class Walker {
     return kernel_.data();
   }
 
-  void announce(int64_t row, int64_t row_end) {
+  // Requests the next tile's points, and what the sink will touch for it.
+  void announce(Band next) {
     tile_.ahead.clear();
-    if (row >= row_end || call_.n() * call_.m() < Ahead::kWorthwhile) return;
-    sink_->announce(tile_, row, int(std::min<int64_t>(plan_.height, row_end - row)));
+    if (next.rows == 0 || call_.n() * call_.m() < Ahead::kWorthwhile || tile_.layout != Layout::kAcross) return;
+    const int64_t row_bytes = tile_.d * item_size(rows_.dtype);
+    for (int r = 0; r < next.rows && rows_.column_stride == 1 && row_bytes >= 256; ++r) {
+      tile_.ahead.add(rows_.at(next.first + r, 0), row_bytes);
+    }
+    sink_->announce(tile_, next.first, next.rows);
   }
 
-  void forward() {
-    tile_.ahead.clear();
+  void forward(Band next) {
+    // Without the expansion, only narrow tiles go straight to the result, and they prefetch for themselves.
+    announce(plan_.expand ? next : Band{});
     const Lines<T> destination = profile_ ? Lines<T>{} : sink_->destination(tile_);
     if (destination.first && measure_->evaluate_into(tile_, destination)) return;
-    announce(tile_.first_row, tile_.first_row + tile_.rows);
+    if (!plan_.expand) announce(next);
     T* measured = tile_.plane(measured_);
     measure_->evaluate(tile_, measured);
     sink_->consume(tile_, apply_profile(measured));
   }
 
-  void backward(Place at, int64_t row_end) {
+  void backward(Place at, Band next) {
     T *measured = tile_.plane(measured_), *pull = tile_.plane(pull_);
     const Needs needs = profile_ || sink_->needs_values() ? Needs::kEvaluation : measure_->needs();
-    if (needs == Needs::kEvaluation || (needs == Needs::kValue && !sink_->recall(tile_, measured))) {
-      measure_->evaluate(tile_, measured);
+    // The expansion's guard needs the values.
+    const bool guards = plan_.expand && tile_.d >= kExpandedGradientWidth;
+    const bool recalls = needs == Needs::kValue || (needs == Needs::kNothing && guards);
+    if (!recalls || !sink_->recall(tile_, measured)) {
+      if (needs == Needs::kNothing) measured = nullptr;
+      if (measured) measure_->evaluate(tile_, measured);
     }
     T* kernel = sink_->needs_values() ? apply_profile(measured) : nullptr;
     sink_->supply(tile_, kernel, pull);
@@ -113,7 +135,7 @@ class Walker {
       pull = chained_.data();
     }
     if (!collector_.any()) return;
-    announce(tile_.first_row + tile_.rows, row_end);
+    announce(next);
     measure_->differentiate(tile_, measured, pull, collector_.begin_tile(tile_));
     collector_.end_tile(tile_, at);
   }

@@ -16,6 +16,42 @@ struct Partials {
 };
 
 inline constexpr int kContractRows = 6;
+// Narrower squared distances have their gradients from the differences, even where they are expanded.
+inline constexpr int64_t kExpandedGradientWidth = 96;
+
+// Element (i, j) is first[i * across + j * along].
+template <class T>
+struct Scalars {
+  const T* first;
+  int64_t across, along;
+};
+
+// A register tile of a matrix product: total[i] += sum over j < depth of scalars(i, j) * (line j's vectors).
+template <int Count, int Vectors, class T>
+PK_INLINE void add_outer_products(Scalars<T> scalars, const T* line, int64_t stride, int64_t depth,
+                                  Vec<T> (&total)[Count][Vectors]) {
+  do {
+    Vec<T> vectors[Vectors];
+    PK_UNROLL
+    for (int v = 0; v < Vectors; ++v) vectors[v] = load(line + v * kLanes<T>);
+    PK_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const Vec<T> factor = splat(scalars.first[i * scalars.across]);
+      PK_UNROLL
+      for (int v = 0; v < Vectors; ++v) total[i][v] = mul_add(factor, vectors[v], total[i][v]);
+    }
+    scalars.first += scalars.along, line += stride;
+  } while (--depth > 0);
+}
+
+template <int Count, int Vectors, class T>
+PK_INLINE void add_block(Vec<T> (&block)[Count][Vectors], T* line, int64_t stride) {
+  PK_UNROLL
+  for (int i = 0; i < Count; ++i, line += stride) {
+    PK_UNROLL
+    for (int v = 0; v < Vectors; ++v) store<T>(line + v * kLanes<T>, load(line + v * kLanes<T>) + block[i][v]);
+  }
+}
 
 template <class C, class V>
 PK_INLINE V weight_slope(const C& core, V x, V y, V aux) {
@@ -46,13 +82,14 @@ PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_fe
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
   const int64_t ld = tile.ld, end = tile.columns;
+  const bool to_rows = ToRows && (C::is_cheap || to.rows), to_columns = ToColumns && (C::is_cheap || to.columns);
   V x[Features][Rows], row_sums[Features * Rows] = {};
   T gain[Features];
   PK_UNROLL
   for (int f = 0; f < Features; ++f) {
     gain[f] = tile.weights ? C::gain * tile.weights[k + f] : C::gain;
     PK_UNROLL
-    for (int r = 0; r < Rows; ++r) x[f][r] = splat(tile.x.data()[first + r][k + f]);
+    for (int r = 0; r < Rows; ++r) x[f][r] = splat(tile.x[first + r][k + f]);
   }
   const int64_t begin = tile.triangle ? std::max<int64_t>(tile.diagonal(first), 0) / lanes * lanes : 0;
   for (int64_t c = begin; c < end; c += lanes) {
@@ -65,20 +102,22 @@ PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_fe
       const V weight = in_register(load(pull + at)), extra = C::has_aux ? load(aux + at) : V{};
       PK_UNROLL
       for (int f = 0; f < Features; ++f) {
-        V& row_sum = row_sums[f * Rows + r];
-        if constexpr (ToRows) row_sum = mul_add(weight, core.slope(x[f][r], y[f], extra), row_sum);
+        const V slope = to_rows || kColumnSign<C, V> < 0 ? core.slope(x[f][r], y[f], extra) : V{};
+        if constexpr (ToRows) row_sums[f * Rows + r] = mul_add(weight, slope, row_sums[f * Rows + r]);
         if constexpr (ToColumns) {
-          column_sums[f] = mul_add(weight, column_slope(core, x[f][r], y[f], extra), column_sums[f]);
+          const V opposite = kColumnSign<C, V> > 0 && to_columns ? column_slope(core, x[f][r], y[f], extra) : slope;
+          column_sums[f] = mul_add(weight, opposite, column_sums[f]);
         }
       }
     }
+    if (!to_columns) continue;
     PK_UNROLL
-    for (int f = 0; f < Features * ToColumns; ++f) {
+    for (int f = 0; f < Features; ++f) {
       T* sum = to.columns + (k + f) * ld + c;
       store(sum, mul_add(column_sums[f], splat(kColumnSign<C, V> * gain[f]), load(sum)));
     }
   }
-  if constexpr (ToRows) {
+  if (to_rows) {
     T totals[round_up(Features * Rows, lanes)];
     sum_each<Features * Rows>(row_sums, totals);
     PK_UNROLL
@@ -165,7 +204,9 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
 template <class C, class T>
 void contract(const C& core, Tile<T>& tile, const T* pull, const Partials<T>& to, const T* aux = nullptr) {
   if (tile.layout != Layout::kAcross) return contract_along(core, tile, pull, aux, to);
-  if (to.rows && to.columns) {
+  if constexpr (!C::is_cheap) {
+    if (to.rows || to.columns) contract_across<true, true>(core, tile, pull, aux, to);
+  } else if (to.rows && to.columns) {
     contract_across<true, true>(core, tile, pull, aux, to);
   } else if (to.rows) {
     contract_across<true, false>(core, tile, pull, aux, to);

@@ -12,6 +12,8 @@ struct Core {
   static constexpr int rows = 4;      // of the register tile; more than fit in the registers spill
   static constexpr int features = 1;  // that backward takes at once, where there are registers for them
   static constexpr int gain = 1;
+  // Whether the slope costs so little that backward gains from a compiled variant for each side alone.
+  static constexpr bool is_cheap = false;
   static constexpr bool has_aux = false, takes_weights = true;
   // A total is a sum, unless a core overrides these two.
   static constexpr bool sums = true;
@@ -29,6 +31,7 @@ PK_INLINE V signed_like(V size, V difference) {
 // (x - y)^2
 struct Squared : Core {
   static constexpr int rows = 6, features = 2, gain = 2;
+  static constexpr bool is_cheap = true;
   auto term(auto x, auto y, auto) const { return (x - y) * (x - y); }
   auto add_term(auto total, auto x, auto y) const { return mul_add(x - y, x - y, total); }
   auto slope(auto x, auto y, auto) const { return x - y; }
@@ -37,6 +40,7 @@ struct Squared : Core {
 // x * y
 struct Dot : Core {
   static constexpr int rows = 6;
+  static constexpr bool is_cheap = true;
   auto term(auto x, auto y, auto) const { return x * y; }
   auto add_term(auto total, auto x, auto y) const { return mul_add(x, y, total); }
   auto slope(auto, auto y, auto) const { return y; }
@@ -45,6 +49,7 @@ struct Dot : Core {
 
 // |x - y|
 struct Absolute : Core {
+  static constexpr bool is_cheap = true;
   auto term(auto x, auto y, auto) const { return magnitude(x - y); }
   template <class V>
   V slope(V x, V y, V) const {
@@ -84,7 +89,7 @@ struct Ties : Core {
 // The next two are (|x - y| / unit)^p. Their derivatives carry a factor unit / p, which the root's cancels;
 // leaving it out of both keeps every number in range.
 struct ScaledSquare : Core {
-  static constexpr int rows = 2;
+  static constexpr int rows = 1;
   static constexpr bool has_aux = true;
   auto slope(auto x, auto y, auto unit) const { return (x - y) / unit; }
   auto term(auto x, auto y, auto unit) const { return slope(x, y, unit) * slope(x, y, unit); }
@@ -123,15 +128,18 @@ class Power {
 template <class T>
 struct ScaledPower : Core {
   using V = Vec<T>;
-  static constexpr int rows = 2;
+  static constexpr int rows = 1;
   static constexpr bool has_aux = true;
   Power<T> p, p_minus_one;
 
   explicit ScaledPower(double exponent) : p(std::max(exponent, 1e-30)), p_minus_one(exponent - 1) {}
 
   PK_INLINE V term(V x, V y, V unit) const { return p.of(magnitude(x - y) / unit); }
-  PK_INLINE V slope(V x, V y, V unit) const { return signed_like(p_minus_one.of(magnitude(x - y) / unit), x - y); }
-  PK_INLINE V weight_slope(V x, V y, V unit) const { return term(x, y, unit) * unit / p.exponent(); }
+  // Too long to gain from being copied into the register tiles.
+  __attribute__((noinline)) V slope(V x, V y, V unit) const {
+    return signed_like(p_minus_one.of(magnitude(x - y) / unit), x - y);
+  }
+  __attribute__((noinline)) V weight_slope(V x, V y, V unit) const { return term(x, y, unit) * unit / p.exponent(); }
 };
 
 }  // namespace pairkit

@@ -25,7 +25,7 @@ class Measure {
 
   // What differentiate() needs to have happened.
   enum class Needs {
-    kNothing,     // `value` may be null
+    kNothing,     // `value` is null unless it comes cheaply
     kValue,       // `value` may come from the stored result
     kEvaluation,  // it reads what evaluate() left in the scratch
   };

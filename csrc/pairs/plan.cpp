@@ -5,9 +5,9 @@ namespace {
 
 // A packed panel is read once per tile, so it should stay in L2 where it can, and must stay modest per
 // thread.
-constexpr int64_t kPanelBytes = 1 << 20;
-// Below this width and this many rows and columns, centring costs more than the expansion saves.
-constexpr int64_t kExpansionWidth = 64, kExpansionSide = 128;
+constexpr int64_t kPanelBytes = 1 << 19;
+// Below this width and this many rows and columns, centring and guarding cost more than the expansion saves.
+constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
 // Up to this width, storing a result takes longer than computing it.
 constexpr int64_t kStoreBoundWidth = 32;
 // What a batch entry costs, however small, in the units of tile_work().
@@ -16,7 +16,7 @@ constexpr double kEntryWork = 4000;
 template <class T>
 Layout choose_layout(int64_t rows, int64_t columns, int64_t d) {
   constexpr int lanes = kLanes<T>;
-  if (d * kStrip<T> * int64_t{sizeof(T)} > 4 * kPanelBytes) return Layout::kAlong;
+  if (d * kStrip<T> * int64_t{sizeof(T)} > 8 * kPanelBytes) return Layout::kAlong;
   // Rough cycles per column. Along the features each pair loads both points and ends with a horizontal sum.
   const double padding = double(round_up(columns, kStrip<T>)) / columns;
   const double across = padding * d * (4.0 + 0.6 * rows) / lanes, along = rows * (1.2 * ceil_div(d, lanes) + 12);
@@ -39,7 +39,11 @@ void choose_tile(const Call& call, const SinkTraits& sink, int64_t columns, Plan
     // Long lines let the hardware prefetch the result.
     width = 2048 / sizeof(T), plan.height = 12;
   }
-  width = std::max<int64_t>(std::min(width, call.backward() ? fitting / 4 : fitting) / kStrip<T>, 1) * kStrip<T>;
+  // The expanded gradient moves several copies of each point, which only a larger tile repays.
+  const bool expands_gradient = call.backward() && plan.expand && d >= kExpandedGradientWidth;
+  if (expands_gradient) plan.height = 48;
+  const int64_t most = call.backward() && !expands_gradient ? fitting / 2 : fitting;
+  width = std::max<int64_t>(std::min(width, most) / kStrip<T>, 1) * kStrip<T>;
   // Equal panels, so that the last is not a sliver.
   plan.width = int(round_up(ceil_div(columns, ceil_div(columns, width)), kStrip<T>));
 }

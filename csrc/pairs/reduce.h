@@ -11,7 +11,7 @@
 namespace pairkit {
 
 inline constexpr int kChain = 32;          // terms added in a register: up to 15.5 eps
-inline constexpr int kDepth = 8 * kChain;  // chains added in a plane: 3.5 eps more; a strip this deep fits in L1
+inline constexpr int kDepth = 8 * kChain;  // chains added in a plane: 3.5 eps more
 inline constexpr int kLaneChain = 16;      // terms added in one lane, when lanes run along the features
 
 template <bool Weighted, class C, class V>
@@ -64,32 +64,46 @@ PK_INLINE void add_chain(const C& core, const T* const* x, const T* strip, const
   } while (++k < end);
 }
 
-// Stores finish(total, its address) for each vector of a register tile.
+// Stores finish(total) for each vector of a register tile.
 template <int Rows, class T, class Finish>
 PK_INLINE void store_block(Vec<T> (&total)[Rows][kStripVectors], T* line, int64_t stride, Finish finish) {
   PK_UNROLL
   for (int r = 0; r < Rows; ++r, line += stride) {
     PK_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) store<T>(line + v * kLanes<T>, finish(total[r][v], line + v * kLanes<T>));
+    for (int v = 0; v < kStripVectors; ++v) store<T>(line + v * kLanes<T>, finish(total[r][v]));
   }
 }
 
-// One register tile, over features [begin, end).
-template <int Rows, bool Weighted, class C, class T>
-PK_INLINE void reduce_block(const C& core, const T* const* points, const T* strip, const T* weights, int64_t begin,
-                            int64_t end, const T* aux, T* out, int ld) {
+// Leaves finished totals in the plane. The alternative is a function of (totals, first row, first column).
+struct InPlane {};
+
+// The register tile at (r, c), over features [begin, end).
+template <int Rows, bool Weighted, class C, class T, class Close>
+PK_INLINE void reduce_block(const C& core, const Tile<T>& tile, const Packed<T>& packed, int r, int c, int64_t begin,
+                            int64_t end, const T* aux, T* out, const Close& close) {
   using V = Vec<T>;
-  const T* x[Rows];
+  const int ld = tile.ld;
+  const T *x[Rows], *strip = packed.strips + c * tile.d;
   PK_UNROLL
-  for (int r = 0; r < Rows; ++r) x[r] = points[r];
+  for (int i = 0; i < Rows; ++i) x[i] = packed.x[r + i];
+  out += r * ld + c;
+  if constexpr (C::has_aux) aux += r * ld + c;
   for (int64_t chain = begin; chain < end; chain += kChain) {
+    tile.ahead.step();
     V total[Rows][kStripVectors] = {};
-    add_chain<Rows, Weighted>(core, x, strip, weights, chain, std::min(chain + kChain, end), aux, ld, total);
-    if (chain == begin) {
-      store_block(total, out, ld, [](V sum, const T*) { return sum; });
-    } else {
-      store_block(total, out, ld, [](V sum, const T* earlier) { return C::combine(sum, load(earlier)); });
+    add_chain<Rows, Weighted>(core, x, strip, packed.weights, chain, std::min(chain + kChain, end), aux, ld, total);
+    if (chain > begin) {
+      PK_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        PK_UNROLL
+        for (int v = 0; v < kStripVectors; ++v)
+          total[i][v] = C::combine(total[i][v], load(out + i * ld + v * kLanes<T>));
+      }
     }
+    if constexpr (!std::is_same_v<Close, InPlane>) {
+      if (chain + kChain >= end) return close(total, r, c);
+    }
+    store_block(total, out, ld, [](V sum) { return sum; });
   }
 }
 
@@ -120,8 +134,13 @@ __attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finis
       Vec<T> total[Rows][kStripVectors] = {};
       add_chain<Rows, false, C, T>(core, x, strips + c * d, nullptr, 0, d, nullptr, 0, total);
       const bool whole = c + kStrip<T> <= to.columns;
+      PK_UNROLL
+      for (int i = 0; i < Rows * kStrip<T> * int(sizeof(T)); i += 64) {
+        constexpr int bytes = kStrip<T> * sizeof(T);
+        prefetch(line + c, (most + i / bytes) * to.stride * sizeof(T) + i % bytes);
+      }
       store_block(total, whole ? line + c : tail, whole ? to.stride : kStrip<T>,
-                  [&](Vec<T> sum, const T*) { return finish(sum); });
+                  [&](Vec<T> sum) { return finish(sum); });
       if (whole) continue;
       for (int r = 0; r < Rows; ++r) copy_run(tail + r * kStrip<T>, to.columns - c, line + r * to.stride + c);
     }
@@ -142,8 +161,7 @@ PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, 
       const V weight = Weighted ? read(weights + k) : V{};
       PK_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const auto streamed = reinterpret_cast<uintptr_t>((streams_x ? x[i] : y[i]) + k);
-        if (ahead) __builtin_prefetch(reinterpret_cast<const void*>(streamed + ahead));
+        if (ahead) prefetch((streams_x ? x[i] : y[i]) + k, ahead);
         const V extra = C::has_aux ? splat(aux[i]) : V{};
         sum[i] = add_feature<Weighted>(core, sum[i], read(x[i] + k), read(y[i] + k), extra, weight);
       }
@@ -192,6 +210,21 @@ class Reducer {
     some(core, tile, count, next, out, aux);
     for (T* line = out; line < out + tile.size(); line += tile.ld) {
       std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
+    }
+  }
+
+  // Gives the totals to `close` while they are in registers, if they can be. `out` is then scratch.
+  template <class C, class Close>
+  void across_into(const C& core, const Tile<T>& tile, const Packed<T>& packed, T* out, const Close& close) {
+    if (tile.d <= kDepth) return across_depth<false>(core, tile, packed, 0, nullptr, out, close);
+    across(core, tile, packed, out);
+    for (int r = 0; r < tile.rows; ++r) {
+      for (int c = 0; c < tile.ld; c += kStrip<T>) {
+        Vec<T> total[1][kStripVectors];
+        PK_UNROLL
+        for (int v = 0; v < kStripVectors; ++v) total[0][v] = load(out + r * tile.ld + c + v * kLanes<T>);
+        close(total, r, c);
+      }
     }
   }
 
@@ -250,24 +283,21 @@ class Reducer {
 
  private:
   // Not inlined, so that the register tile has the registers to itself.
-  template <bool Weighted, class C>
+  template <bool Weighted, class C, class Close = InPlane>
   __attribute__((noinline)) static void across_depth(const C core, const Tile<T>& tile, const Packed<T> packed,
-                                                     int64_t begin, const T* aux, T* out) {
+                                                     int64_t begin, const T* aux, T* out, const Close close = {}) {
     constexpr int most = Weighted ? std::min(C::rows, 4) : C::rows;
     const int64_t end = std::min(begin + kDepth, tile.d);
     const int ld = tile.ld;
-    tile.ahead.pace(ld / kStrip<T> * ceil_div(tile.rows, most));
+    tile.ahead.pace(ld / kStrip<T> * ceil_div(tile.rows, most) * ceil_div(tile.d, kChain));
     for (int c = 0; c < ld; c += kStrip<T>) {
-      const T* strip = packed.strips + c * tile.d;
       int rows = tile.rows;
       if (tile.crosses_diagonal()) {
         rows = int(std::clamp<int64_t>(round_up(c + kStrip<T> - tile.diagonal(0), most), 0, rows));
         for (int r = rows; r < tile.rows; ++r) std::fill_n(out + r * ld + c, kStrip<T>, T(0));
       }
       for_groups<most>(0, rows, [&]<int Rows>(int r) __attribute__((always_inline)) {
-        tile.ahead.step();
-        reduce_block<Rows, Weighted>(core, packed.x + r, strip, packed.weights, begin, end,
-                                     C::has_aux ? aux + r * ld + c : nullptr, out + r * ld + c, ld);
+        reduce_block<Rows, Weighted>(core, tile, packed, r, c, begin, end, aux, out, close);
       });
     }
   }

@@ -128,7 +128,7 @@ struct MaternTerm : Term {
   int order() const { return Order ? Order : int(series.slope.size()); }
 
   // Here exp(-a) is 0 already; beyond, the polynomial could overflow and make that NaN.
-  PK_INLINE static V clamped_root(V u) { return lesser(splat(T(sizeof(T) == 4 ? 800 : 1600)), root(u)); }
+  PK_INLINE static V clamped_root(V u) { return lesser(splat(T(sizeof(T) == 4 ? 800 : 1600)), quick_root(u)); }
 
   PK_INLINE Parts<V> parts(V u) const {
     const V a = clamped_root(u);

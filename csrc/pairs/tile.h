@@ -58,7 +58,7 @@ class Points {
     }
   }
 
-  const T*& operator[](int i) { return points_[i]; }
+  const T* operator[](int i) const { return points_[i]; }
   const T* const* data() const { return points_; }
   // Whether the points form one array.
   bool gapless() const { return gapless_; }
@@ -144,6 +144,7 @@ struct Tile {
 
   int size() const { return rows * ld; }
   T* plane(Buffer<T>& buffer) const { return buffer.reserve(size()); }
+  Lines<T> lines_of(T* plane) const { return {plane, ld, ld}; }
   // Which of `x` meets column c in line r.
   int row_of(int r, int c) const { return layout == Layout::kPaired ? c : r; }
   int x_count() const { return layout == Layout::kPaired ? columns : rows; }

@@ -263,3 +263,14 @@ def test_powers_by_multiplication(isa, p):
     x, y = sample("plain", 9, 19, 21, torch.float32)
     assert_relative(pk.cdist(x, y, p), oracle.distances(x, y, p))
     check_gradients(x, y, p)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_roots_are_exact_for_squares_and_keep_order(isa, dtype):
+    origin, whole = torch.zeros(1, 1, dtype=dtype), torch.arange(4096, dtype=dtype)[:, None]
+    assert torch.equal(pk.cdist(origin, whole), whole.T)
+    points = torch.rand(200_000, 2, dtype=dtype)
+    squares, order = pk.cdist(origin.expand(1, 2), points, metric="sqeuclidean").sort()
+    roots = pk.cdist(origin.expand(1, 2), points).gather(1, order)
+    assert_relative(roots, np.sqrt(wide(squares)), 0.6)
+    assert (roots.diff() >= 0).all()

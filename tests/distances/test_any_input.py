@@ -76,7 +76,7 @@ def pairs_of_points(draw, dtypes):
     torch.manual_seed(draw(st.integers(0, 99)))
     # The last reaches the guarded expansion.
     usual = st.tuples(BATCHES, SIZES, SIZES, SIZES)
-    batches, n, m, d = draw(usual) if draw(st.integers(0, 15)) < 15 else (((), ()), 129, 131, 65)
+    batches, n, m, d = draw(usual) if draw(st.integers(0, 15)) < 15 else (((), ()), 129, 131, 97)
     shapes = (*batches[0], n, d), (*batches[1], m, d)
     return [draw(layouts(shape)).filled(draw(st.sampled_from(dtypes))) for shape in shapes]
 

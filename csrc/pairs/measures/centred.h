@@ -1,79 +1,53 @@
-// The guarded expansion: |x - y|^2 = |x|^2 + |y|^2 - 2 x.y, at one multiply-add per feature instead of two
-// operations. It cancels when the result is small beside the norms, so the points are centred first, and
-// every pair that still cancels is recomputed from its differences.
+// A tile's points less a centre of its panel, and their squared norms: what the guarded expansion works on.
 #pragma once
 
-#include <vector>
-
-#include "pairs/reduce.h"
+#include "pairs/tile.h"
 
 namespace pairkit {
 
 template <class T>
-class Expansion {
+class Centred {
   using V = Vec<T>;
   static constexpr int kLanesOfT = kLanes<T>;
-  // A pair is trusted above this share of |x|^2 + |y|^2. The dot product's 20 eps then grow to 40, of the 64
-  // allowed.
-  static constexpr T kTrusted = T(1) / 3;
-  // A repair costs about three tiled pairs, so beyond one in this many the direct tile is faster.
-  static constexpr int kRepairShare = 16;
-  // Tiles left to the direct path after such a failure: their neighbours usually fail too.
-  static constexpr int kRest = 15;
 
  public:
-  // Returns false if the tile is better computed directly.
-  bool evaluate(Tile<T>& tile, Reducer<T>& reducer, T* value) {
+  void update(const Tile<T>& tile) {
     if (panel_ != tile.panel) start_panel(tile);
-    if (resting_ > 0) return --resting_, false;
-    const int64_t stride = padded(tile.d);
-    T* centred = rows_.reserve(std::max(tile.rows, kStrip<T>) * stride);
-    const T* x[kMaxSide];
-    T norms[kMaxSide];
-    for (int r = 0; r < tile.rows; ++r) {
-      norms[r] = centre_point(tile, tile.x[r], centred + r * stride);
-      x[r] = centred + r * stride;
-    }
-    reducer.across(Dot{}, tile, {x, strips_.data(), nullptr}, value);
-
-    doubtful_.clear();
-    const size_t most = tile.rows * tile.columns / kRepairShare;
-    const T* column_norms = column_norms_.data();
-    for (int r = 0, ld = tile.ld; r < tile.rows; ++r) {
-      const V row_norm = splat(norms[r]);
-      for (int c = 0; c < ld; c += kLanesOfT) {
-        const V sum = row_norm + load(column_norms + c);
-        const V squared = mul_add(load(value + r * ld + c), splat(T(-2)), sum);
-        store(value + r * ld + c, squared);
-        // NaN and overflowed norms fail this comparison as well.
-        unsigned failed = lane_mask(~(squared > sum * kTrusted));
-        for (; failed; failed &= failed - 1) {
-          const int column = c + std::countr_zero(failed);
-          if (column < tile.columns) doubtful_.push_back({r, column});
-          if (column >= tile.columns) value[r * ld + column] = 1;
-        }
-      }
-      if (doubtful_.size() > most) return resting_ = kRest, false;
-    }
-    Reducer<T>::some(
-        Squared{}, tile, int(doubtful_.size()), [next = doubtful_.data()]() mutable { return *next++; }, value);
-    return true;
+    if (first_row_ == tile.first_row) return;
+    first_row_ = tile.first_row;
+    T *rows = rows_.reserve(tile.rows * stride_), *norms = row_norms_.reserve(tile.rows);
+    for (int r = 0; r < tile.rows; ++r) norms[r] = centre_point(tile, tile.x[r], rows + r * stride_);
   }
 
- private:
-  // Whole groups of four vectors; the extra cache line keeps rows of 2^k bytes out of each other's cache
-  // sets.
-  static int64_t padded(int64_t d) { return round_up(d, 4 * kLanesOfT) + 64 / sizeof(T); }
+  // Points lie this far apart in rows() and columns(), and are padded with zeros to whole strips.
+  int64_t stride() const { return stride_; }
+  const T* rows() const { return rows_.data(); }
+  const T* columns(const Tile<T>& tile) {
+    if (!std::exchange(has_columns_, true)) {
+      T* columns = columns_.reserve(tile.columns * stride_);
+      for (int c = 0; c < tile.columns; ++c) centre_point(tile, tile.y[c], columns + c * stride_);
+    }
+    return columns_.data();
+  }
+  // Scratch with the layout of rows().
+  T* zeroed_rows(const Tile<T>& tile) { return scratch_.zeroed(tile.rows * stride_); }
+  // The columns, packed for register tiles.
+  const T* strips() const { return strips_.data(); }
+  // Infinite where the expansion could overflow.
+  const T* row_norms() const { return row_norms_.data(); }
+  const T* column_norms() const { return column_norms_.data(); }
 
+ private:
   static V read(const T* point, int64_t k, int64_t d) {
     return k + kLanesOfT <= d ? load(point + k) : k < d ? load_first(point + k, int(d - k)) : V{};
   }
   static V median(V a, V b, V c) { return greater(lesser(a, b), lesser(greater(a, b), c)); }
 
-  void start_panel(Tile<T>& tile) {
+  void start_panel(const Tile<T>& tile) {
     panel_ = tile.panel;
-    resting_ = 0;
-    const int64_t d = tile.d, stride = padded(d);
+    first_row_ = -1, has_columns_ = false;
+    // The extra cache line keeps rows of 2^k bytes out of each other's cache sets.
+    const int64_t d = tile.d, stride = stride_ = round_up(d, 4 * kLanesOfT) + 64 / sizeof(T);
     // The median of medians of 27 columns: an outlier would ruin a mean, and NaN or inf must not get in.
     T *centre = centre_.reserve(stride), *scales = scales_.reserve(stride);
     for (int64_t k = 0; k < stride; k += kLanesOfT) {
@@ -86,7 +60,7 @@ class Expansion {
       if (tile.weights) store(scales + k, root(read(tile.weights, k, d)));
     }
     T *strips = strips_.reserve(tile.ld * d), *norms = column_norms_.reserve(tile.ld);
-    T* centred = rows_.reserve(std::max(tile.rows, kStrip<T>) * stride);
+    T* centred = columns_.reserve(kStrip<T> * stride);
     for (int c = 0; c < tile.ld; c += kStrip<T>) {
       const T* strip[kStrip<T>];
       for (int i = 0; i < kStrip<T>; ++i) {
@@ -97,7 +71,7 @@ class Expansion {
     }
   }
 
-  // Returns the centred point's squared norm, or infinity if the expansion could overflow.
+  // Returns the centred point's squared norm.
   T centre_point(const Tile<T>& tile, const T* point, T* to) const {
     const T *centre = centre_.data(), *scales = tile.weights ? scales_.data() : nullptr;
     const int64_t d = tile.d;
@@ -123,10 +97,9 @@ class Expansion {
     return norm < std::numeric_limits<T>::max() / 8 ? norm : kInfinity<T>;
   }
 
-  int64_t panel_ = -1;
-  int resting_ = 0;
-  Buffer<T> centre_, scales_, strips_, column_norms_, rows_;
-  std::vector<Position> doubtful_;
+  int64_t panel_ = -1, first_row_ = -1, stride_ = 0;
+  bool has_columns_ = false;
+  Buffer<T> centre_, scales_, strips_, rows_, columns_, row_norms_, column_norms_, scratch_;
 };
 
 }  // namespace pairkit

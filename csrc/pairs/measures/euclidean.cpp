@@ -5,6 +5,20 @@
 namespace pairkit {
 namespace {
 
+template <class T>
+struct Range;
+// Coordinates and weights within these limits, or zero, give squares that neither overflow nor underflow. A
+// sum above `least_sum` cannot have lost digits to underflow; a distance within `quotient` of 1 can divide a
+// gradient.
+template <>
+struct Range<float> {
+  static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f, quotient = 0x1p50f;
+};
+template <>
+struct Range<double> {
+  static constexpr double least = 0x1p-400, most = 0x1p440, weight = 0x1p100, least_sum = 0x1p-950, quotient = 0x1p400;
+};
+
 // sum w (x - y)^2, where overflow and underflow do no harm: inside kernels, and between unit vectors.
 template <class T>
 class SquaredSum : public Measure<T> {
@@ -13,17 +27,25 @@ class SquaredSum : public Measure<T> {
   explicit SquaredSum(bool expand) : expand_(expand) {}
 
   void evaluate(Tile<T>& tile, T* value) override {
-    if (expand_ && expansion_.evaluate(tile, this->reducer_, value)) return;
+    if (expand(tile, tile.lines_of(value), false)) return;
     this->reducer_.reduce(Squared{}, tile, value);
   }
-  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
-    contract(Squared{}, tile, pull, to);
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    contract_squares(tile, value, 1, false, pull, to);
   }
   Needs needs() const override { return Needs::kNothing; }
 
- private:
+ protected:
+  bool expand(Tile<T>& tile, const Lines<T>& to, bool rooted) {
+    return expand_ && to.columns == tile.ld && expansion_.evaluate(tile, this->reducer_, to, rooted);
+  }
+  void contract_squares(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, const Partials<T>& to) {
+    if (expand_ && value && expansion_.differentiate(tile, value, scale, rooted, pull, to)) return;
+    contract(Squared{}, tile, pull, to);
+  }
+
   bool expand_;
-  Expansion<T> expansion_;
+  Expansion<T> expansion_{Range<T>::least_sum};
 };
 
 // 1 - x.y for unit vectors, as half their squared distance: that does not cancel for close pairs.
@@ -42,22 +64,8 @@ class Cosine : public SquaredSum<T> {
   }
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
     map_planes(tile.size(), pull, [](V weight) { return weight / 2; }, pull);
-    SquaredSum<T>::differentiate(tile, value, pull, to);
+    this->contract_squares(tile, value, 2, false, pull, to);
   }
-};
-
-template <class T>
-struct Range;
-// Coordinates and weights within these limits, or zero, give squares that neither overflow nor underflow. A
-// sum above `least_sum` cannot have lost digits to underflow; a distance within `quotient` of 1 can divide a
-// gradient.
-template <>
-struct Range<float> {
-  static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f, quotient = 0x1p50f;
-};
-template <>
-struct Range<double> {
-  static constexpr double least = 0x1p-400, most = 0x1p440, weight = 0x1p100, least_sum = 0x1p-950, quotient = 0x1p400;
 };
 
 // Tracks whether any number is non-zero and below `least`, or above `most`.
@@ -97,15 +105,14 @@ class Euclidean : public SquaredSum<T> {
   using SquaredSum<T>::SquaredSum;
 
   bool evaluate_into(Tile<T>& tile, const Lines<T>& to) override {
-    return fuses(tile) && stands(reduce_fused(Squared{}, tile, Finish{}, to), tile);
+    Finish finish;
+    return in_one_pass(tile, to, finish) && stands(finish, tile);
   }
 
   void evaluate(Tile<T>& tile, T* value) override {
     Finish finish;
-    if (fuses(tile)) {
-      finish = reduce_fused(Squared{}, tile, finish, Lines<T>{value, tile.ld, tile.ld});
-    } else {
-      SquaredSum<T>::evaluate(tile, value);
+    if (!in_one_pass(tile, tile.lines_of(value), finish)) {
+      this->reducer_.reduce(Squared{}, tile, value);
       map_planes(tile.size(), value, [&](V sum) { return finish(sum); }, value);
     }
     if (stands(finish, tile)) return;
@@ -127,7 +134,7 @@ class Euclidean : public SquaredSum<T> {
       return keep(r != T(0), weight / (r + r));
     };
     map_planes(tile.size(), quotient, divide, pull, value);
-    if (!distances.any()) return SquaredSum<T>::differentiate(tile, value, quotient, to);
+    if (!distances.any()) return this->contract_squares(tile, value, 1, true, quotient, to);
     scaled_.evaluate(tile, quotient);
     scaled_.differentiate(tile, quotient, pull, to);
   }
@@ -137,11 +144,22 @@ class Euclidean : public SquaredSum<T> {
  private:
   struct Finish {
     V least = splat(kInfinity<T>), most{};
+    PK_INLINE void see(V sum) { least = lesser(sum, least), most = greater(sum, most); }
     PK_INLINE V operator()(V sum) {
-      least = lesser(sum, least), most = greater(sum, most);
-      return Root ? root(sum) : sum;
+      see(sum);
+      return Root ? quick_root(sum) : sum;
     }
   };
+
+  bool in_one_pass(Tile<T>& tile, const Lines<T>& to, Finish& finish) {
+    if (this->expand(tile, to, Root)) {
+      for (const T sum : this->expansion_.repaired()) finish.see(splat(sum));
+      return true;
+    }
+    if (!fuses(tile)) return false;
+    finish = reduce_fused(Squared{}, tile, finish, to);
+    return true;
+  }
 
   bool stands(const Finish& seen, Tile<T>& tile) {
     return !lane_mask((seen.least < Limits::least_sum) | (seen.most == kInfinity<T>)) || !out_of_range(tile);

@@ -12,28 +12,12 @@ template <class T>
 __attribute__((noinline)) void add_products(const Tile<T>& v, const T* values, T* sums) {
   using V = Vec<T>;
   const int ld = v.ld, rows = v.rows;
-  const T* const* lines = v.x.data();
+  const int64_t step = rows > 1 ? v.x[1] - v.x[0] : 0;
   for (int c = 0; c < ld; c += kStrip<T>) {
     for_groups<6>(0, v.d, [&]<int Count>(int64_t first) __attribute__((always_inline)) {
       V total[Count][kStripVectors] = {};
-      int r = 0;
-      do {
-        V value[kStripVectors];
-        PK_UNROLL
-        for (int i = 0; i < kStripVectors; ++i) value[i] = load(values + r * ld + c + i * kLanes<T>);
-        PK_UNROLL
-        for (int k = 0; k < Count; ++k) {
-          const V factor = splat(lines[r][first + k]);
-          PK_UNROLL
-          for (int i = 0; i < kStripVectors; ++i) total[k][i] = mul_add(factor, value[i], total[k][i]);
-        }
-      } while (++r < rows);
-      PK_UNROLL
-      for (int k = 0; k < Count; ++k) {
-        T* sum = sums + (first + k) * ld + c;
-        PK_UNROLL
-        for (int i = 0; i < kStripVectors; ++i) store<T>(sum + i * kLanes<T>, load(sum + i * kLanes<T>) + total[k][i]);
-      }
+      add_outer_products(Scalars<T>{v.x[0] + first, 1, step}, values + c, ld, rows, total);
+      add_block(total, sums + first * ld + c, ld);
     });
   }
 }

@@ -1,0 +1,158 @@
+// The guarded expansion: |x - y|^2 = |x|^2 + |y|^2 - 2 x.y, at one multiply-add per feature instead of two
+// operations. It cancels when the result is small beside the norms, so the points are centred first, and
+// every pair that still cancels is recomputed from its differences. Backward expands and guards in the same way.
+#pragma once
+
+#include <vector>
+
+#include "pairs/measures/centred.h"
+#include "pairs/measures/expanded_gradient.h"
+
+namespace pairkit {
+
+template <class T>
+class Expansion {
+  using V = Vec<T>;
+  static constexpr int kLanesOfT = kLanes<T>;
+  // A pair is trusted above this share of |x|^2 + |y|^2. The dot product's 20 eps then grow to 40, of the 64
+  // allowed.
+  static constexpr T kTrusted = T(1) / 3;
+  // Beyond one repair in this many pairs the direct tile is faster. Backward's repairs add to a column one feature
+  // at a time.
+  static constexpr int kRepairShare = 16, kBackwardRepairShare = 128;
+  // Requests left to the direct path after such a failure: neighbouring tiles usually fail too.
+  static constexpr int kRest = 31;
+
+ public:
+  // Sums below `least` are not trusted either.
+  explicit Expansion(T least) : least_(least) {}
+
+  // Writes the squared distances or their roots to whole strips of `to`. Returns false if the tile is better
+  // computed directly.
+  bool evaluate(Tile<T>& tile, Reducer<T>& reducer, const Lines<T>& to, bool rooted) {
+    if (forward_rest_.lasts(tile)) return false;
+    centred_.update(tile);
+    const T* x[kMaxSide];
+    for (int r = 0; r < tile.rows; ++r) x[r] = centred_.rows() + r * centred_.stride();
+    // A plane can hold its own partial sums.
+    T* sums = to.stride == tile.ld ? to.first : tile.plane(plane_);
+    reducer.across_into(Dot{}, tile, {x, centred_.strips(), nullptr}, sums, Finish{start_guard(tile), rooted, to});
+    if (!list_doubtful(tile, kRepairShare)) return forward_rest_.start(), false;
+    Reducer<T>::some(
+        Squared{}, tile, int(doubtful_.size()), [next = doubtful_.data()]() mutable { return *next++; }, sums);
+    repaired_.clear();
+    for (const auto [r, c] : doubtful_) {
+      const T sum = repaired_.emplace_back(sums[r * tile.ld + c]);
+      to.first[r * to.stride + c] = rooted ? quick_root(splat(sum))[0] : sum;
+    }
+    for (T* line = to.first; line < to.first + tile.rows * to.stride && tile.columns < tile.ld; line += to.stride) {
+      std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
+    }
+    return true;
+  }
+
+  // The sums that evaluate() did not trust. Only these can have overflowed or underflowed.
+  const std::vector<T>& repaired() const { return repaired_; }
+
+  // Like contract(Squared{}, ...), given each pair's squared distance as `scale` times its value or that value's
+  // square. Returns false if the tile is better done directly.
+  bool differentiate(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, const Partials<T>& to) {
+    if (tile.weights || tile.d < kExpandedGradientWidth || backward_rest_.lasts(tile)) return false;
+    centred_.update(tile);
+    const auto finite = [](const T* norms, int count) {
+      return *std::max_element(norms, norms + count) < kInfinity<T>;
+    };
+    if (!finite(centred_.row_norms(), tile.rows) || !finite(centred_.column_norms(), tile.columns)) return false;
+    const Guard guard = start_guard(tile);
+    T* trusted = tile.plane(plane_);
+    for (int r = 0, ld = tile.ld; r < tile.rows; ++r) {
+      for (int c = 0; c < ld; c += kLanesOfT) {
+        const V measured = load(value + r * ld + c), weight = load(pull + r * ld + c);
+        const V squared = measured * (rooted ? measured : splat(scale)), bound = guard.bound(guard.norms(r, c));
+        store(trusted + r * ld + c, squared > bound ? weight : V{});
+        guard.note(r, c, lanes_not_above(squared, bound) & lane_mask(weight != T(0)));
+      }
+    }
+    if (!list_doubtful(tile, kBackwardRepairShare)) return backward_rest_.start(), false;
+    contract_expanded(tile, centred_, trusted, to);
+    for (const auto [r, c] : doubtful_) contract_pair(tile, r, c, pull[r * tile.ld + c], to);
+    return true;
+  }
+
+ private:
+  struct Rest {
+    int64_t panel = -1;
+    int left = 0;
+
+    bool lasts(const Tile<T>& tile) {
+      if (std::exchange(panel, tile.panel) != tile.panel) left = 0;
+      return left > 0 && left--;
+    }
+    void start() { left = kRest; }
+  };
+
+  // Notes, for each vector of a plane, the lanes that are not trusted.
+  struct Guard {
+    const T *row_norms, *column_norms;
+    T least;
+    uint16_t* failures;
+    int vectors;  // in a line
+
+    PK_INLINE V norms(int r, int c) const { return row_norms[r] + load(column_norms + c); }
+    PK_INLINE V bound(V norms) const { return mul_add(norms, splat(kTrusted), splat(least)); }
+    PK_INLINE void note(int r, unsigned c, unsigned lanes) const { failures[r * vectors + c / kLanesOfT] = lanes; }
+  };
+
+  // Turns a register tile of dot products into distances.
+  struct Finish {
+    Guard guard;
+    bool rooted;
+    Lines<T> to;
+
+    template <int Rows>
+    PK_INLINE void operator()(V (&dots)[Rows][kStripVectors], int first, int c) const {
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        PK_UNROLL
+        for (int v = 0; v < kStripVectors; ++v) {
+          const V norms = guard.norms(first + r, c + v * kLanesOfT);
+          const V squared = mul_add(dots[r][v], splat(T(-2)), norms);
+          // NaN and overflowed norms fail as well.
+          guard.note(first + r, c + v * kLanesOfT, lanes_not_above(squared, guard.bound(norms)));
+          store<T>(to.first + (first + r) * to.stride + c + v * kLanesOfT, rooted ? quick_root(squared) : squared);
+        }
+      }
+    }
+  };
+
+  Guard start_guard(const Tile<T>& tile) {
+    uint16_t* failures = failures_.zeroed(tile.size() / kLanesOfT + 4);
+    return {centred_.row_norms(), centred_.column_norms(), least_, failures, tile.ld / kLanesOfT};
+  }
+
+  // Returns false if they are more than one in `share`.
+  bool list_doubtful(const Tile<T>& tile, int share) {
+    doubtful_.clear();
+    const size_t most = tile.rows * tile.columns / share;
+    const int vectors = tile.ld / kLanesOfT;
+    for (int first = 0; first < tile.rows * vectors && doubtful_.size() <= most; first += 4) {
+      uint64_t failed;
+      for (std::memcpy(&failed, failures_.data() + first, sizeof failed); failed; failed &= failed - 1) {
+        const int bit = std::countr_zero(failed), vector = first + bit / 16;
+        const Position at{vector / vectors, vector % vectors * kLanesOfT + bit % 16};
+        if (at.c < tile.columns) doubtful_.push_back(at);
+      }
+    }
+    return doubtful_.size() <= most;
+  }
+
+  T least_;
+  Centred<T> centred_;
+  Rest forward_rest_, backward_rest_;
+  Buffer<T> plane_;
+  Buffer<uint16_t> failures_;
+  std::vector<Position> doubtful_;
+  std::vector<T> repaired_;
+};
+
+}  // namespace pairkit
