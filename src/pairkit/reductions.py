@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine.lowering import add_passes, lower
+from pairkit._engine.lowering import Pass, add_passes, lower
 from pairkit._engine.points import as_points
 from pairkit._formulas.job import second_points
 from pairkit._formulas.terms import decays
@@ -51,8 +51,30 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be (..., {m})")
         bias = bias.unsqueeze(-1)
     passes = lower(terms, x1, x2, {"bias": bias}, logarithm=True)
-    logs = [part.run("logsumexp", torch.float64, right=bias).sum(-1) for part in passes]
-    return (logs[0] if len(logs) == 1 else torch.stack(torch.broadcast_tensors(*logs)).logsumexp(0)).to(dtype)
+    return (_log_sum(passes[0], bias) if len(passes) == 1 else _log_sum_of_passes(passes, bias)).to(dtype)
+
+
+def _log_sum(part: Pass, bias: Tensor | None) -> Tensor:
+    return part.run("logsumexp", torch.float64, right=bias).sum(-1)
+
+
+def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
+    """torch's logsumexp would give a row with no terms a gradient of NaN."""
+    columns = []
+    for part in passes:
+        scale = part.params.new_ones(1)
+        if len(part.kinds) == 1:
+            # It stays outside the logarithm, so that a scale of 0 has a gradient.
+            scale, others = part.params[..., 0, :1], part.params[..., 1:]
+            part = part._replace(params=torch.nn.functional.pad(others, (1, 0), value=1.0))
+        size = torch.where(scale == 0, 1, scale.detach())
+        columns += [scale / size, _log_sum(part, bias) + size.log()]
+    both = torch.stack(torch.broadcast_tensors(*columns))
+    factors, logs, lowest = both[::2], both[1::2], torch.finfo(torch.float64).min
+    peak = torch.where(factors == 0, lowest, logs.detach()).amax(0).clamp(min=lowest)
+    # A pass with a scale of 0 may lie far above the peak, and must not overflow.
+    mass = (factors * torch.where(logs == torch.inf, 0, logs - peak).clamp(max=700).exp()).sum(0)
+    return torch.where(mass == 0, -torch.inf, peak + torch.where(mass == 0, 1, mass).log())
 
 
 def product_operands(

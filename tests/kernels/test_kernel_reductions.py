@@ -146,6 +146,33 @@ def test_logsumexp_with_masked_and_missing_terms(engine):
     assert pk.kernel_logsumexp(x, y, pk.RBF(), bias=bias + math.nan).isnan().all()
 
 
+def test_logsumexp_of_several_passes_with_a_row_of_no_terms(engine):
+    x, y, lengthscale = torch.randn(4, 3).double().requires_grad_(), torch.randn(2, 3).double(), torch.arange(1, 4)
+    bias = torch.tensor([[0, 0], [-math.inf, -math.inf], [0, math.inf]])
+    kernel = pk.RBF(lengthscale) + pk.RBF()
+    ours = pk.kernel_logsumexp(x, y, kernel, bias=bias[:2])
+    expected = (naive.rbf(x, y, lengthscale) + naive.rbf(x, y)).sum(-1).log()
+    torch.testing.assert_close(ours, torch.stack([expected, expected - math.inf]))
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), x) for result in (ours, expected)))
+    assert (pk.kernel_logsumexp(x, y, kernel, bias=bias[2]) == math.inf).all()
+    assert pk.kernel_logsumexp(x, y, kernel, bias=bias[0] + math.nan).isnan().all()
+
+
+@pytest.mark.parametrize("inspected", [True, False])
+@pytest.mark.parametrize("scales", [(0, 0, 1), (0, 2, 1), (3, 2, 0), (1e-200, 0, 1e-200)])
+def test_logsumexp_of_several_passes_with_a_scale_of_zero(engine, scales, inspected):
+    x, y = torch.randn(4, 3).double().requires_grad_(), torch.randn(6, 3).double()
+    w = torch.tensor(scales, dtype=torch.float64, requires_grad=True)
+
+    def call(w):
+        return pk.kernel_logsumexp(x, y, w[0] * pk.RBF() + w[1] * pk.Matern() + w[2] * pk.Laplacian())
+
+    ours = call(w) if inspected else torch.vmap(call)(w[None])[0]
+    expected = (w[0] * naive.rbf(x, y) + w[1] * naive.matern52(x, y) + w[2] * naive.laplacian(x, y)).sum(-1).log()
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), (x, w)) for result in (ours, expected)))
+
+
 @pytest.mark.parametrize(
     "call",
     [

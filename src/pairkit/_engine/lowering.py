@@ -83,7 +83,7 @@ def lower(
         largest = _SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
         if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
             x1, x2 = x1.double(), None if x2 is None else x2.double()
-        return _lower(terms, x1, x2, others)
+        return _lower(terms, x1, x2, others, logarithm)
     if others:
         common_batch({"the points": x1, "the other points": x2, **others})
     return [Pass(part.measure, part.kinds, x1, x2, None, part.params) for part in passes]
@@ -122,7 +122,9 @@ def fixed_passes(terms: tuple[Term, ...], width: int) -> list[Pass] | None:
     return passes if all(part.x1 is points for part in passes) else None
 
 
-def _lower(terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> list[Pass]:
+def _lower(
+    terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
+) -> list[Pass]:
     groups: list[list[_Resolved]] = []
     for term in terms:
         resolved = _resolve(term, x1)
@@ -140,7 +142,19 @@ def _lower(terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[st
     }
     if batched or others:
         common_batch({"the points": x1, "the other points": x2, **others, **batched})
+    if logarithm and len(groups) > 1:
+        # The logarithm of a pass that is 0 has no gradient, but the scale of a lone term can be kept outside it.
+        groups = [part for group in groups for part in ([[one] for one in group] if _may_vanish(group) else [group])]
     return [_build(group, x1, x2) for group in groups]
+
+
+def _may_vanish(group: list[_Resolved]) -> bool:
+    """Whether all its scales could be 0 at once."""
+    for resolved in group:
+        scale = resolved.scale
+        if (modes.is_readable(scale) and scale.all()) if isinstance(scale, Tensor) else scale > 0:
+            return False
+    return True
 
 
 def _resolve(term: Term, points: Tensor) -> _Resolved:
