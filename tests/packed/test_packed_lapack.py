@@ -109,3 +109,14 @@ def test_lowered_matmul_precision_is_ignored(request):
     matmul.fp32_precision = "bf16"
     assert torch.equal(matrix.cholesky().solve(b), expected)
     assert matmul.fp32_precision == "bf16"
+
+
+def test_an_inherited_matmul_precision_stays_inherited(request):
+    matmul = torch.backends.mkldnn.matmul
+    for level in (matmul, torch.backends):
+        request.addfinalizer(partial(setattr, level, "fp32_precision", level.fp32_precision))
+    matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
+    pk.PackedSymmetric.from_dense(torch.eye(3)).cholesky()
+    assert matmul.fp32_precision == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert matmul.fp32_precision == "ieee"

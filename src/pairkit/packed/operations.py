@@ -214,7 +214,9 @@ def full_precision(like: Tensor) -> Iterator[None]:
             stack.enter_context(torch.autocast(like.device.type, enabled=False))
         matmul = (torch.backends.cuda if like.is_cuda else torch.backends.mkldnn).matmul
         if like.dtype is torch.float32 and matmul.fp32_precision in ("tf32", "bf16"):
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            # Reading gives the inherited value if there is no override, and writing that back would make it one.
+            lowered, matmul.fp32_precision = matmul.fp32_precision, "none"
+            stack.callback(setattr, matmul, "fp32_precision", "none" if matmul.fp32_precision == lowered else lowered)
             matmul.fp32_precision = "ieee"
         yield
 
