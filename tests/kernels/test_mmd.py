@@ -16,6 +16,7 @@ from scipy.spatial.distance import pdist
 from scipy.stats import energy_distance
 
 import pairkit as pk
+from pairkit.statistics import samples
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 estimates = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
@@ -229,3 +230,15 @@ def test_the_subsample_may_miss_the_only_row_that_differs():
     assert pk.median_distance(x) == 3
     x[5] = math.nan
     assert pk.median_distance(x).isnan()
+
+
+@given(st.lists(st.sampled_from([0.0, 1.0, 2.0, 3.0, math.inf, math.nan]), min_size=1, max_size=30))
+def test_the_median_that_devices_use(values):
+    distances = torch.tensor([values, [0.0] * len(values)], requires_grad=True)
+    median = samples._sorted_median(distances)
+    ranked = sorted((value, place) for place, value in enumerate(values) if value > 0)
+    value, place = ranked[(len(ranked) - 1) // 2] if ranked else (math.nan, None)
+    torch.testing.assert_close(median, torch.tensor([value, math.nan]), rtol=0, atol=0, equal_nan=True)
+    if value != math.inf:
+        (gradient,) = torch.autograd.grad(median.sum(), distances)
+        assert gradient.flatten().tolist() == [index == place for index in range(distances.numel())]

@@ -89,7 +89,18 @@ def _non_zero_median(distances: Tensor) -> Tensor:
 
 
 def _selected_median(distances: Tensor) -> Tensor:
+    if not distances.is_cpu:
+        return _sorted_median(distances)
     return distances.masked_fill(distances == 0, torch.nan).nanmedian(-1).values
+
+
+def _sorted_median(distances: Tensor) -> Tensor:
+    """The same value. On CUDA, `nanmedian` picks any of several ties, and deterministic mode refuses it."""
+    counted = distances > 0
+    count = counted.sum(-1, keepdim=True)
+    ordered = torch.where(counted, distances, torch.inf).sort(dim=-1, stable=True).values
+    median = ordered.gather(-1, (count - 1).clamp(min=0) // 2)
+    return torch.where(count > 0, median, torch.nan).squeeze(-1)
 
 
 def _bracketed_median(distances: Tensor) -> Tensor:
