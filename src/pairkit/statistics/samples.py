@@ -42,8 +42,9 @@ def pool(
 def terms_or_default(kernel: Kernel | None, pooled: Tensor) -> tuple[Term, ...]:
     if kernel is not None:
         return terms_of(kernel)
-    median = _median(pooled.detach())
-    # Points that are not finite will show in the statistic.
+    # The default kernel may wait for a device.
+    median = _median(pooled.detach(), checks=not modes.is_observed() and modes.is_plain(pooled))
+    # Points that are not finite will show in the statistic. Equal rows give 0 at any lengthscale.
     return terms_of(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
 
 
@@ -51,7 +52,7 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
     """The lower median of the non-zero distances between the pooled rows of ``x`` and ``y``, per batch entry.
 
     ``x`` is (..., n, d) and ``y`` is (..., m, d); the result is (...). Above 2048 pooled rows it uses a fixed
-    subsample of that many. If all rows are equal it raises ``ValueError``.
+    subsample of that many. If all rows are equal it raises ``ValueError``; on a GPU or while tracing it gives NaN.
 
     >>> pk.median_distance(torch.tensor([[0.0], [0.0], [1.0], [3.0]]))
     tensor(2.)
@@ -61,10 +62,10 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
         check_storage(pooled)
     else:
         pooled, _, dtype = pool(x, y, 0)
-    return _median(pooled).to(dtype)
+    return _median(pooled, checks=modes.is_readable(pooled)).to(dtype)
 
 
-def _median(pooled: Tensor) -> Tensor:
+def _median(pooled: Tensor, checks: bool) -> Tensor:
     pooled, rows = pooled.to(computing_dtype(pooled, None)), pooled.shape[-2]
     if rows < 2:
         raise ValueError(f"the pooled samples have {rows} rows; a median distance needs at least 2")
@@ -76,7 +77,7 @@ def _median(pooled: Tensor) -> Tensor:
         from_first = _non_zero_median(cdist(pooled[..., :1, :], pooled).squeeze(-2))
         median = torch.where(median.isnan(), from_first, median)
     has_nan = pooled.isnan().any((-2, -1))
-    if modes.is_readable(pooled) and (median.isnan() & ~has_nan).any():
+    if checks and (median.isnan() & ~has_nan).any():
         raise ValueError("all rows are equal, so there is no median distance; pass a kernel with a lengthscale")
     return torch.where(has_nan, torch.nan, median)
 
