@@ -136,6 +136,22 @@ def test_each_feature_may_have_its_own_extreme(engine, dtype):
     assert_within(pk.RBF(lengthscale)(x, y), exact.value, 32 * eps(dtype))
 
 
+@dtypes
+@pytest.mark.parametrize("pair", [(1.0, 3.0), (1.0, 1e-17), (1e30, 1e14), (1e-30, 1e-14), (1.0, 1e-25), (1e-30, 1.0)])
+def test_a_sum_whose_lengthscales_cannot_be_inspected_is_right_or_nan(engine, pair, dtype):
+    x = torch.cat([length * torch.randn(4, 3, dtype=dtype) for length in pair])
+    expected = sum(Exact(FAMILIES["RBF"], x, x, length).value for length in pair)
+    first, second = torch.tensor(pair, dtype=torch.float64)[:, None]
+    both = torch.vmap(lambda a, b: (pk.RBF(a) + pk.RBF(gamma=0.5 / b**2))(x))(first, second)
+    one = torch.vmap(lambda a: (pk.RBF(a) + pk.RBF(pair[1]))(x))(first)
+    # An extreme number can be seen, and gets a pass of its own.
+    for values, shared in ((both[0], True), (one[0], 2**-30 <= pair[1] <= 2**30)):
+        if shared and dtype is torch.float32 and max(pair) / min(pair) > 2**60:
+            assert values.isnan().all()
+        else:
+            assert_within(values, expected, 32 * eps(dtype) * 2)
+
+
 @pytest.mark.parametrize("gamma", [1e-60, 1e60])
 def test_an_extreme_gamma(engine, gamma):
     x, y = torch.randn(2, 7, 3) * gamma**-0.5

@@ -19,6 +19,8 @@ from pairkit._formulas.terms import EXPONENTIAL, MATERN, RATIONAL_QUADRATIC
 
 # With a lengthscale within this factor of 1, a float32 square leaves its range only where k is 0 or k(0).
 _ORDINARY = 2.0**30
+# The same for a float64 square, whose exponents reach eight times as far.
+_ORDINARY_FLOAT64 = _ORDINARY**8
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
 _SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
 _FIXED = frozenset([float, type(None)])
@@ -211,7 +213,7 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
         dtype = torch.float64 if doubtful[0].ordinary is False else computing_dtype(x1, x2)
         x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
         if first.term.measure != "dot":
-            unit = _power_of_two_unit(doubtful[0], x1)
+            unit = _power_of_two_unit(group[:1] if first.per_feature else group, x1)
             x1, x2 = x1 / unit.to(dtype), None if x2 is None else x2 / unit.to(dtype)
 
     def inverse_power(lengthscale: Any, squared: bool) -> Any:
@@ -229,11 +231,21 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
     return Pass(measure, kinds, x1, x2, weights, _table(settings, x1))
 
 
-def _power_of_two_unit(resolved: _Resolved, points: Tensor) -> Tensor:
-    """What to divide the points and an extreme lengthscale by. A power of two rounds neither."""
-    length = resolved.lengthscale if resolved.gamma is None else resolved.gamma**-0.5
-    length = length.detach() if isinstance(length, Tensor) else constant(((length,),), points)
-    return (length / length.clamp(1 / _ORDINARY, _ORDINARY)).log2().round().exp2()
+def _power_of_two_unit(group: list[_Resolved], points: Tensor) -> Tensor:
+    """What to divide the points and extreme lengthscales by, or NaN if none suits all. A power of two is exact."""
+    lengths = [resolved.lengthscale if resolved.gamma is None else resolved.gamma**-0.5 for resolved in group]
+    lengths = [length.detach() if isinstance(length, Tensor) else constant(((length,),), points) for length in lengths]
+    length = lengths[0]
+    if len(lengths) == 1:
+        return (length / length.clamp(1 / _ORDINARY, _ORDINARY)).log2().round().exp2()
+    exponents = torch.stack(torch.broadcast_tensors(*lengths)).log2()
+    least, most = exponents.amin(0), exponents.amax(0)
+    middle, reach = (least + most) / 2, (most - least) / 2
+    # The least shift that makes all ordinary, so that ordinary lengthscales leave the points as they are.
+    slack = (math.log2(_ORDINARY) - reach).clamp(min=0)
+    unit = (middle - middle.clamp(-slack, slack)).round().exp2()
+    widest = _ORDINARY_FLOAT64 if points.dtype is torch.float64 else _ORDINARY
+    return torch.where(reach <= math.log2(widest), unit, torch.nan)
 
 
 def _table(settings: list[Any], points: Tensor) -> Tensor:
