@@ -118,6 +118,23 @@ def test_an_invalid_parameter_that_cannot_be_checked_gives_nan():
     assert values.isnan().flatten(1).float().mean(1).tolist() == [0, 1]
 
 
+def test_a_cpu_scalar_reaches_another_device_checked_and_without_a_copy(monkeypatch):
+    x, value, to = X.to("meta"), torch.tensor(2.0), torch.Tensor.to
+
+    def refusing_the_host(tensor, *args, **options):
+        assert not tensor.is_cpu
+        return to(tensor, *args, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", refusing_the_host)
+    kernel = pk.RBF(value)
+    calls = [lambda: kernel(x), lambda: pk.PackedSymmetric.from_kernel(x, K, value).data]
+    assert all(call().is_meta for call in calls)
+    value.fill_(-1)
+    for call in calls:
+        with pytest.raises(ValueError, match="has the value -1"):
+            call()
+
+
 def test_kernels_are_immutable_values():
     array = np.array([1.0, 2.0])
     kernel = np.float32(2) * (pk.Matern(array, nu=1.5) + pk.Polynomial(2)) + pk.Energy()

@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit.packed import layout
+from pairkit.packed import layout, routines
 
 RFP = {"transr": "N", "uplo": "L"}
 
@@ -120,3 +120,13 @@ def test_an_inherited_matmul_precision_stays_inherited(request):
     assert matmul.fp32_precision == "tf32"
     torch.backends.fp32_precision = "ieee"
     assert matmul.fp32_precision == "ieee"
+
+
+def test_the_condensed_order_is_read_without_looking_at_values():
+    n = 2 * layout.PANEL + 3
+    i, j = np.triu_indices(n, 1)
+    square = torch.randn(2, n, n)
+    data = pk.PackedSymmetric.from_dense(square).data
+    assert np.array_equal(routines.to_condensed(n, data), square.mT.numpy()[:, i, j])
+    # A meta tensor refuses whatever would make a device synchronise.
+    assert routines.to_condensed(n, data.to("meta")).shape == (2, n * (n - 1) // 2)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pairkit._arguments import as_tensor
+from pairkit._arguments import ArrayLike, as_tensor
 from pairkit._engine import modes
 from pairkit._engine.constants import constant
 from pairkit._engine.points import check_storage
@@ -55,10 +55,18 @@ def current_value(name: str, parameter: Parameter, points: Tensor) -> float | Te
     if isinstance(parameter, tuple):
         tensor = constant(parameter, points)
     else:
-        # As in torch, a 0-d CPU tensor goes with any device.
-        moved = parameter.to(points.device) if parameter.ndim == 0 and parameter.is_cpu else parameter
-        tensor = checked(name, as_tensor(name, moved, points.device)).double()
+        tensor = checked_beside(name, parameter, points).double()
     return tensor if tensor.ndim >= 2 else tensor.reshape(1, tensor.numel())
+
+
+def checked_beside(name: str, value: ArrayLike, points: Tensor) -> Tensor:
+    """Like `checked`, on the points' device. As in torch, a 0-d CPU tensor goes with any device."""
+    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not points.is_cpu:
+        if check_values(name, as_tensor(name, value)):
+            # A product takes the number as an argument of its launch, where a copy would wait for the device.
+            return torch.ones((), dtype=value.dtype, device=points.device) * value
+        value = value.to(points.device)
+    return checked(name, as_tensor(name, value, points.device))
 
 
 def checked(name: str, tensor: Tensor) -> Tensor:

@@ -42,18 +42,17 @@ def unpack(n: int, data: Tensor, symmetric: bool) -> Tensor:
     return square
 
 
-def _condensed_run(n: int, panel: layout.Panel) -> tuple[slice, Tensor]:
-    """The panel's part of the condensed order, and which entries of its transpose that part holds."""
-    shape = (panel.end - panel.begin, n - panel.begin)
-    held = torch.ones(shape, dtype=torch.bool, device=panel.top.device).triu_(1)
-    return slice(condensed_start(n, panel.begin), condensed_start(n, panel.end)), held
+def _condensed_run(n: int, panel: layout.Panel) -> slice:
+    """The panel's part of the condensed order: the entries of its transpose above the diagonal."""
+    return slice(condensed_start(n, panel.begin), condensed_start(n, panel.end))
 
 
 def from_condensed(n: int, condensed: Tensor, diagonal: Tensor) -> Tensor:
     data = condensed.new_empty(*condensed.shape[:-1], layout.length(n))
     for panel in layout.panels(data, n):
-        run, held = _condensed_run(n, panel)
-        rows = data.new_empty(*data.shape[:-1], *held.shape).masked_scatter_(held, condensed[..., run])
+        rows = data.new_empty(*data.shape[:-1], panel.end - panel.begin, n - panel.begin)
+        held = rows.new_ones(rows.shape[-2:], dtype=torch.bool).triu_(1)
+        rows.masked_scatter_(held, condensed[..., _condensed_run(n, panel)])
         rows.diagonal(0, -2, -1).copy_(diagonal[..., panel.begin : panel.end])
         panel.write(rows.mT)
     return data
@@ -62,8 +61,9 @@ def from_condensed(n: int, condensed: Tensor, diagonal: Tensor) -> Tensor:
 def to_condensed(n: int, data: Tensor) -> Tensor:
     condensed = data.new_empty(*data.shape[:-1], layout.length(n) - n)
     for panel in layout.panels(data, n):
-        run, held = _condensed_run(n, panel)
-        condensed[..., run] = torch.cat([panel.top.mT, panel.rest.mT], -1)[..., held]
+        # Indexing by a mask would wait for a device to count its entries.
+        i, j = torch.triu_indices(panel.end - panel.begin, n - panel.begin, 1, device=data.device)
+        condensed[..., _condensed_run(n, panel)] = torch.cat([panel.top.mT, panel.rest.mT], -1)[..., i, j]
     return condensed
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from pairkit import _backends
-from pairkit._arguments import ArrayLike, as_tensor
+from pairkit._arguments import ArrayLike
 from pairkit._engine import modes, routing
 from pairkit._engine.constants import constant
 from pairkit._engine.lowering import lower
-from pairkit._engine.parameters import as_parameter, checked
+from pairkit._engine.parameters import as_parameter, checked_beside
 from pairkit._engine.points import common_batch
 from pairkit._formulas.job import Job
 from pairkit.kernels import Kernel, terms_of
@@ -143,9 +143,7 @@ def _as_noise(noise: ArrayLike, x: Tensor) -> Tensor:
     n = x.shape[-2]
     if isinstance(noise, (float, int)):
         return constant((as_parameter("noise", noise),), x)
-    # As in torch, a 0-d CPU tensor goes with any device.
-    moved = noise.to(x.device) if isinstance(noise, Tensor) and noise.ndim == 0 and noise.is_cpu else noise
-    tensor = torch.atleast_1d(as_tensor("noise", moved, x.device))
+    tensor = torch.atleast_1d(checked_beside("noise", noise, x))
     if tensor.shape[-1] != 1 and tensor.shape[-1] != n:
         raise ValueError(f"noise has shape {tuple(tensor.shape)}; it must be a scalar, (..., 1) or (..., {n})")
-    return checked("noise", tensor)
+    return tensor
