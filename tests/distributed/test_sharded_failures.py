@@ -75,6 +75,13 @@ def test_one_rank_differs(ranks, size, name, changes, error, message):
     ranks.run(call, [name] * size, [{}] * size)  # the group is still usable
 
 
+@pytest.mark.parametrize(("name", "keys"), [("knn", ["x1", "x2"]), ("kernel_matmul", ["x1"]), ("mmd2", ["x", "y"])])
+def test_integers_on_one_rank_and_float64_on_another(ranks, name, keys):
+    changes = [dict.fromkeys(keys, X.to(dtype)) for dtype in (torch.float64, torch.int64)]
+    message = "dtype of the result: torch.float64 on rank 0, torch.float32 on rank 1"
+    assert_all_raise(ranks.attempt(call, [name] * 2, changes), ValueError, message)
+
+
 def test_ranks_call_different_functions(ranks):
     assert_all_raise(ranks.attempt(call, ["knn", "mmd2"], [{}, {}]), ValueError, "disagree on the function called")
 

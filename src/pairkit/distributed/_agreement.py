@@ -57,6 +57,10 @@ class Agreement:
             # Backward is a collective too.
             self.settings[f"whether {name} needs a gradient"] = tensor.requires_grad and torch.is_grad_enabled()
 
+    def result(self, dtype: torch.dtype) -> None:
+        """Integer points are floats by the time they are declared, so their shards do not show this."""
+        self.settings["the dtype of the result"] = dtype
+
     def settle(self, failure: Exception | None) -> None:
         kind = TypeError if isinstance(failure, TypeError) else ValueError
         declared: list[Any] = [None] * self.ring.size

@@ -56,6 +56,7 @@ def knn(
             agreement.settings[name] = Described(key, "None" if key is None else f"values with checksum {key[1]:x}")
         agreement.shard("x1", x1)
         agreement.shard("x2", x2)
+        agreement.result(dtype)
         x2 = x1 if x2 is None else x2
         agreement.fact = x2.shape[-2]
     ring, rows = agreement.ring, agreement.facts

@@ -43,6 +43,7 @@ def kernel_matmul(
         agreement.shard("x1", x1)
         agreement.shard("x2", None if with_itself else x2)
         agreement.shard("v", v, -2 if v.ndim > 1 else -1)
+        agreement.result(dtype)
         agreement.fact = x2.shape[-2]
 
     def block(reduce: Reduce, step: int, staying: Shard, visiting: Shard) -> Tensor:

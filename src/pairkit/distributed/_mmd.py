@@ -54,6 +54,7 @@ def mmd2(
         agreement.shard("x and y", pooled)
         for name, given in weights.items():
             agreement.shard(name, given, -1)
+        agreement.result(dtype)
         agreement.fact = sizes
     ring, sides = agreement.ring, []
     for side, (name, given) in enumerate(weights.items()):
