@@ -21,6 +21,7 @@ VALUE_ERRORS = {
     "lengthscale has the value 0": lambda: pk.RBF(0),
     "lengthscale has the value -1": lambda: pk.Matern([1, -1]),
     "lengthscale has the value inf": lambda: pk.Laplacian(math.inf),
+    "lengthscale is beyond the range of float64": lambda: pk.RBF(10**400),
     "lengthscale has the value nan": lambda: pk.RBF(torch.tensor([1, math.nan])),
     r"lengthscale has shape \(2, 2\)": lambda: pk.RBF(torch.ones(2, 2)),
     "lengthscale has 3 entries": lambda: pk.RBF([1, 2, 3])(X),

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pairkit._arguments import ArrayLike, as_tensor
+from pairkit._arguments import ArrayLike, as_number, as_tensor
 from pairkit._engine import modes
 from pairkit._engine.constants import constant
 from pairkit._engine.points import check_storage
@@ -20,8 +20,9 @@ _MAY_BE_ZERO = ("scale", "coef0", "noise", "w")
 
 def as_parameter(name: str, value: Any) -> Parameter:
     if isinstance(value, (float, int, numbers.Real)):
-        _check_range(name, value, value)
-        return float(value)
+        number = as_number(name, value)
+        _check_range(name, number, number)
+        return number
     tensor = as_tensor(name, value)
     per_feature = name == "lengthscale"
     if (tensor.ndim >= 2 and tensor.shape[-2] != 1) or (not per_feature and tensor.ndim and tensor.shape[-1] != 1):
