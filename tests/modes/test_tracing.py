@@ -1,9 +1,11 @@
 """Compilation, export, and tensors that are not plain."""
 
+import numpy as np
 import pytest
 import torch
 import torch._inductor.config
 from operations import OPERATIONS, inputs
+from scipy.spatial import distance
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
@@ -94,6 +96,30 @@ def test_transforms_with_tracing(name, transform):
     expected = transform(operation.naive)(*args)
     assert_close(torch.compile(transform(operation.ours), fullgraph=True, backend="aot_eager")(*args), expected)
     assert_close(transform(torch.export.export(Module(operation.ours), args).module())(*args), expected)
+
+
+UNREADABLE = {
+    "vmap": lambda f, x: func.vmap(f)(x[None])[0],
+    "grad": lambda f, x: func.vjp(f, x)[0],
+    "compile": lambda f, x: torch.compile(f, fullgraph=True, backend="aot_eager")(x),
+}
+
+
+@pytest.mark.parametrize("mode", UNREADABLE.values(), ids=UNREADABLE)
+def test_extreme_weights_that_cannot_be_read(mode):
+    x, bound = torch.tensor([[0.0, 0], [1, 2], [2, 5]]), 32 * torch.finfo().eps
+    for scale in (1e25, 1e-25, torch.tensor([1e37, 1e-37])):
+        expected = distance.pdist((x * scale).double(), "seuclidean")
+        np.testing.assert_allclose(mode(lambda x: pk.pdist(x, metric="seuclidean"), x * scale), expected, bound)
+    found = mode(lambda x: pk.cdist(x, torch.tensor([[1e30, 1]]), w=torch.tensor([0.0, 1])), x)
+    assert found.tolist() == [[1], [1], [4]]
+
+
+def test_a_zero_weight_has_a_derivative_under_nested_transforms():
+    x, y, w = torch.zeros(1, 2), torch.tensor([[2.0, 4]]), torch.tensor([1.0, 0])
+    mapped = func.grad(lambda w: func.vmap(lambda w: pk.cdist(x, y, w=w))(w[None]).sum())
+    nested = func.grad(lambda w: func.vjp(lambda x: pk.cdist(x, y, w=w), x)[0].sum())
+    assert mapped(w).tolist() == nested(w).tolist() == [1, 4]
 
 
 def test_export(traceable):

@@ -10,10 +10,12 @@ from pairkit._engine import modes, whitening
 from pairkit._engine.metrics import Metric
 from pairkit._engine.parameters import checked, extremes
 from pairkit._engine.points import as_floats, as_points, check_storage, computing_dtype
+from pairkit._engine.preparations import is_differentiated
 from pairkit._formulas.sinks import widen
 
 # Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
-_ORDINARY_WEIGHT = 2.0**30
+_ORDINARY_BITS = 30
+_ORDINARY_WEIGHT = 2.0**_ORDINARY_BITS
 # A feature of weight 0 is zeroed for these, as it could be the largest difference or have an infinite square.
 _SCALED_BY_LARGEST = ("chebyshev", "minkowski")
 _SQUARING = ("euclidean", "sqeuclidean", "cosine")
@@ -90,9 +92,13 @@ def _weighted(
             least = weights.detach().where(weights > 0, math.inf).amin().item()
         if least < 1 / _ORDINARY_WEIGHT or most > _ORDINARY_WEIGHT:
             x1, x2 = widen(x1), None if x2 is None else widen(x2)
+    elif metric.measure in ("euclidean", "sqeuclidean") and computing_dtype(x1, x2) is torch.float32:
+        # Float64 would slow every call. A power of two moves exactly from an extreme weight into its feature.
+        steps = (weights.detach().log2().nan_to_num(0.0, 0.0, 0.0) / _ORDINARY_BITS).trunc()
+        scale = (steps * (_ORDINARY_BITS / 2)).clamp(-126, 126).exp2()
+        x1, x2, weights = x1 * scale.float(), None if x2 is None else x2 * scale.float(), weights / scale / scale
     # Masking would lose the derivative in a weight of 0.
-    differentiated = weights.requires_grad or modes.in_forward_mode() or modes.in_transform()
-    masks = metric.measure in _SCALED_BY_LARGEST or (metric.measure in _SQUARING and not differentiated)
+    masks = metric.measure in _SCALED_BY_LARGEST or (metric.measure in _SQUARING and not is_differentiated(weights))
     if masks and (has_zeros or metric.measure == "chebyshev"):
         # A product, so that NaN in the points or the weights still shows.
         mask = torch.where(weights.isnan(), weights, weights.sign())

@@ -9,11 +9,23 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from pairkit._engine import modes
 from pairkit._formulas.measures import total, unit_vectors
 from pairkit._formulas.sinks import widen
 
 # Takes points (..., n, d) in the type that is computed in, and the weights (..., 1, d) or None.
 Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """False only if no derivative in this tensor is being taken."""
+    if tensor.requires_grad or modes.in_forward_mode():
+        return True
+    if modes.is_compiling():
+        return modes.in_transform()
+    # Each transform wraps the tensor, and a wrapper knows only of its own level.
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and is_differentiated(inner)
 
 
 def directions(points: Tensor, weights: Tensor | None) -> Tensor:
