@@ -72,6 +72,11 @@ def test_a_boolean_mask_as_weights():
         ({"metric": "seuclidean", "V": [1, 0, 1]}, "V has the value 0.0"),
         ({"metric": "mahalanobis", "VI": torch.eye(2)}, r"must be \(3, 3\)"),
         ({"metric": "mahalanobis", "VI": -torch.eye(3)}, "positive semi-definite"),
+        ({"metric": "mahalanobis", "VI": torch.tensor([1e7, -1, 1]).diag()}, "positive semi-definite"),
+        (
+            {"metric": "mahalanobis", "VI": torch.tensor([[1e7, 0, 0], [0, 9, 10], [0, 10, 9]])},
+            "positive semi-definite",
+        ),
         ({"metric": "haversine"}, "latitude and longitude"),
     ],
 )

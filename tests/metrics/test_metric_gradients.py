@@ -87,3 +87,11 @@ def test_derivative_in_a_singular_inverse():
     x, factor = torch.randn(6, 4).double(), torch.randn(4, 2).double().requires_grad_()
     losses = pk.pdist(x, metric="mahalanobis", VI=factor @ factor.T).sum(), torch.pdist(x @ factor).sum()
     assert_close(*(torch.autograd.grad(loss, factor) for loss in losses))
+
+
+def test_derivative_in_a_zero_row_of_the_inverse():
+    x, inverse = torch.randn(6, 3).double(), torch.tensor([2.0, 0, 1]).double().diag().requires_grad_()
+    differences = x[:2, None] - x[2:]
+    expected = ((differences @ inverse) * differences).sum(-1).sqrt().sum()
+    found = pk.cdist(x[:2], x[2:], metric="mahalanobis", VI=inverse).sum()
+    assert_close(*(torch.autograd.grad(loss, inverse) for loss in (found, expected)))

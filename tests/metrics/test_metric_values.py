@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from metric_cases import BOOLEAN, CASES, WEIGHTED, assert_agrees, options, random_points, real_points, reference
 from oracle import FLOATS, INF
 from scipy.spatial import distance
+from sklearn import datasets
 from torch.testing import assert_close
 
 import pairkit as pk
@@ -143,7 +144,34 @@ def test_mahalanobis_with_a_pseudo_inverse(dtype):
     x = real_points("euclidean")[:200].to(dtype)
     inverse = torch.linalg.pinv(x.double().T.cov(), rtol=1e-3).to(dtype)
     expected = reference(x[:20], None, "mahalanobis", VI=inverse)
-    assert_close(pk.pdist(x[:20], metric="mah", VI=inverse).double(), expected, rtol=1e4 * oracle.eps(dtype), atol=0)
+    assert_close(pk.pdist(x[:20], metric="mah", VI=inverse).double(), expected, rtol=64 * oracle.eps(dtype), atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("name", "column"), [("breast_cancer", 30), ("breast_cancer", 7), ("wine", 3), ("digits", 0)])
+def test_mahalanobis_with_a_constant_feature(name, column, dtype):
+    data = np.insert(getattr(datasets, f"load_{name}")().data, column, 1, axis=1)
+    x, inverse = (torch.from_numpy(array).to(dtype) for array in (data[:40], np.linalg.pinv(np.cov(data.T))))
+    expected = reference(x, None, "mahalanobis", VI=inverse)
+    assert_agrees(pk.pdist(x, metric="mah", VI=inverse), expected, "mahalanobis")
+    assert_agrees(torch.vmap(lambda VI: pk.pdist(x, metric="mah", VI=VI))(inverse[None])[0], expected, "mahalanobis")
+
+
+def test_mahalanobis_with_a_pseudo_inverse_computed_in_float32():
+    x = real_points("euclidean").float()
+    inverse = torch.linalg.pinv(x.T.cov())
+    expected = reference(x[:20], None, "mahalanobis", VI=inverse)
+    # Its own error, and so its most negative eigenvalue, is far above float32's eps.
+    assert_close(pk.pdist(x[:20], metric="mah", VI=inverse).double(), expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_singular_inverse_with_uneven_features(dtype):
+    x = torch.tensor([[0, 0, 0], [0, 1, 0], [0, 0, 1e30]], dtype=dtype)
+    found = pk.cdist(x[:1], x, metric="mah", VI=torch.tensor([1e6, 1e-2, 0], dtype=dtype).diag())
+    assert_agrees(found, torch.tensor([[0, 0.1, 0]], dtype=torch.float64), "mahalanobis")
+    inverse = torch.block_diag(torch.full((2, 2), 2.0**40), torch.tensor(2.0**-40)).to(dtype)
+    assert pk.pdist([[0.0, 0, 0], [0, 0, 1]], metric="mah", VI=inverse).item() == pytest.approx(2.0**-20, 1e-14, 0)
 
 
 def test_a_constant_feature_cannot_be_standardised(engine):

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from pairkit._arguments import broadcast
 from pairkit._engine import modes
+from pairkit._engine.preparations import is_differentiated
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 from pairkit._formulas.sinks import widen
 
 # The rows whose median is taken as the origin.
 _SAMPLE = 15
+# The factors by which an addition to the diagonal is cut, each in turn if the matrix still factorises.
+_STEPS = (0.0, 2.0**-32, 2.0**-16, 2.0**-8, 2.0**-4, 2.0**-2)
 
 
 def variances(x1: Tensor, x2: Tensor | None, one_set: bool) -> Tensor:
@@ -84,16 +87,40 @@ def _from_covariance(x1: Tensor, x2: Tensor | None, one_set: bool) -> Tensor:
 def _from_inverse(inverse: Tensor) -> Tensor:
     # Only the symmetric part counts in the quadratic form.
     matrix = (widen(inverse) + widen(inverse).mT) / 2
-    # A pseudo-inverse is singular, and its rounding may have left it slightly indefinite.
-    precision = torch.finfo(inverse.dtype if inverse.is_floating_point() else matrix.dtype)
-    noise = 4 * precision.eps * matrix.detach().diagonal(0, -2, -1).sum(-1) + torch.finfo(matrix.dtype).tiny
-    shift = torch.where(torch.linalg.cholesky_ex(matrix.detach())[1] > 0, noise, 0)
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    factor, failed = torch.linalg.cholesky_ex(matrix + shift[..., None, None] * identity)
+    fixed, wide = matrix.detach(), torch.finfo(matrix.dtype)
+    # A row of zeros meets no other, so any pivot will do. A negligible one keeps the derivative in that row.
+    unused = (fixed == 0).all(-1)
+    shift = unused * (wide.eps**4 * fixed.diagonal(0, -2, -1).amax(-1, keepdim=True) + wide.tiny)
+    if not (modes.is_readable(fixed) and _factorises(fixed, shift).all()):
+        eps = torch.finfo(inverse.dtype).eps if inverse.is_floating_point() else wide.eps
+        shift = shift + _repair(fixed + shift.diag_embed(), eps)
+    factor, failed = torch.linalg.cholesky_ex(matrix + shift.diag_embed())
     invalid = (failed > 0) | ~matrix.isfinite().all((-2, -1))
     if modes.is_readable(invalid) and invalid.any():
         raise ValueError("VI has a negative eigenvalue, inf or NaN; it must be finite and positive semi-definite")
-    return _unless(invalid, factor.mT)
+    return _unless(invalid, factor.mT if is_differentiated(inverse) else factor.mT * ~unused.unsqueeze(-2))
+
+
+def _repair(matrix: Tensor, eps: float) -> Tensor:
+    """Close to the least addition to the diagonal that lets a singular matrix, rounded to `eps`, factorise."""
+    diagonal = matrix.diagonal(0, -2, -1)
+    # Each feature pays in proportion to its own entry, as their scales may be far apart.
+    own = max(4 * matrix.shape[-1] * eps, math.sqrt(eps)) * diagonal.abs()
+    # That cannot mend a row of rounding noise, which a pseudo-inverse has for a constant feature. Below float64
+    # the allowance is wide enough to hide a real negative entry, so less of it goes to those.
+    noise = (4 * eps * diagonal).sum(-1, keepdim=True)
+    lowest = -noise if eps == torch.finfo(torch.float64).eps else -noise / 16
+    shared = noise * ((lowest <= diagonal) & (diagonal <= noise))
+    # Bisections of the exponents, which need not read a value.
+    for step in _STEPS:
+        shared = torch.where(_factorises(matrix, own + step * shared), step * shared, shared)
+    for step in _STEPS:
+        own = torch.where(_factorises(matrix, step * own + shared), step * own, own)
+    return own + shared
+
+
+def _factorises(matrix: Tensor, shift: Tensor) -> Tensor:
+    return (torch.linalg.cholesky_ex(matrix + shift.diag_embed())[1] == 0).unsqueeze(-1)
 
 
 def _unless(invalid: Tensor, matrices: Tensor) -> Tensor:
