@@ -126,8 +126,9 @@ def test_export(traceable):
     program = torch.export.export(
         Module(traceable.ours), inputs(), dynamic_shapes=({0: torch.export.Dim.AUTO}, None, None)
     )
-    args = inputs(requires_grad=True, n=8)
-    assert_close(value_and_gradients(program.module(), args), value_and_gradients(traceable.naive, args))
+    for n in (8, 70):
+        args = inputs(requires_grad=True, n=n)
+        assert_close(value_and_gradients(program.module(), args), value_and_gradients(traceable.naive, args))
 
 
 @pytest.fixture(scope="module")

@@ -47,8 +47,10 @@ def whitened(x1: Tensor, x2: Tensor | None, inverse: Tensor | None, one_set: boo
 
 def _transformed(points: Tensor, transform: Tensor) -> Tensor:
     # The product rounds each point in proportion to its size, so an offset goes first.
-    sample = points.detach()[..., :: max(points.shape[-2] // _SAMPLE, 1), :].nan_to_num(0.0, 0.0, 0.0)
-    centre = sample.sort(-2).values.narrow(-2, sample.shape[-2] // 2, 1)
+    # A slice's step would fix the number of rows in an exported program.
+    rows = torch.arange(_SAMPLE, device=points.device) * points.shape[-2] // _SAMPLE
+    sample = points.detach().index_select(-2, rows).nan_to_num(0.0, 0.0, 0.0)
+    centre = sample.sort(-2).values.narrow(-2, _SAMPLE // 2, 1)
     return run(Job("dense", "dot", 0.0, (), 0.0, points.dtype), points - centre, transform)
 
 
