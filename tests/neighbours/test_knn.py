@@ -188,3 +188,33 @@ def test_k_in_the_place_of_x2():
 def test_progress_changes_nothing(engine):
     x = torch.randn(50, 3)
     assert_close(pk.knn(x, k=2, progress=True), pk.knn(x, k=2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("metric", "takes", "value"),
+    [
+        ("cosine", "w", 0),
+        ("correlation", "w", 3),
+        ("cosine", "w", INF),
+        ("euclidean", "w", torch.nan),
+        ("mahalanobis", "VI", torch.nan),
+        ("jensenshannon", "", torch.nan),
+        ("haversine", "", torch.nan),
+    ],
+)
+def test_a_row_that_is_not_chosen_spoils_no_gradient(engine, metric, takes, value):
+    d = 2 if metric == "haversine" else 4
+    x, y, parameter = torch.rand(3, d).double(), torch.rand(6, d).double(), torch.rand(d).double() + 0.5
+    y[5] = value
+
+    def options(parameter):
+        return {"metric": metric} | ({takes: parameter.diag() if takes == "VI" else parameter} if takes else {})
+
+    def ours(x, y, parameter):
+        return pk.knn(x, y, 2, **options(parameter)).distances.sum()
+
+    leaves = [tensor.requires_grad_() for tensor in (x, y, parameter)]
+    without = pk.cdist(x, y[:5], **options(parameter)).topk(2, largest=False).values.sum()
+    expected = torch.autograd.grad(without, leaves, materialize_grads=True)
+    assert_close(torch.autograd.grad(ours(*leaves), leaves, materialize_grads=True), expected)
+    assert_close(torch.func.grad(ours, (0, 1, 2))(*leaves), expected)

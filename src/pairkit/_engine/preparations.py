@@ -28,6 +28,18 @@ def is_differentiated(tensor: Tensor) -> bool:
     return inner is not tensor and is_differentiated(inner)
 
 
+def shielded(transform: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+    """transform(points), with no derivative through a row that is not finite: even a gradient of 0 would become NaN."""
+    result = transform(points)
+    if not is_differentiated(result):
+        return result
+    finite = result.detach().isfinite().all(-1, keepdim=True)
+    if modes.is_readable(finite) and finite.all():
+        return result
+    harmless = torch.arange(1, points.shape[-1] + 1, dtype=points.dtype, device=points.device)
+    return torch.where(finite, transform(torch.where(finite, points, harmless)), result.detach())
+
+
 def directions(points: Tensor, weights: Tensor | None) -> Tensor:
     return unit_vectors(points.contiguous(), weights=None if weights is None else weights.to(points.dtype))
 
