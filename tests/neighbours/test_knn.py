@@ -218,3 +218,14 @@ def test_a_row_that_is_not_chosen_spoils_no_gradient(engine, metric, takes, valu
     expected = torch.autograd.grad(without, leaves, materialize_grads=True)
     assert_close(torch.autograd.grad(ours(*leaves), leaves, materialize_grads=True), expected)
     assert_close(torch.func.grad(ours, (0, 1, 2))(*leaves), expected)
+
+
+def test_different_rows_at_one_distance_tie(engine):
+    y = torch.cartesian_prod(*[torch.arange(6)] * 3)
+    found = pk.knn(torch.zeros(1, 3).double(), y.double(), len(y))
+    assert torch.equal(found.indices[0], y.square().sum(-1).argsort(stable=True))
+
+
+def test_the_ends_of_the_range(engine):
+    y = torch.tensor([[5e-324], [torch.finfo(torch.float64).max]], dtype=torch.float64)
+    assert torch.equal(pk.knn([[0.0]], y, 2).distances, y.T)

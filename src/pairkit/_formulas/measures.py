@@ -35,6 +35,12 @@ def _unit(vectors: Tensor) -> Tensor:
     return torch.where((largest > 0) & (largest < torch.inf), largest, 1)
 
 
+def exact_unit(vectors: Tensor) -> Tensor:
+    """A power of two near `_unit`. Dividing by it rounds nothing, so equal distances stay equal."""
+    # The logarithm of the largest floats rounds up, out of range.
+    return _unit(vectors).log2().floor().clamp(max=1023 if vectors.dtype is torch.float64 else 127).exp2()
+
+
 def unit_vectors(points: Tensor, floor: float = 0.0, weights: Tensor | None = None) -> Tensor:
     """points / max(‖points‖, floor)"""
     unit = _unit(points)
@@ -50,7 +56,7 @@ def _corrected(value: Tensor, correct: Tensor) -> Tensor:
 
 def _euclidean(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
     difference = x - y
-    unit = _unit(difference)
+    unit = exact_unit(difference)
     return unit.squeeze(-1) * power(total((difference / unit).square(), weights), 0.5)
 
 
