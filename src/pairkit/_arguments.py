@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # A tensor, a NumPy array, a number, or nested lists of these.
 ArrayLike: TypeAlias = Any
@@ -34,27 +35,48 @@ def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None, *
     return tensor
 
 
+def unusual_items(value: ArrayLike) -> list[Any]:
+    """What nested lists hold besides Python's floats and integers."""
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    if set(map(type, value)) <= {float, int}:
+        return []
+    return [found for item in value if not isinstance(item, (float, int)) for found in unusual_items(item)]
+
+
 def _convert(name: str, value: ArrayLike, device: torch.device | None) -> Tensor:
     try:
         if hasattr(value, "__array__"):
-            return torch.as_tensor(_shareable(name, value), device=device)
-        tensor = torch.as_tensor(value, device=device)
-        if tensor.is_floating_point():
-            return torch.as_tensor(value, dtype=torch.float64, device=device)
-        return tensor
+            # Dynamo has already made the array a tensor, and cannot trace a look at its memory.
+            if torch.compiler.is_dynamo_compiling():
+                return torch.as_tensor(value, device=device)
+            if not sys.modules["numpy"].ma.is_masked(value):
+                return torch.as_tensor(_shareable(value), device=device)
+            problem = "has masked entries; fill or drop them"
+        elif any(_has_derivative(item) for item in unusual_items(value)):
+            problem = f"is a {type(value).__name__} of tensors, which would lose their gradients; use torch.stack"
+        else:
+            tensor = torch.as_tensor(value, device=device)
+            return torch.as_tensor(value, dtype=torch.float64, device=device) if tensor.is_floating_point() else tensor
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        if isinstance(error, OverflowError) or "Overflow" in str(error):
+            raise ValueError(f"{name} holds an integer beyond the range of int64; subtract an offset") from error
         raise TypeError(
             f"{name} is a {type(value).__name__} that does not hold a rectangular array of numbers "
             f"({error}); pass a tensor, a NumPy array or nested lists"
         ) from error
+    raise TypeError(f"{name} {problem}")
 
 
-def _shareable(name: str, value: Any) -> Any:
+def _has_derivative(item: Any) -> bool:
+    if not isinstance(item, Tensor):
+        return False
+    return (item.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(item).tangent is not None
+
+
+def _shareable(value: Any) -> Any:
     """The NumPy array itself, or a copy where torch cannot view its memory."""
-    numpy = sys.modules["numpy"]
-    if isinstance(value, numpy.ma.MaskedArray) and value.mask.any():
-        raise ValueError(f"{name} has masked entries")
-    array = numpy.asarray(value)
+    array = sys.modules["numpy"].asarray(value)
     viewable = all(stride >= 0 and stride % max(array.itemsize, 1) == 0 for stride in array.strides)
     if viewable and array.dtype.isnative and array.flags.writeable and array.flags.aligned:
         return array

@@ -213,3 +213,12 @@ def test_forced_back_end_is_traced():
     for name in ("cpu", "torch"):
         with pk.backend(name):
             assert torch.equal(compiled(x), pk.cdist(x))
+
+
+def test_numpy_arguments_compile():
+    def both(x, y):
+        return pk.cdist(x, y, w=w), pk.cdist(x, y, w=[1.0, 2, 3])
+
+    x, y, w = torch.randn(5, 3).double(), np.arange(12.0).reshape(4, 3), np.array([1.0, 2, 3])
+    for found in torch.compile(both, fullgraph=True, backend="aot_eager")(x, y):
+        np.testing.assert_allclose(found, distance.cdist(x, y, w=w), 1e-14)
