@@ -211,3 +211,9 @@ def test_wrong_calls_name_the_cause(engine, kind, message, call):
 
 def test_the_default_axis_reads_as_zero():
     assert repr(inspect.signature(pk.choice).parameters["axis"].default) == "0"
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_a_list_of_complex_weights(dtype):
+    with pytest.raises(TypeError, match=r"p has dtype torch\.complex"):
+        pk.choice(3, 4, p=list(np.array([0, 1j, 1], dtype)))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_tensor
+from pairkit._arguments import ArrayLike, as_integer, as_tensor, unusual_items
 
 Size: TypeAlias = int | Sequence[int] | None
 
@@ -35,7 +35,10 @@ def as_weights(name: str, value: ArrayLike, device: torch.device | None = None) 
     if type(value) is list or type(value) is tuple:
         # Straight to float64, which holds integers beyond int64. If that fails, as_tensor says why.
         with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
-            return torch.as_tensor(value, dtype=torch.float64, device=device)
+            # The cast would drop the imaginary part of NumPy's numbers.
+            dtypes = {getattr(item, "dtype", None) for item in unusual_items(value)}
+            if not any("complex" in str(dtype) for dtype in dtypes):
+                return torch.as_tensor(value, dtype=torch.float64, device=device)
     return as_tensor(name, value, device)
 
 
