@@ -46,3 +46,12 @@ def test_jvp(from_origin):
 def test_jacobian_keeps_each_pairs_sign(jacobian, copies, width):
     y = pad(torch.tensor([[1.0], [-1.0]]).repeat(copies, 1), (0, width - 1))
     assert torch.equal(jacobian(lambda x: pk.cdist(x[None], y)[0])(torch.zeros(width)), -y)
+
+
+def test_an_even_power_is_smooth_at_an_equal_coordinate():
+    x = torch.tensor([[0.0, 1.0]], dtype=torch.float64, requires_grad=True)
+    derivative = pk.cdist(x, torch.zeros(1, 2), 4)
+    for _ in range(4):
+        (derivative,) = torch.autograd.grad(derivative[0, 0], x, create_graph=True)
+    # (1 + t⁴)^¼ = 1 + t⁴/4 + ...
+    assert derivative[0, 0].item() == pytest.approx(24 / 4)

@@ -76,7 +76,9 @@ def _minkowski(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor
     if job.p < 1:
         return power(total(power(size, job.p), weights), 1 / job.p)
     unit = _unit(size)
-    return unit.squeeze(-1) * power(total(power(size / unit, job.p), weights), 1 / job.p)
+    # An even power is smooth at 0.
+    terms = ((x - y) / unit) ** job.p if job.p % 2 == 0 else power(size / unit, job.p)
+    return unit.squeeze(-1) * power(total(terms, weights), 1 / job.p)
 
 
 def _cosine(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
