@@ -219,3 +219,8 @@ def test_haversine_from_metres_to_antipodes(engine, dtype):
     across = pk.cdist(x, opposite, metric="haversine").diagonal()
     assert ((across - math.pi).abs() <= 5e-8 + 32 * oracle.eps(dtype)).all()
     assert pk.pdist(poles, metric="haversine").item() == pytest.approx(math.pi, abs=3e-7)
+
+
+def test_jensenshannon_of_rows_whose_sum_overflows(engine):
+    y = torch.tensor([[1.0, 1.0], [1.0, 3.0]]).double()
+    assert_agrees(pk.cdist([[1e308, 1e308]], y, metric="js"), reference(y[:1], y, "js"), "jensenshannon")

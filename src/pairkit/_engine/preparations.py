@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pairkit._engine import modes
-from pairkit._formulas.measures import total, unit_vectors
+from pairkit._formulas.measures import exact_unit, total, unit_vectors
 from pairkit._formulas.sinks import widen
 
 # Takes points (..., n, d) in the type that is computed in, and the weights (..., 1, d) or None.
@@ -61,9 +61,11 @@ def distributions(points: Tensor, weights: Tensor | None) -> Tensor:
     wide = widen(points).contiguous()
     # At 0 there is no derivative.
     wide = torch.where(wide == 0, 0, wide)
-    mass = total(wide, None).unsqueeze(-1)
+    # The sum of finite values may overflow.
+    scaled = wide / exact_unit(wide)
+    mass = total(scaled, None).unsqueeze(-1)
     invalid = (mass == 0) | (wide < 0).any(-1, keepdim=True)
-    return torch.where(invalid, -1, wide / torch.where(invalid, 1, mass)).to(points.dtype)
+    return torch.where(invalid, -1, scaled / torch.where(invalid, 1, mass)).to(points.dtype)
 
 
 def on_the_sphere(points: Tensor, weights: Tensor | None) -> Tensor:
