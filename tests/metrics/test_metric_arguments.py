@@ -112,3 +112,12 @@ def test_every_preparation_compiles_without_a_break():
         return [pk.cdist(x[:3], x, **arguments) for x, arguments in cases]
 
     assert_close(torch.compile(distances, fullgraph=True, backend="eager")(), distances(), equal_nan=True)
+
+
+@pytest.mark.parametrize(("n", "m"), [(0, 4), (4, 0), (0, 0)])
+def test_the_inverse_counts_without_rows(n, m):
+    x, y, inverse = torch.randn(n, 3), torch.randn(m, 3), torch.eye(3, requires_grad=True)
+    pk.cdist(x, y, metric="mahalanobis", VI=inverse).sum().backward()
+    assert torch.equal(inverse.grad, torch.zeros(3, 3))
+    with pytest.raises(ValueError, match="positive semi-definite"):
+        pk.cdist(x, y, metric="mahalanobis", VI=-inverse)

@@ -31,9 +31,13 @@ def whitened(
     x1: Tensor, x2: Tensor | None, inverse: Tensor | None, one_set: bool, shield: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Float64 points whose Euclidean distances are the Mahalanobis distances of these."""
-    if x1.numel() == 0 or (x2 is not None and x2.numel() == 0):
+    is_empty = x1.numel() == 0 or (x2 is not None and x2.numel() == 0)
+    if is_empty and inverse is None:
         return x1, x2
     transform = _from_covariance(x1, x2, one_set) if inverse is None else _from_inverse(inverse)
+    if is_empty:
+        # There are no pairs, but VI stays in the autograd graph.
+        return widen(x1) @ transform.mT, None if x2 is None else widen(x2) @ transform.mT
     if x2 is None:
         return _transformed(widen(x1), transform, shield), None
     # Both sets go through one product, which gives equal rows equal bits.
