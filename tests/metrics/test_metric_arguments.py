@@ -121,3 +121,9 @@ def test_the_inverse_counts_without_rows(n, m):
     assert torch.equal(inverse.grad, torch.zeros(3, 3))
     with pytest.raises(ValueError, match="positive semi-definite"):
         pk.cdist(x, y, metric="mahalanobis", VI=-inverse)
+
+
+@pytest.mark.parametrize("d", [0, 1])
+def test_haversine_reports_the_width(d):
+    with pytest.raises(ValueError, match=f"have {d} columns"):
+        pk.cdist(torch.zeros(3, d), metric="haversine")

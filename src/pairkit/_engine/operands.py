@@ -36,16 +36,20 @@ def metric_operands(
     `shield` is for callers that use only some pairs: it keeps degenerate rows out of the others' gradients.
     """
     names = ("input", "") if one_set else ("x1", "x2")
-    given = weights = None
-    if w is None and V is None and VI is None:
+    has_parameter = w is not None or V is not None or VI is not None
+    if not has_parameter and metric.takes == "w" and metric.prepare is None:
         x1, x2, dtype = as_points(x1, x2, names)
-        if metric.takes == "w" and metric.prepare is None:
-            return x1, x2, None, dtype
-    else:
-        value = _taken(metric, {"w": w, "V": V, "VI": VI})
-        first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device_of(value))
-        x1, x2, _ = as_points(first, second, names)
-        given = _as_parameter(metric.takes, value, first, second)
+        return x1, x2, None, dtype
+    value = _taken(metric, {"w": w, "V": V, "VI": VI}) if has_parameter else None
+    # Unlike x1 and x2, these keep a width of 0.
+    first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device_of(value))
+    x1, x2, _ = as_points(first, second, names)
+    if metric.name == "haversine" and first.shape[-1] != 2:
+        raise ValueError(
+            f"the points have {first.shape[-1]} columns; metric 'haversine' takes 2: latitude and longitude in radians"
+        )
+    given = _as_parameter(metric.takes, value, first, second) if has_parameter else None
+    weights = None
     check_storage(x1, x2, given)
 
     if metric.takes == "VI":

@@ -70,10 +70,6 @@ def distributions(points: Tensor, weights: Tensor | None) -> Tensor:
 
 def on_the_sphere(points: Tensor, weights: Tensor | None) -> Tensor:
     """Stays in float64, where the rounding of the coordinates is far below that of a float32 angle."""
-    if points.shape[-1] != 2:
-        raise ValueError(
-            f"the points have {points.shape[-1]} columns; metric 'haversine' takes 2: latitude and longitude in radians"
-        )
     latitude, longitude = widen(points).unbind(-1)
     radius = latitude.cos()
     return torch.stack([radius * longitude.cos(), radius * longitude.sin(), latitude.sin()], -1)
