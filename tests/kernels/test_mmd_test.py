@@ -105,6 +105,24 @@ def test_autocast_and_a_lowered_matmul_precision_leave_the_statistic_exact():
     assert_mmd(statistic, mmd_weights(200, 101, True), Exact(FAMILIES["RBF"], pooled, pooled, 1.0).centred)
 
 
+def test_tf32_does_not_reach_the_products(monkeypatch):
+    seen, products = set(), permutation._products
+
+    def watched(*arguments):
+        seen.add(torch.backends.mkldnn.matmul.fp32_precision)
+        return products(*arguments)
+
+    monkeypatch.setattr(permutation, "_products", watched)
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    pk.mmd_test(*torch.randn(2, 30, 2).half(), permutations=9)
+    assert seen == {"ieee"}
+
+
+def test_huge_distances_keep_their_pvalue():
+    x, y = 1e33 * torch.randn(300, 2), 1e33 * (torch.randn(300, 2) + 1)
+    assert pk.mmd_test(x, y, pk.Energy(), permutations=99).pvalue == torch.tensor(0.01)
+
+
 def test_each_kernel_value_is_computed_once_in_small_blocks(small_blocks, monkeypatch):
     sizes, add_passes = [], permutation.add_passes
 

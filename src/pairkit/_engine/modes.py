@@ -60,6 +60,17 @@ def is_eager(*tensors: Tensor | None) -> bool:
     return all(tensor is None or is_plain(tensor) for tensor in tensors)
 
 
+def is_differentiated(tensor: Tensor) -> bool:
+    """False only if no derivative in this tensor is being taken."""
+    if tensor.requires_grad or in_forward_mode():
+        return True
+    if is_compiling():
+        return in_transform()
+    # Each transform wraps the tensor, and a wrapper knows only of its own level.
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and is_differentiated(inner)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether the values can be checked without a device synchronisation or a graph break."""
     return not is_observed() and tensor.is_cpu and is_plain(tensor)

@@ -10,7 +10,7 @@ from pairkit._engine import modes, whitening
 from pairkit._engine.metrics import Metric
 from pairkit._engine.parameters import checked, extremes
 from pairkit._engine.points import as_floats, as_points, check_storage, computing_dtype
-from pairkit._engine.preparations import Preparation, is_differentiated, shielded
+from pairkit._engine.preparations import Preparation, shielded
 from pairkit._formulas.sinks import widen
 
 # Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
@@ -111,7 +111,9 @@ def _weighted(
         scale = (steps * (_ORDINARY_BITS / 2)).clamp(-126, 126).exp2()
         x1, x2, weights = x1 * scale.float(), None if x2 is None else x2 * scale.float(), weights / scale / scale
     # Masking would lose the derivative in a weight of 0.
-    masks = metric.measure in _SCALED_BY_LARGEST or (metric.measure in _SQUARING and not is_differentiated(weights))
+    masks = metric.measure in _SCALED_BY_LARGEST or (
+        metric.measure in _SQUARING and not modes.is_differentiated(weights)
+    )
     if masks and (has_zeros or metric.measure == "chebyshev"):
         # A product, so that NaN in the points or the weights still shows.
         mask = torch.where(weights.isnan(), weights, weights.sign())

@@ -17,21 +17,10 @@ from pairkit._formulas.sinks import widen
 Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def is_differentiated(tensor: Tensor) -> bool:
-    """False only if no derivative in this tensor is being taken."""
-    if tensor.requires_grad or modes.in_forward_mode():
-        return True
-    if modes.is_compiling():
-        return modes.in_transform()
-    # Each transform wraps the tensor, and a wrapper knows only of its own level.
-    inner = torch.func.debug_unwrap(tensor, recurse=False)
-    return inner is not tensor and is_differentiated(inner)
-
-
 def shielded(transform: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     """transform(points), with no derivative through a row that is not finite: even a gradient of 0 would become NaN."""
     result = transform(points)
-    if not is_differentiated(result):
+    if not modes.is_differentiated(result):
         return result
     finite = result.detach().isfinite().all(-1, keepdim=True)
     if modes.is_readable(finite) and finite.all():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pairkit._arguments import broadcast
 from pairkit._engine import modes
-from pairkit._engine.preparations import is_differentiated, shielded
+from pairkit._engine.preparations import shielded
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 from pairkit._formulas.sinks import widen
@@ -109,7 +109,7 @@ def _from_inverse(inverse: Tensor) -> Tensor:
     invalid = (failed > 0) | ~matrix.isfinite().all((-2, -1))
     if modes.is_readable(invalid) and invalid.any():
         raise ValueError("VI has a negative eigenvalue, inf or NaN; it must be finite and positive semi-definite")
-    return _unless(invalid, factor.mT if is_differentiated(inverse) else factor.mT * ~unused.unsqueeze(-2))
+    return _unless(invalid, factor.mT if modes.is_differentiated(inverse) else factor.mT * ~unused.unsqueeze(-2))
 
 
 def _repair(matrix: Tensor, eps: float) -> Tensor:

@@ -151,7 +151,7 @@ def _of_table(finish: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Mea
 
 MEASURES = {
     "euclidean": Measure(_euclidean, reuses_result=True),
-    "sqeuclidean": Measure(_sqeuclidean),
+    "sqeuclidean": Measure(_sqeuclidean, reuses_result=True),
     # The same, for kernels, where overflow and underflow do no harm.
     "squared": Measure(_squared),
     "cityblock": Measure(lambda x, y, weights, job: total((x - y).abs(), weights)),
@@ -164,7 +164,7 @@ MEASURES = {
     # Of rows that sum to 1, with no weights. A negative coordinate puts its row at distance inf.
     "jensenshannon": Measure(_jensenshannon),
     # Of unit vectors; the arc takes no weights.
-    "cosine": Measure(_cosine),
+    "cosine": Measure(_cosine, reuses_result=True),
     "arc": Measure(_arc),
     # Of points whose coordinates are all 0 or 1.
     "dice": _of_table(lambda tt, tf, ft, ff: _ratio(tf + ft, 2 * tt + (tf + ft))),

@@ -10,6 +10,7 @@ from torch import Tensor
 from pairkit._arguments import ArrayLike, as_tensor, device_of
 from pairkit._engine import modes
 from pairkit._engine.points import as_points
+from pairkit._engine.precision import full_precision
 from pairkit.kernels import Kernel
 from pairkit.packed import blocked, layout, operations, routines
 from pairkit.packed.batches import by_columns
@@ -62,7 +63,7 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, source: Source, y: Tensor, *tensors: Any) -> Tensor:
-        with operations.full_precision(y):
+        with full_precision(y):
             factor = _factor(source, tensors)
             solved = routines.solve(source.n, factor, y)
         ctx.source, ctx.solved = source, solved
@@ -78,7 +79,7 @@ class _InPlace(torch.autograd.Function):
         y, *tensors = ctx.saved_tensors
         factor, solved, ctx.factor = ctx.factor, ctx.solved, None
         in_place = modes.is_eager(upstream) and not torch.is_grad_enabled()
-        with operations.full_precision(y):
+        with full_precision(y):
             if not in_place:
                 factor = operations.run("cholesky", n, source.build(tensors))
                 solved = operations.run("solve", n, factor, y)
@@ -111,7 +112,7 @@ class _OnePanel(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         factor, solved = ctx.factor, ctx.solved
         y, noise, matrix = ctx.saved_tensors
-        with operations.full_precision(y):
+        with full_precision(y):
             if torch.is_grad_enabled():
                 factor = torch.linalg.cholesky(matrix + noise.diag_embed())
                 solved = torch.cholesky_solve(y, factor)

@@ -8,6 +8,7 @@ from torch import Tensor
 from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
 from pairkit._engine import modes
 from pairkit._engine.points import as_floats, as_points, computing_dtype
+from pairkit._engine.precision import full_precision
 from pairkit.kernels import Kernel
 from pairkit.packed import layout, operations, routines
 from pairkit.packed.batches import by_columns
@@ -142,7 +143,7 @@ class PackedSymmetric:
         if not in_place:
             return PackedCholesky._of(operations.run("cholesky", self._n, data), self._n, dtype)
         # The tensor keeps its place in autograd, where a factor stands for its matrix.
-        with operations.full_precision(data):
+        with full_precision(data):
             routines.factorise(self._n, data.detach())
         return PackedCholesky._of(data, self._n, dtype)
 

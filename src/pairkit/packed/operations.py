@@ -5,14 +5,14 @@ unchanged, and whatever reads a factor differentiates with respect to A. That gi
 backward never needs the matrix that was overwritten. So a factor's data must never reach the user.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pairkit._engine import modes
+from pairkit._engine.precision import full_precision
 from pairkit._engine.rules import register_rules
 from pairkit.condensed import condense, squareform
 from pairkit.packed import layout, routines
@@ -204,21 +204,6 @@ OPERATIONS: dict[str, Operation] = {
         lambda n, factor: routines.unpack(n, factor, symmetric=False), _lower_formula, _square, _lower_backward, True
     ),
 }
-
-
-@contextlib.contextmanager
-def full_precision(like: Tensor) -> Iterator[None]:
-    """Autocast, or a lowered float32 matmul precision, would cost the products half their digits."""
-    with contextlib.ExitStack() as stack:
-        if not like.is_meta and torch.is_autocast_enabled(like.device.type):
-            stack.enter_context(torch.autocast(like.device.type, enabled=False))
-        matmul = (torch.backends.cuda if like.is_cuda else torch.backends.mkldnn).matmul
-        if like.dtype is torch.float32 and matmul.fp32_precision in ("tf32", "bf16"):
-            # Reading gives the inherited value if there is no override, and writing that back would make it one.
-            lowered, matmul.fp32_precision = matmul.fp32_precision, "none"
-            stack.callback(setattr, matmul, "fp32_precision", "none" if matmul.fp32_precision == lowered else lowered)
-            matmul.fp32_precision = "ieee"
-        yield
 
 
 def run(name: str, n: int, *tensors: Tensor) -> Tensor:

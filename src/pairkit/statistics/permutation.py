@@ -14,6 +14,7 @@ from pairkit._backends import progress as bars
 from pairkit._backends import sampling_cpu
 from pairkit._engine.lowering import Term, add_passes, lower
 from pairkit._engine.points import computing_dtype
+from pairkit._engine.precision import full_precision
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 from pairkit.kernels import Kernel
@@ -58,14 +59,15 @@ def mmd_test(
     pooled, n, dtype = pool(x, y, 2)
     if pooled.ndim != 2:
         raise ValueError(f"x and y have batch shape {tuple(pooled.shape[:-2])}; they must be (n, d) and (m, d)")
-    with torch.no_grad(), torch.autocast(pooled.device.type, enabled=False):
+    # Products of a lower precision would split the ties between labellings.
+    with torch.no_grad(), full_precision(pooled.new_empty(0, dtype=computing_dtype(pooled, None))):
         terms = terms_or_default(kernel, pooled)
         # In a random order the observed labelling's sums stay as small as the others', and round alike.
         order = torch.randperm(len(pooled), generator=generator, device=_device_of(generator)).to(pooled.device)
         labellings = _Labellings(order < n, permutations, generator, computing_dtype(pooled, None))
         statistics, rounding = _statistics(terms, pooled[order], n, labellings, "mmd_test" if progress else "")
-    observed = statistics[-1]
-    pvalue = (statistics[:-1] >= statistics[0] - _TIE * rounding).double().mean()
+    observed = statistics[0]
+    pvalue = (statistics >= observed - _TIE * rounding).double().mean()
     pvalue = torch.where(observed.isfinite(), pvalue, torch.nan)
     return MMDTestResult(observed.to(dtype), pvalue.to(torch.promote_types(dtype, torch.float32)))
 
@@ -83,7 +85,6 @@ class _Labellings:
         rows, n, device = len(observed), int(observed.sum()), observed.device
         self.count = permutations + 1
         self._share, self._dtype = n / rows, dtype
-        self.observed = observed.to(dtype) - self._share
         self._shifts = torch.arange(8, dtype=torch.uint8, device=device).unsqueeze(-1)
         self._bytes = torch.empty(-(-self.count // 8), rows, dtype=torch.uint8, device=device)
         # The smaller side is drawn, on the CPU: one launch per labelling would take longer on any device.
@@ -111,10 +112,7 @@ def _products(first: Tensor, second: Tensor) -> Tensor:
 def _statistics(
     terms: Sequence[Term], points: Tensor, n: int, labellings: _Labellings, title: str
 ) -> tuple[Tensor, Tensor]:
-    """Every labelling's statistic, and the size of their rounding error.
-
-    The observed one comes first, and again last without a matrix product, whose precision the user may have lowered.
-    """
+    """Every labelling's statistic, with the observed one first, and the size of their rounding error."""
     rows, dtype = len(points), computing_dtype(points, None)
 
     def kernel(x1: Tensor, x2: Tensor | None, centred: bool) -> Tensor:
@@ -130,7 +128,7 @@ def _statistics(
     centred = bool(offsets[1].abs() < offsets[0].abs())
 
     # With a the centred labels and K without its diagonal: aᵀKa, the sums of K's rows, and the sum of |K|.
-    quadratic = points.new_zeros(labellings.count + 1, dtype=torch.float64)
+    quadratic = points.new_zeros(labellings.count, dtype=torch.float64)
     row_sums = points.new_zeros(rows, dtype=torch.float64)
     size = quadratic.new_zeros(())
     lots = range(0, labellings.count, _LOT)
@@ -141,17 +139,16 @@ def _statistics(
         top, panel = corner
         a, b = slice(top, top + _HEIGHT), slice(max(top, panel), panel + _WIDTH)
         values = kernel(points[a], points[b], centred)
-        size.add_(2 * (values.triu_(1) if top >= panel else values).abs().sum(1).sum(dtype=torch.float64))
+        on_diagonal = values[:, : _HEIGHT * (top >= panel)].triu_(1)
+        size.add_(2 * values.abs().sum(1).sum(dtype=torch.float64))
         values -= offsets[centred]
-        if top >= panel:
-            values[:, :_HEIGHT].triu_(1)
+        on_diagonal.triu_(1)
         row_sums[a] += values.sum(1)
         row_sums[b] += values.sum(0)
         for first in lots:
             right = panel_labels(panel, b.stop, first)[:, b.start - panel :]
             left = right[:, :_HEIGHT] if top >= panel else labellings.centred(top, a.stop, first)
             quadratic[first : first + len(left)] += 2 * _products(right, values).mul_(left).sum(1)
-        quadratic[-1] += 2 * values.mul_(labellings.observed[b]).sum(1).double() @ labellings.observed[a].double()
         return size
 
     panels = range(0, rows, _WIDTH)
@@ -159,7 +156,6 @@ def _statistics(
     total = row_sums.sum()
     row_sums -= total / rows
     linear = torch.zeros_like(quadratic)
-    linear[-1] = row_sums @ labellings.observed.double()
     for panel, first in itertools.product(panels, lots):
         labels = panel_labels(panel, panel + _WIDTH, first)
         linear[first : first + len(labels)] += labels @ row_sums[panel : panel + _WIDTH].to(dtype)
