@@ -41,22 +41,22 @@ struct Packed {
 };
 
 // One register tile's totals over features [begin, end), which are at most one chain.
-template <int Rows, bool Weighted, class C, class T>
+template <int Rows, bool Weighted, class C, class T, int Vectors>
 PK_INLINE void add_chain(const C& core, const T* const* x, const T* strip, const T* weights, int64_t begin, int64_t end,
-                         const T* aux, int ld, Vec<T> (&total)[Rows][kStripVectors]) {
+                         const T* aux, int ld, Vec<T> (&total)[Rows][Vectors]) {
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
   int64_t k = begin;
   do {
-    V y[kStripVectors];
+    V y[Vectors];
     PK_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) y[v] = load(strip + k * kStrip<T> + v * lanes);
+    for (int v = 0; v < Vectors; ++v) y[v] = load(strip + k * kStrip<T> + v * lanes);
     const V weight = Weighted ? splat(weights[k]) : V{};
     PK_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const V feature = splat(x[r][k]);
       PK_UNROLL
-      for (int v = 0; v < kStripVectors; ++v) {
+      for (int v = 0; v < Vectors; ++v) {
         const V extra = C::has_aux ? load(aux + r * ld + v * lanes) : V{};
         total[r][v] = add_feature<Weighted>(core, total[r][v], feature, y[v], extra, weight);
       }
@@ -65,12 +65,12 @@ PK_INLINE void add_chain(const C& core, const T* const* x, const T* strip, const
 }
 
 // Stores finish(total) for each vector of a register tile.
-template <int Rows, class T, class Finish>
-PK_INLINE void store_block(Vec<T> (&total)[Rows][kStripVectors], T* line, int64_t stride, Finish finish) {
+template <int Rows, int Vectors, class T, class Finish>
+PK_INLINE void store_block(Vec<T> (&total)[Rows][Vectors], T* line, int64_t stride, Finish finish) {
   PK_UNROLL
   for (int r = 0; r < Rows; ++r, line += stride) {
     PK_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) store<T>(line + v * kLanes<T>, finish(total[r][v]));
+    for (int v = 0; v < Vectors; ++v) store<T>(line + v * kLanes<T>, finish(total[r][v]));
   }
 }
 
@@ -127,22 +127,28 @@ __attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finis
     PK_UNROLL
     for (int r = 0; r < Rows; ++r) x[r] = tile.x[first + r];
     T *line = to.first + first * to.stride, tail[Rows * kStrip<T>];
-    int c = tile.triangle ? int(std::max<int64_t>(tile.diagonal(first), 0)) / kStrip<T> * kStrip<T> : 0;
-    for (int r = 0; r < Rows && c > 0; ++r) std::fill_n(line + r * to.stride, c, T(0));
-    for (; c < to.columns; c += kStrip<T>) {
+    const auto block = [&]<int Vectors>(int c) __attribute__((always_inline)) {
+      constexpr int width = Vectors * kLanes<T>, bytes = width * sizeof(T);
       tile.ahead.step();
-      Vec<T> total[Rows][kStripVectors] = {};
-      add_chain<Rows, false, C, T>(core, x, strips + c * d, nullptr, 0, d, nullptr, 0, total);
-      const bool whole = c + kStrip<T> <= to.columns;
+      Vec<T> total[Rows][Vectors] = {};
+      const T* strip = strips + c / kStrip<T> * kStrip<T> * d + c % kStrip<T>;
+      add_chain<Rows, false, C, T>(core, x, strip, nullptr, 0, d, nullptr, 0, total);
       PK_UNROLL
-      for (int i = 0; i < Rows * kStrip<T> * int(sizeof(T)); i += 64) {
-        constexpr int bytes = kStrip<T> * sizeof(T);
+      for (int i = 0; i < Rows * bytes; i += 64) {
         prefetch(line + c, (most + i / bytes) * to.stride * sizeof(T) + i % bytes);
       }
-      store_block(total, whole ? line + c : tail, whole ? to.stride : kStrip<T>,
-                  [&](Vec<T> sum) { return finish(sum); });
-      if (whole) continue;
-      for (int r = 0; r < Rows; ++r) copy_run(tail + r * kStrip<T>, to.columns - c, line + r * to.stride + c);
+      const bool whole = c + width <= to.columns;
+      store_block(total, whole ? line + c : tail, whole ? to.stride : width, [&](Vec<T> sum) { return finish(sum); });
+      for (int r = 0; r < Rows && !whole; ++r) copy_run(tail + r * width, to.columns - c, line + r * to.stride + c);
+      return width;
+    };
+    // Half a strip at either end spares small matrices much of their padding.
+    constexpr int half = kStrip<T> / 2;
+    int c = tile.triangle ? int(std::max<int64_t>(tile.diagonal(first), 0)) / half * half : 0;
+    for (int r = 0; r < Rows && c > 0; ++r) std::fill_n(line + r * to.stride, c, T(0));
+    while (c < to.columns) {
+      const bool narrow = c % kStrip<T> || c + half >= to.columns;
+      c += narrow ? block.template operator()<kStripVectors / 2>(c) : block.template operator()<kStripVectors>(c);
     }
   });
   return finish;

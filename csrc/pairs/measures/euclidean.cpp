@@ -119,7 +119,7 @@ class Euclidean : public SquaredSum<T> {
     // Only suspect pairs change, so that a pair's bits do not depend on what shares its tile.
     const auto mend = [](V plain, V r) {
       const T least = Root ? std::sqrt(Limits::least_sum) : Limits::least_sum;
-      return (plain >= least) & (plain < kInfinity<T>) ? plain : Root ? r : r * r;
+      return ((plain >= least) & (plain < kInfinity<T>)) ? plain : Root ? r : r * r;
     };
     scaled_.evaluate(tile, tile.plane(quotient_));
     map_planes(tile.size(), value, mend, value, quotient_.data());

@@ -21,7 +21,7 @@ class ScaledNorm : public Measure<T> {
     } else {
       this->reducer_.reduce(Largest{}, tile, unit);
       // With 0, inf or NaN as the largest, unscaled terms give the right answer.
-      map_planes(tile.size(), unit, [](V v) { return (v > T(0)) & (v < kInfinity<T>) ? v : splat(T(1)); }, unit);
+      map_planes(tile.size(), unit, [](V v) { return ((v > T(0)) & (v < kInfinity<T>)) ? v : splat(T(1)); }, unit);
     }
     this->reducer_.reduce(core_, tile, sum, unit);
     raise(tile, 1 / p_, unit, value);
