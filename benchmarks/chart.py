@@ -45,6 +45,8 @@ def main() -> None:
         panel.minorticks_off()
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
+    panels[0].yaxis.set_major_formatter("{x:g}")
+    panels[0].set_ylim(bottom=min(1, *milliseconds["pairkit.cdist"]) * 0.9)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(f"{SIDE} × {SIDE} float32 distances between normal points with mean {OFFSET}", fontsize=10)
     figure.savefig(PICTURE, dpi=110)
