@@ -4,6 +4,8 @@ project(pairkit LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+# The hot loops are vectorised and unrolled in the source, so -O3 would only add build time.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -31,7 +33,7 @@ foreach(isa IN LISTS PAIRKIT_ISAS)
   target_include_directories(${isa} PRIVATE csrc)
   target_compile_definitions(${isa} PRIVATE PAIRKIT_ISA=${isa})
   # Contraction is off: compensated sums and exact symmetry rely on each operation rounding as written.
-  target_compile_options(${isa} PRIVATE ${flags_${isa}} -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+  target_compile_options(${isa} PRIVATE ${flags_${isa}} -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
   # GCC takes the files of a unit for headers.
   target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   target_link_libraries(${isa} PRIVATE OpenMP::OpenMP_CXX)

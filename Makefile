@@ -27,16 +27,24 @@ chart: $(VENV)/.bench $(VENV)/.built
 	$(BIN)/python -m benchmarks.chart
 
 # The tests that drive the native code hardest.
-NATIVE_TESTS := tests/distances/test_any_input.py tests/distances/test_accuracy.py tests/neighbours/test_knn.py
+NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_accuracy.py \
+	distances/test_expanded_gradient.py neighbours/test_knn.py metrics/test_metric_values.py \
+	kernels/test_kernel_reductions.py kernels/test_mmd_test.py packed/test_packed_lapack.py)
+# Emulation is slow, and its long double oracle slower still.
+ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_accuracy.py::test_euclidean_gradient \
+	distances/test_accuracy.py::test_other_norms distances/test_accuracy.py::test_half_types \
+	distances/test_expanded_gradient.py::test_measures_of_the_squared_distance \
+	kernels/test_elementary.py kernels/test_kernel_hard_cases.py sampling/test_sampling_uniform.py)
 
 sanitize:
-	CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g1" \
+	SKBUILD_CMAKE_BUILD_TYPE=None CXXFLAGS="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 		$(MAKE) VENV=build/sanitize build/sanitize/.dev build/sanitize/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 build/sanitize/bin/pytest -q -s -k "not torch" $(or $(ARGS),$(NATIVE_TESTS))
+		ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
+		build/sanitize/bin/pytest -q -s -k "not torch" $(or $(ARGS),$(NATIVE_TESTS))
 
 arm: $(VENV)/.base
-	. $(BIN)/activate && .ci/aarch64 $(or $(ARGS),$(NATIVE_TESTS))
+	. $(BIN)/activate && .ci/aarch64 $(or $(ARGS),$(ARM_TESTS))
 
 clean:
 	rm -rf $(VENV) build dist
