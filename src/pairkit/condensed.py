@@ -32,7 +32,9 @@ def squareform(condensed: ArrayLike) -> Tensor:
         i = j[begin:end, None]
         before = (j * (2 * n - 3 - j)) // 2 - 1  # pair (i, j) with i < j lies at before[i] + j
         index = torch.where(i < j, before[begin:end, None] + j, before + i)
-        return torch.where(i == j, flat.new_zeros(()), flat[..., index])
+        block = flat[..., index]
+        block.diagonal(begin, -2, -1).zero_()
+        return block
 
     ranges = _row_ranges(flat, n, flat.shape[:-1])
     if len(ranges) == 1:

@@ -26,7 +26,8 @@ class Kernel:
     tensor([[3.]])
     """
 
-    _terms: tuple[Term, ...]
+    # The default is for torch.compile 2.11, which hashes a kernel before its __init__ has run.
+    _terms: tuple[Term, ...] = ()
     # What it was made from, for repr.
     _origin: tuple[Any, ...]
     # Makes NumPy hand `array * kernel` over.

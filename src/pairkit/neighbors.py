@@ -56,7 +56,7 @@ def knn(
 
 
 def _count(k: int, rows: int, with_itself: bool) -> int:
-    k, most = as_integer("k", k), max(rows - with_itself, 0)
+    k, most = as_integer("k", k), max(rows - int(with_itself), 0)
     if not 1 <= k <= most:
         candidates = "other rows of x1" if with_itself else "rows of x2"
         raise ValueError(f"k is {k}; it must be between 1 and the number of {candidates}, which is {most}")

@@ -115,6 +115,11 @@ def install(monkeypatch):
         patched.add(package)
         return call(function, *arguments, **options)
 
+    def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        patch(tensor, scope)
+        # Triton 3.6 calls int() on a one-element array, which NumPy refuses.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     replacements = {
         "create_masked_load": load,
         "create_masked_store": store,
@@ -129,5 +134,6 @@ def install(monkeypatch):
     }
     for name, replacement in replacements.items():
         monkeypatch.setattr(builder, name, replacement)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(GridExecutor, "__call__", run)
     monkeypatch.setattr(InterpretedFunction, "__call__", call)

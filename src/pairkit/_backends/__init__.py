@@ -42,7 +42,9 @@ _IS_ROCM = torch.version.hip is not None
 
 
 class _Forced(threading.local):
-    name = ""
+    def __init__(self) -> None:
+        # Not a class attribute, which torch.compile 2.11 would read in place of the thread's own.
+        self.name = ""
 
 
 _forced = _Forced()
