@@ -136,6 +136,7 @@ WORKLOADS = [
     Speed("cdist +grad 2048², d = 16", 4, partial(cdist_gradient, 2048, 2048, 16)),
     Speed("cdist +grad 2048², d = 128", 1.3, partial(cdist_gradient, 2048, 2048, 128)),
     Speed("cdist +grad 1999 × 2101, d = 131", 1.3, partial(cdist_gradient, 1999, 2101, 131)),
+    Speed("cdist +grad 2048², d = 1024", None, partial(cdist_gradient, 2048, 2048, 1024)),
     *(Speed(f"cdist 1024², d = 128, p = {p}", 10, partial(cdist, 1024, 1024, 128, p)) for p in (1, INF, 1.5)),
     Speed("cdist 1024², d = 128, p = 1.7", None, partial(cdist, 1024, 1024, 128, 1.7)),
     Speed("cdist +grad 1024², d = 128, p = 1", 6, partial(cdist_gradient, 1024, 1024, 128, 1)),

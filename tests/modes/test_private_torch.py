@@ -44,11 +44,12 @@ CONTEXTS = {
     "functionalize": lambda f: func.functionalize(f)(X),
     "dual": _dual,
     "dispatch mode": _counted,
-    "jit trace": lambda f: torch.jit.trace(f, X, check_trace=False),
     "checkpoint": lambda f: checkpoint(f, X, use_reentrant=False),
     "offloading": _hooked,
     "batched cotangents": _batched_cotangents,
 }
+if hasattr(torch.jit, "trace"):
+    CONTEXTS["jit trace"] = lambda f: torch.jit.trace(f, X, check_trace=False)
 TRANSFORMS = {"vmap", "grad", "vmap of grad", "jvp", "jvp of vmap", "functionalize"}
 FORWARD = {"jvp", "jvp of vmap", "dual"}
 # Each question, and the contexts in which its answer is yes.

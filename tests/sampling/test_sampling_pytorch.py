@@ -194,10 +194,10 @@ def test_exported_and_traced_calls_stay_random(call):
             return call(w, 20)
 
     w = torch.rand(100)
-    for model in (
-        torch.export.export(Model(), (w,)).module(),
-        torch.jit.trace(Model(), w, check_trace=False),
-    ):
+    models = [torch.export.export(Model(), (w,)).module()]
+    if hasattr(torch.jit, "trace"):
+        models.append(torch.jit.trace(Model(), w, check_trace=False))
+    for model in models:
         assert torch.equal(seeded(model, w), seeded(call, w, 20))
         assert not torch.equal(model(w), model(w))
 
