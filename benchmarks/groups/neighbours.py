@@ -1,3 +1,4 @@
+import os
 from functools import partial
 
 import torch
@@ -12,6 +13,9 @@ REAL += ("mahalanobis", "minkowski", "seuclidean", "sqeuclidean")
 
 
 def faiss_search(x, y, k):
+    # The OpenBLAS in FAISS's wheel takes recent processors for old ones, and then runs at a quarter of its speed.
+    if core := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
+        os.environ.setdefault("OPENBLAS_CORETYPE", core)
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())
