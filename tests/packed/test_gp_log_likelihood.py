@@ -114,4 +114,5 @@ def test_float32_far_from_the_origin():
 def test_the_dense_matrix_is_never_built():
     value_and_gradients(ours, arguments((600, 3), (600,), dtype=torch.float32))
     args = arguments((5000, 3), (5000,), dtype=torch.float32)
-    assert peak_mib(lambda: value_and_gradients(ours, args)) < 0.8 * 5000**2 * 4 / 2**20
+    # A dense matrix would show every time, while the allocator's own growth shows once.
+    assert min(peak_mib(lambda: value_and_gradients(ours, args)) for _ in range(2)) < 0.8 * 5000**2 * 4 / 2**20
