@@ -114,16 +114,18 @@ class Walker {
     sink_->consume(tile_, apply_profile(measured));
   }
 
-  void backward(Place at, Band next) {
-    T *measured = tile_.plane(measured_), *pull = tile_.plane(pull_);
+  // The tile's values for backward, or null if nothing needs them.
+  T* measure_again() {
+    T* measured = tile_.plane(measured_);
     const Needs needs = profile_ || sink_->needs_values() ? Needs::kEvaluation : measure_->needs();
-    // The expansion's guard needs the values.
-    const bool guards = plan_.expand && tile_.d >= kExpandedGradientWidth;
-    const bool recalls = needs == Needs::kValue || (needs == Needs::kNothing && guards);
-    if (!recalls || !sink_->recall(tile_, measured)) {
-      if (needs == Needs::kNothing) measured = nullptr;
-      if (measured) measure_->evaluate(tile_, measured);
-    }
+    // The expanded gradient's guard can use them, but is not worth computing them for.
+    if (needs == Needs::kNothing) return plan_.expand_gradient && sink_->recall(tile_, measured) ? measured : nullptr;
+    if (needs == Needs::kEvaluation || !sink_->recall(tile_, measured)) measure_->evaluate(tile_, measured);
+    return measured;
+  }
+
+  void backward(Place at, Band next) {
+    T *measured = measure_again(), *pull = tile_.plane(pull_);
     T* kernel = sink_->needs_values() ? apply_profile(measured) : nullptr;
     sink_->supply(tile_, kernel, pull);
     tile_.trim(pull, T(0.5) * traits_.diagonal);

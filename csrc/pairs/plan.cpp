@@ -40,9 +40,8 @@ void choose_tile(const Call& call, const SinkTraits& sink, int64_t columns, Plan
     width = 2048 / sizeof(T), plan.height = 12;
   }
   // The expanded gradient moves several copies of each point, which only a larger tile repays.
-  const bool expands_gradient = call.backward() && plan.expand && d >= kExpandedGradientWidth;
-  if (expands_gradient) plan.height = 48;
-  const int64_t most = call.backward() && !expands_gradient ? fitting / 2 : fitting;
+  if (plan.expand_gradient) plan.height = 48;
+  const int64_t most = call.backward() && !plan.expand_gradient ? fitting / 2 : fitting;
   width = std::max<int64_t>(std::min(width, most) / kStrip<T>, 1) * kStrip<T>;
   // Equal panels, so that the last is not a sliver.
   plan.width = int(round_up(ceil_div(columns, ceil_div(columns, width)), kStrip<T>));
@@ -92,6 +91,7 @@ Plan make_plan(const Call& call, const SinkTraits& sink, int threads) {
   plan.layout = choose_layout<T>(rows, columns, d);
   plan.expand = plan.layout == Layout::kAcross && !sink.repeatable && d >= kExpansionWidth &&
                 std::min(rows, columns) >= kExpansionSide;
+  plan.expand_gradient = call.backward() && plan.expand && d >= kExpandedGradientWidth;
   choose_tile<T>(call, sink, columns, plan);
 
   const std::vector<Span> wholes = rectangles(sink, rows, columns);

@@ -15,8 +15,9 @@ struct Span {
 struct Plan {
   Layout layout;
   bool triangle;
-  bool expand;        // use the guarded expansion
-  int height, width;  // of a tile
+  bool expand;           // use the guarded expansion
+  bool expand_gradient;  // in the gradient's sums too
+  int height, width;     // of a tile
   int shards;
   bool by_entry;  // each shard takes whole batch entries; otherwise they share each entry's spans
   std::vector<Span> spans;
