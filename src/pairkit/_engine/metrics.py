@@ -15,6 +15,8 @@ class Metric(NamedTuple):
     prepare: Preparation | None = None
     takes: str = "w"  # or "V", "VI" or ""
     p: float = 0.0
+    # If only one width will do: that, and what the columns are.
+    columns: tuple[int, str] | None = None
     # Every metric is symmetric and never negative. The tests hold it to these axioms too.
     zero_for_equal_rows: bool = True
     triangle_inequality: bool = True
@@ -39,7 +41,14 @@ METRICS = {
         Metric("braycurtis", "braycurtis", triangle_inequality=False),
         Metric("canberra", "canberra"),
         Metric("jensenshannon", "jensenshannon", ("js",), preparations.distributions, takes=""),
-        Metric("haversine", "arc", (), preparations.on_the_sphere, takes=""),
+        Metric(
+            "haversine",
+            "arc",
+            (),
+            preparations.on_the_sphere,
+            takes="",
+            columns=(2, "latitude and longitude in radians"),
+        ),
         Metric("hamming", "hamming", ("matching", "hamm", "ha", "h")),
         _boolean("jaccard", ("jacc", "ja", "j")),
         _boolean("dice", triangle_inequality=False),

@@ -44,10 +44,9 @@ def metric_operands(
     # Unlike x1 and x2, these keep a width of 0.
     first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device_of(value))
     x1, x2, _ = as_points(first, second, names)
-    if metric.name == "haversine" and first.shape[-1] != 2:
-        raise ValueError(
-            f"the points have {first.shape[-1]} columns; metric 'haversine' takes 2: latitude and longitude in radians"
-        )
+    if metric.columns is not None and first.shape[-1] != metric.columns[0]:
+        width, meaning = metric.columns
+        raise ValueError(f"the points have {first.shape[-1]} columns; metric {metric.name!r} takes {width}: {meaning}")
     given = _as_parameter(metric.takes, value, first, second) if has_parameter else None
     weights = None
     check_storage(x1, x2, given)
