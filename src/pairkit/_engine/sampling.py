@@ -40,6 +40,12 @@ def draw_uniform(population: int, count: int, replace: bool, like: Tensor, gener
     return module.draw_uniform(generator, population, count, replace, like)
 
 
+def draw_subsets(population: int, rows: int, count: int, generator: Generator | None) -> Tensor:
+    """(rows, count) on the CPU, whatever the generator's device: independent samples without replacement."""
+    like = _CPU if generator is None else default_place(generator)
+    return sampling_cpu.draw_subsets(_draw_seed(like, generator), population, rows, count)
+
+
 def draw_weighted(name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None) -> Tensor:
     """``count`` indices from each row of the weights, which errors call ``name``."""
     if count == 0 or weights.numel() == 0:

@@ -11,11 +11,11 @@ from torch import Tensor
 from pairkit import _backends
 from pairkit._arguments import ArrayLike, as_integer
 from pairkit._backends import progress as bars
-from pairkit._backends import sampling_cpu
 from pairkit._engine.lowering import Term, add_passes, lower
 from pairkit._engine.points import computing_dtype
 from pairkit._engine.precision import full_precision
 from pairkit._engine.routing import run
+from pairkit._engine.sampling import draw_subsets
 from pairkit._formulas.job import Job
 from pairkit.kernels import Kernel
 from pairkit.statistics.samples import pool, terms_or_default
@@ -90,8 +90,7 @@ class _Labellings:
         # The smaller side is drawn, on the CPU: one launch per labelling would take longer on any device.
         fewer = min(n, rows - n)
         for packed in self._bytes.split(max(2**17 // rows, 1)):
-            seed = torch.randint(2**62, (), generator=generator, device=_device_of(generator))
-            drawn = sampling_cpu.draw_subsets(seed, rows, 8 * len(packed), fewer).to(device)
+            drawn = draw_subsets(rows, 8 * len(packed), fewer, generator).to(device)
             bits = packed.new_full((len(drawn), rows), fewer != n).scatter_(1, drawn, fewer == n)
             torch.sum(bits.view(-1, 8, rows) << self._shifts, 1, dtype=torch.uint8, out=packed)
         self._bytes[0] = self._bytes[0] & 254 | observed
