@@ -274,3 +274,12 @@ def test_roots_are_exact_for_squares_and_keep_order(isa, dtype):
     roots = pk.cdist(origin.expand(1, 2), points).gather(1, order)
     assert_relative(roots, np.sqrt(wide(squares)), 0.6)
     assert (roots.diff() >= 0).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("kind", DATA)
+def test_narrowest_expansion_straight_into_the_result(isa, kind, dtype):
+    x, y = sample(kind, 129, 192, 33, dtype)
+    expected = oracle.distances(x, y)
+    assert_relative(pk.cdist(x, y), expected)
+    assert_relative(pk.cdist(x, y, metric="sqeuclidean"), expected**2, 64)
