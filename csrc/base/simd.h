@@ -146,7 +146,7 @@ PK_INLINE V root(V v) {
 }
 
 // The root to within 0.6 ulp, exact for perfect squares, and rough for subnormal numbers. AVX-512's estimate and a
-// Newton step take a fifth of the time of the divider on Intel cores.
+// Newton step are faster than the divider on Intel cores.
 template <class V>
 PK_INLINE V quick_root(V v) {
 #if defined(__AVX512F__)

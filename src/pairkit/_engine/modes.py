@@ -11,8 +11,7 @@ is_compiling = torch.compiler.is_compiling
 in_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-# Torch 2.16 dropped torch.jit.trace, so this may follow it.
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
+_is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
