@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor
-from pairkit._engine import modes
 from pairkit._formulas.sinks import condensed_start
 
 # Elements copied at a time. Their int64 indices would otherwise outweigh the result.
@@ -76,7 +76,7 @@ def condense(square: ArrayLike) -> Tensor:
 
 def _row_ranges(source: Tensor, n: int, batch: torch.Size) -> list[tuple[int, int]]:
     # Backward would make a whole gradient per chunk, and a tracer would unroll the loop.
-    if (source.requires_grad and torch.is_grad_enabled()) or modes.is_observed() or not modes.is_plain(source):
+    if (source.requires_grad and torch.is_grad_enabled()) or _modes.is_observed() or not _modes.is_plain(source):
         return [(0, n)]
     step = max(_CHUNK // max(n * batch.numel(), n, 1), 1)
     return [(begin, min(begin + step, n)) for begin in range(0, n, step)]

@@ -16,7 +16,7 @@ from scipy.spatial.distance import pdist
 from scipy.stats import energy_distance
 
 import pairkit as pk
-from pairkit._engine import modes
+from pairkit import _modes
 from pairkit.statistics import samples
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -249,7 +249,7 @@ def test_equal_rows_on_a_device_and_while_tracing(monkeypatch):
     x = torch.ones(3, 2)
     assert torch.compile(pk.mmd2, backend="eager", fullgraph=True)(x, x.clone()) == 0
     assert torch.vmap(pk.mmd2)(x[None], x[None]) == 0
-    monkeypatch.setattr(modes, "is_readable", lambda tensor: False)  # as on a device
+    monkeypatch.setattr(_modes, "is_readable", lambda tensor: False)  # as on a device
     assert pk.median_distance(x).isnan()
     with pytest.raises(ValueError, match="all rows are equal"):
         pk.mmd2(x, x)

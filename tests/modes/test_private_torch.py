@@ -1,4 +1,4 @@
-"""Each piece of torch's private state that `_engine/modes.py` reads. A new torch that changes one fails here."""
+"""Each piece of torch's private state that `_modes.py` reads. A new torch that changes one fails here."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from pairkit._engine import modes
+from pairkit import _modes
 
 X = torch.ones(2, 3)
 
@@ -54,18 +54,18 @@ TRANSFORMS = {"vmap", "grad", "vmap of grad", "jvp", "jvp of vmap", "functionali
 FORWARD = {"jvp", "jvp of vmap", "dual"}
 # Each question, and the contexts in which its answer is yes.
 QUESTIONS = {
-    "in_transform": (lambda x: modes.in_transform(), TRANSFORMS),
-    "in_forward_mode": (lambda x: modes.in_forward_mode(), FORWARD),
-    "may_have_tangents": (lambda x: modes.in_forward_mode() and modes.may_have_tangents([None, x]), FORWARD),
+    "in_transform": (lambda x: _modes.in_transform(), TRANSFORMS),
+    "in_forward_mode": (lambda x: _modes.in_forward_mode(), FORWARD),
+    "may_have_tangents": (lambda x: _modes.in_forward_mode() and _modes.may_have_tangents([None, x]), FORWARD),
     "transforms_take_rules": (
-        lambda x: modes.in_transform() and modes.transforms_take_rules(),
+        lambda x: _modes.in_transform() and _modes.transforms_take_rules(),
         {"vmap", "grad", "vmap of grad"},
     ),
-    "is_observed": (lambda x: modes.is_observed(), {"dispatch mode", "jit trace"}),
-    "is_batched_cotangent": (modes.is_batched_cotangent, {"batched cotangents"}),
-    "saved_tensors_are_hooked": (lambda x: modes.saved_tensors_are_hooked(), {"checkpoint", "offloading"}),
+    "is_observed": (lambda x: _modes.is_observed(), {"dispatch mode", "jit trace"}),
+    "is_batched_cotangent": (_modes.is_batched_cotangent, {"batched cotangents"}),
+    "saved_tensors_are_hooked": (lambda x: _modes.saved_tensors_are_hooked(), {"checkpoint", "offloading"}),
     # A functional wrapper has a storage, so routing asks about transforms first.
-    "not is_plain": (lambda x: not modes.is_plain(x), TRANSFORMS - {"functionalize"} | {"batched cotangents"}),
+    "not is_plain": (lambda x: not _modes.is_plain(x), TRANSFORMS - {"functionalize"} | {"batched cotangents"}),
 }
 
 
@@ -85,14 +85,14 @@ def test_question(name):
 
 
 def test_tensors_whose_memory_is_not_their_values():
-    assert modes.is_plain(torch.nn.Parameter(X))
+    assert _modes.is_plain(torch.nn.Parameter(X))
     unusual = [X.to("meta"), torch._neg_view(X), torch._efficientzerotensor(3), FakeTensorMode().from_tensor(X)]
-    assert not any(map(modes.is_plain, unusual))
+    assert not any(map(_modes.is_plain, unusual))
 
 
 def test_below_autograd():
     x = X.clone().requires_grad_()
-    with modes.below_autograd():
+    with _modes.below_autograd():
         assert not (x * 2).requires_grad
     assert (x * 2).requires_grad
 
@@ -100,9 +100,9 @@ def test_below_autograd():
 def test_edit_count_sees_views_and_detached_aliases():
     x = torch.empty(3)
     alias = x.detach()
-    assert modes.edit_count(alias) == 0
+    assert _modes.edit_count(alias) == 0
     x[1:].zero_()
-    assert modes.edit_count(alias) == 1
+    assert _modes.edit_count(alias) == 1
 
 
 def test_apply_outside_transforms():
@@ -111,5 +111,5 @@ def test_apply_outside_transforms():
         backward = staticmethod(lambda ctx, upstream: 2 * upstream)
 
     x = X.clone().requires_grad_()
-    modes.apply_outside_transforms(Doubled)(x).sum().backward()
+    _modes.apply_outside_transforms(Doubled)(x).sum().backward()
     assert torch.equal(x.grad, 2 * X)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pairkit._engine import modes
+from pairkit import _modes
 
 # A number, or nested tuples of them.
 Numbers: TypeAlias = Any
@@ -24,7 +24,7 @@ def constant(numbers: Numbers, like: Tensor) -> Tensor:
 
 def is_cacheable(like: Tensor) -> bool:
     """Whether a tensor made now would be an ordinary one, fit for later calls."""
-    return not (modes.is_observed() or modes.in_transform() or torch.is_inference_mode_enabled()) and like.is_cpu
+    return not (_modes.is_observed() or _modes.in_transform() or torch.is_inference_mode_enabled()) and like.is_cpu
 
 
 @functools.lru_cache(maxsize=256)

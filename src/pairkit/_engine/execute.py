@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pairkit import _backends
+from pairkit import _backends, _modes
 from pairkit._backends import tensor as tensor_backend
-from pairkit._engine import modes
 from pairkit._formulas.derivatives import Masks, picked
 from pairkit._formulas.job import OPERAND_COUNT, RIGHT, Job, Operands, second_points
 from pairkit._formulas.sinks import result_shape
@@ -34,7 +33,7 @@ def execute(request: Request, inputs: Operands, result: Tensor | None = None) ->
     job, forced, masks = request
     if not masks:
         _backend(forced, inputs, outputs[0]).forward(job, inputs, outputs[0])
-    elif modes.saved_tensors_are_hooked():
+    elif _modes.saved_tensors_are_hooked():
         # The caller's checkpointing must not see the private graphs of the "torch" back end.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             _differentiate(request, inputs, result, outputs)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._backends import progress
-from pairkit._engine import modes
 from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.parameters import Parameter, current_value, extremes
 from pairkit._engine.points import check_storage, common_batch, computing_dtype
@@ -99,7 +99,7 @@ def _largest_safe(term: Term) -> float:
 
 
 def _exceeds(points: Tensor, largest: float) -> bool:
-    if points.dtype is torch.float64 or not (modes.is_readable(points) and points.numel()):
+    if points.dtype is torch.float64 or not (_modes.is_readable(points) and points.numel()):
         return False
     check_storage(points)
     least, most = extremes(points)
@@ -154,7 +154,7 @@ def _may_vanish(group: list[_Resolved]) -> bool:
     """Whether all its scales could be 0 at once."""
     for resolved in group:
         scale = resolved.scale
-        if (modes.is_readable(scale) and scale.all()) if isinstance(scale, Tensor) else scale > 0:
+        if (_modes.is_readable(scale) and scale.all()) if isinstance(scale, Tensor) else scale > 0:
             return False
     return True
 
@@ -185,7 +185,7 @@ def _within(value: float | Tensor | None, factor: float) -> bool | None:
         return True
     if not isinstance(value, Tensor):
         return 1 / factor <= value <= factor
-    if not modes.is_readable(value):
+    if not _modes.is_readable(value):
         return None
     least, most = extremes(value) if value.numel() else (1, 1)
     return 1 / factor <= least and most <= factor

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
-from pairkit._engine import modes, whitening
+from pairkit._engine import whitening
 from pairkit._engine.metrics import Metric
 from pairkit._engine.parameters import checked, extremes
 from pairkit._engine.points import as_floats, as_points, check_storage, computing_dtype
@@ -97,7 +98,7 @@ def _weighted(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Keeps weights that are 0 or extreme from taking a sum out of range."""
     has_zeros = True
-    if modes.is_readable(weights) and weights.numel():
+    if _modes.is_readable(weights) and weights.numel():
         least, most = extremes(weights)
         has_zeros = least == 0
         if has_zeros:
@@ -111,7 +112,7 @@ def _weighted(
         x1, x2, weights = x1 * scale.float(), None if x2 is None else x2 * scale.float(), weights / scale / scale
     # Masking would lose the derivative in a weight of 0.
     masks = metric.measure in _SCALED_BY_LARGEST or (
-        metric.measure in _SQUARING and not modes.is_differentiated(weights)
+        metric.measure in _SQUARING and not _modes.is_differentiated(weights)
     )
     if masks and (has_zeros or metric.measure == "chebyshev"):
         # A product, so that NaN in the points or the weights still shows.

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_number, as_tensor
-from pairkit._engine import modes
 from pairkit._engine.constants import constant
 from pairkit._engine.points import check_storage
 
@@ -34,7 +34,7 @@ def as_parameter(name: str, value: Any) -> Parameter:
 
 def check_values(name: str, tensor: Tensor) -> bool:
     """Raises if a value is out of range. Returns False if the values cannot be looked at."""
-    if not modes.is_readable(tensor):
+    if not _modes.is_readable(tensor):
         return False
     check_storage(tensor)
     if tensor.numel():

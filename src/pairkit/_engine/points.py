@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
-from pairkit._engine import modes
 
 _HALVES = (torch.float16, torch.bfloat16)
 _NATIVE = (torch.float32, torch.float64)
@@ -80,8 +80,8 @@ def as_points(
 
 def check_storage(*tensors: Tensor | None) -> None:
     """For points that torch reads before a back end does: it would crash where the native module raises."""
-    for tensor in () if modes.is_observed() else tensors:
-        if tensor is None or not modes.is_plain(tensor) or not (span := tensor.nbytes):
+    for tensor in () if _modes.is_observed() else tensors:
+        if tensor is None or not _modes.is_plain(tensor) or not (span := tensor.nbytes):
             continue
         if not tensor.is_contiguous():
             steps = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
@@ -116,7 +116,7 @@ def _under_autocast(dtype: torch.dtype, points: Tensor) -> torch.dtype:
 
 
 def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tensor:
-    if modes.is_observed() or not modes.is_plain(points):
+    if _modes.is_observed() or not _modes.is_plain(points):
         floats = points.double()
         return torch.where(_is_inexact(points, floats), torch.nan, floats) if points.itemsize == 8 else floats
     check_storage(points)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from pairkit._engine import modes
+from pairkit import _modes
 from pairkit._formulas.measures import exact_unit, total, unit_vectors
 from pairkit._formulas.sinks import widen
 
@@ -20,10 +20,10 @@ Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
 def shielded(transform: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     """transform(points), with no derivative through a row that is not finite: even a gradient of 0 would become NaN."""
     result = transform(points)
-    if not modes.is_differentiated(result):
+    if not _modes.is_differentiated(result):
         return result
     finite = result.detach().isfinite().all(-1, keepdim=True)
-    if modes.is_readable(finite) and finite.all():
+    if _modes.is_readable(finite) and finite.all():
         return result
     harmless = torch.arange(1, points.shape[-1] + 1, dtype=points.dtype, device=points.device)
     return torch.where(finite, transform(torch.where(finite, points, harmless)), result.detach())

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pairkit import _backends
-from pairkit._engine import modes, transparent
+from pairkit import _backends, _modes
+from pairkit._engine import transparent
 from pairkit._engine.execute import Request, allocate, execute
 from pairkit._engine.rules import register_rules
 from pairkit._formulas.derivatives import mask_of, picked
@@ -49,21 +49,21 @@ def pull_back(
 
 
 def _route(request: Request, inputs: Operands, result: Tensor | None = None) -> tuple[Tensor, ...]:
-    if modes.is_compiling():
+    if _modes.is_compiling():
         return _call_operator(request, inputs)
-    if modes.in_forward_mode() and modes.may_have_tangents(inputs):
+    if _modes.in_forward_mode() and _modes.may_have_tangents(inputs):
         return transparent.evaluate(request, inputs)
-    if modes.in_transform():
-        if modes.transforms_take_rules():
+    if _modes.in_transform():
+        if _modes.transforms_take_rules():
             return _Transformable.apply(request, *inputs)
         return transparent.evaluate(request, inputs)
-    plain, tracked = not modes.is_observed(), False
+    plain, tracked = not _modes.is_observed(), False
     for tensor in inputs:
         if tensor is not None:
-            plain = plain and modes.is_plain(tensor)
+            plain = plain and _modes.is_plain(tensor)
             tracked = tracked or tensor.requires_grad
     if not plain:
-        if any(tensor is not None and modes.is_batched_cotangent(tensor) for tensor in inputs):
+        if any(tensor is not None and _modes.is_batched_cotangent(tensor) for tensor in inputs):
             return transparent.evaluate(request, inputs)
         return _call_operator(request, inputs)
     if tracked and torch.is_grad_enabled():
@@ -79,7 +79,7 @@ def _save(ctx: Any, request: Request, inputs: Operands) -> None:
 def _backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
     job, backend, masks = ctx.request
     result, ctx.result = ctx.result, None
-    if result is not None and modes.edit_count(result) != 0:
+    if result is not None and _modes.edit_count(result) != 0:
         result = None
     needed = ctx.needs_input_grad
     request = Request(job, backend, (*masks, mask_of(needed[1:])))
@@ -99,14 +99,14 @@ class _Direct(torch.autograd.Function):
             inputs[0].shape[-1] >= _REUSE_WIDTH and MEASURES[job.measure].reuses_result and not job.terms
         )
         # Not a saved tensor: editing the result in place must cost a recomputation, not raise.
-        if worth_keeping and not request.masks and not modes.saved_tensors_are_hooked():
+        if worth_keeping and not request.masks and not _modes.saved_tensors_are_hooked():
             ctx.result = outputs[0].detach()
         return outputs
 
     backward = staticmethod(_backward)
 
 
-_apply_direct = modes.apply_outside_transforms(_Direct)
+_apply_direct = _modes.apply_outside_transforms(_Direct)
 
 
 def _batched(
@@ -182,14 +182,14 @@ class _Dispatched(torch.autograd.Function):
 
 
 def _below_autograd(request: Request, inputs: Operands) -> tuple[Tensor, ...]:
-    with modes.below_autograd():
+    with _modes.below_autograd():
         return _call_operator(request, inputs)
 
 
 def _operator_autograd(*arguments: Any) -> list[Tensor]:
     """Written out because `register_autograd` gives zeros in forward mode."""
     request, inputs = _unpack(arguments)
-    if modes.in_forward_mode() or modes.in_transform():
+    if _modes.in_forward_mode() or _modes.in_transform():
         return list(transparent.evaluate(request, inputs))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments[-1]):
         return list(_Dispatched.apply(request, *inputs))

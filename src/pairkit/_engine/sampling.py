@@ -11,8 +11,8 @@ import torch
 from torch import Generator, Tensor
 
 from pairkit._backends import choose, sampling_cpu, sampling_torch
-from pairkit._engine.modes import in_transform, is_compiling, is_observed, is_plain
 from pairkit._engine.rules import register_rules
+from pairkit._modes import in_transform, is_compiling, is_observed, is_plain
 
 _SEEDS = 2**62
 _CPU = torch.empty(0, dtype=torch.int64, device="cpu")

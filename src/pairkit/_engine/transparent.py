@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._backends.tensor import row_ranges
-from pairkit._engine import modes
 from pairkit._engine.execute import Request
 from pairkit._formulas.derivatives import Function, differentiate
 from pairkit._formulas.job import Job, Operands
@@ -28,7 +28,7 @@ def _result(job: Job, operands: Operands) -> Tensor:
     sink, shape = SINKS[job.sink], result_shape(job, operands)
     ranges = [(0, sink.rows(operands[0].shape[-2]))]
     # A compiler fuses the differences away, and would unroll the loop.
-    if not modes.is_observed():
+    if not _modes.is_observed():
         ranges = row_ranges(job, operands, _CHUNK // max(math.prod(shape[:-2]), 1)) or ranges
     parts = [sink.formula(job, operands, begin, end) for begin, end in ranges]
     result = torch.stack(parts).sum(0) if sink.axis is None else torch.cat(parts, sink.axis)

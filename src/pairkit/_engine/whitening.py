@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import broadcast
-from pairkit._engine import modes
 from pairkit._engine.preparations import shielded
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
@@ -86,7 +86,7 @@ def _from_covariance(x1: Tensor, x2: Tensor | None, one_set: bool) -> Tensor:
     # A pivot at the level of rounding means that a feature is a combination of the others.
     noise = 4 * math.sqrt(d) * torch.finfo(factor.dtype).eps * covariance.diagonal(0, -2, -1)
     singular = (failed > 0) | (factor.diagonal(0, -2, -1).square() <= noise).any(-1)
-    if modes.is_readable(singular) and (singular & covariance.isfinite().all((-2, -1))).any():
+    if _modes.is_readable(singular) and (singular & covariance.isfinite().all((-2, -1))).any():
         raise ValueError(
             "VI is None, and the covariance of the rows is singular; drop the constant or dependent features, or "
             "pass a pseudo-inverse as VI"
@@ -102,14 +102,14 @@ def _from_inverse(inverse: Tensor) -> Tensor:
     # A row of zeros meets no other, so any pivot will do. A negligible one keeps the derivative in that row.
     unused = (fixed == 0).all(-1)
     shift = unused * (wide.eps**4 * fixed.diagonal(0, -2, -1).amax(-1, keepdim=True) + wide.tiny)
-    if not (modes.is_readable(fixed) and _factorises(fixed, shift).all()):
+    if not (_modes.is_readable(fixed) and _factorises(fixed, shift).all()):
         eps = torch.finfo(inverse.dtype).eps if inverse.is_floating_point() else wide.eps
         shift = shift + _repair(fixed + shift.diag_embed(), eps)
     factor, failed = torch.linalg.cholesky_ex(matrix + shift.diag_embed())
     invalid = (failed > 0) | ~matrix.isfinite().all((-2, -1))
-    if modes.is_readable(invalid) and invalid.any():
+    if _modes.is_readable(invalid) and invalid.any():
         raise ValueError("VI has a negative eigenvalue, inf or NaN; it must be finite and positive semi-definite")
-    return _unless(invalid, factor.mT if modes.is_differentiated(inverse) else factor.mT * ~unused.unsqueeze(-2))
+    return _unless(invalid, factor.mT if _modes.is_differentiated(inverse) else factor.mT * ~unused.unsqueeze(-2))
 
 
 def _repair(matrix: Tensor, eps: float) -> Tensor:

@@ -13,7 +13,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from pairkit._engine import modes
+from pairkit import _modes
 from pairkit._engine.points import as_points
 from pairkit.gpytorch import _stationary
 from pairkit.kernels import Kernel, Matern
@@ -45,7 +45,7 @@ class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: igno
             not isinstance(function_dist, MultivariateNormal)
             or settings.observation_nan_policy.value() != "ignore"
             or settings.trace_mode.on()
-            or not modes.is_eager(target)
+            or not _modes.is_eager(target)
         ):
             return super().forward(function_dist, target, *params, **kwargs)
         value = _log_prob(self.likelihood(function_dist, *params, **kwargs), target)

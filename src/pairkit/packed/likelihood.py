@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine import modes
 from pairkit._engine.points import as_points
 from pairkit._engine.precision import full_precision
 from pairkit.kernels import Kernel
@@ -39,7 +39,7 @@ def log_density(source: Source, tensors: Sequence[Any], y: Tensor) -> Tensor:
     """log N(y | 0, A) for a source's matrix A."""
 
     def of_columns(columns: Tensor) -> Tensor:
-        if modes.is_eager(columns, *tensors):
+        if _modes.is_eager(columns, *tensors):
             if source.n <= layout.PANEL:
                 return _OnePanel.apply(columns, tensors[0], source.dense(tensors))
             return _InPlace.apply(source, columns, *tensors)
@@ -68,7 +68,7 @@ class _InPlace(torch.autograd.Function):
             solved = routines.solve(source.n, factor, y)
         ctx.source, ctx.solved = source, solved
         # Not a saved tensor, as backward overwrites it. A second backward, or a checkpointed one, rebuilds it.
-        keep = any(ctx.needs_input_grad[2:]) and not modes.saved_tensors_are_hooked()
+        keep = any(ctx.needs_input_grad[2:]) and not _modes.saved_tensors_are_hooked()
         ctx.factor = factor if keep else None
         ctx.save_for_backward(y, *tensors)
         return _density(y, solved, routines.logdet(source.n, factor))
@@ -78,7 +78,7 @@ class _InPlace(torch.autograd.Function):
         source, n, needed = ctx.source, ctx.source.n, ctx.needs_input_grad[2:]
         y, *tensors = ctx.saved_tensors
         factor, solved, ctx.factor = ctx.factor, ctx.solved, None
-        in_place = modes.is_eager(upstream) and not torch.is_grad_enabled()
+        in_place = _modes.is_eager(upstream) and not torch.is_grad_enabled()
         with full_precision(y):
             if not in_place:
                 factor = operations.run("cholesky", n, source.build(tensors))

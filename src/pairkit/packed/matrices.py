@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
-from pairkit._engine import modes
 from pairkit._engine.points import as_floats, as_points, computing_dtype
 from pairkit._engine.precision import full_precision
 from pairkit.kernels import Kernel
@@ -135,8 +135,8 @@ class PackedSymmetric:
                 [1., 3.]])
         """
         data, dtype = self._floats()
-        in_place = (overwrite or data is not self._data) and modes.is_eager(data) and data.is_contiguous()
-        if in_place and modes.is_tracked_leaf(data):
+        in_place = (overwrite or data is not self._data) and _modes.is_eager(data) and data.is_contiguous()
+        if in_place and _modes.is_tracked_leaf(data):
             raise ValueError("overwrite is True, but data is a leaf that requires grad, which would lose its values")
         if overwrite:
             self._data = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pairkit._engine import modes
+from pairkit import _modes
 from pairkit._engine.precision import full_precision
 from pairkit._engine.rules import register_rules
 from pairkit.condensed import condense, squareform
@@ -207,15 +207,15 @@ OPERATIONS: dict[str, Operation] = {
 
 
 def run(name: str, n: int, *tensors: Tensor) -> Tensor:
-    if modes.is_compiling():
+    if _modes.is_compiling():
         return torch.ops.pairkit.packed(name, n, list(tensors))
     if (
-        modes.in_forward_mode()
-        or (modes.in_transform() and not modes.transforms_take_rules())
-        or any(map(modes.is_batched_cotangent, tensors))
+        _modes.in_forward_mode()
+        or (_modes.in_transform() and not _modes.transforms_take_rules())
+        or any(map(_modes.is_batched_cotangent, tensors))
     ):
         return _formula(name, n, tensors)
-    if modes.in_transform() or modes.is_eager(*tensors):
+    if _modes.in_transform() or _modes.is_eager(*tensors):
         return _Differentiable.apply(name, n, *tensors)
     return torch.ops.pairkit.packed(name, n, list(tensors))
 
@@ -239,9 +239,9 @@ def _mapped_first(size: int, dims: Any, tensors: Any) -> list[Tensor]:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(name: str, n: int, *tensors: Tensor) -> Tensor:
-        if modes.is_eager(*tensors):
+        if _modes.is_eager(*tensors):
             return _routine(name, n, tensors)
-        with modes.below_autograd():
+        with _modes.below_autograd():
             return torch.ops.pairkit.packed(name, n, list(tensors))
 
     @staticmethod
@@ -264,7 +264,7 @@ class _Differentiable(torch.autograd.Function):
 
 def _operator_autograd(name: str, n: int, tensors: list[Tensor]) -> Tensor:
     """Written out because `register_autograd` gives zeros in forward mode."""
-    if modes.in_forward_mode() or modes.in_transform():
+    if _modes.in_forward_mode() or _modes.in_transform():
         return _formula(name, n, tensors)
     return _Differentiable.apply(name, n, *tensors)
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pairkit import _backends
+from pairkit import _backends, _modes
 from pairkit._arguments import ArrayLike
-from pairkit._engine import modes, routing
+from pairkit._engine import routing
 from pairkit._engine.constants import constant
 from pairkit._engine.lowering import lower
 from pairkit._engine.parameters import as_parameter, checked_beside
@@ -74,7 +74,7 @@ class KernelSource(NamedTuple):
         return sum(parts[1:], parts[0])
 
     def build(self, tensors: Sequence[Any]) -> Tensor:
-        if modes.is_eager(*tensors):
+        if _modes.is_eager(*tensors):
             return _Built.apply(self, *tensors)
         places = layout.diagonal_places(self.n, tensors[0].device)
         return self._sum("packed", tensors).squeeze(-2).index_add(-1, places, tensors[0])

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine import modes
 from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.lowering import Term, add_passes, are_fixed, fixed_passes, lower
 from pairkit._engine.parameters import extremes
@@ -67,7 +67,7 @@ def mmd2(
 
 def _finished(total: Tensor, unbiased: bool) -> Tensor:
     total = total.squeeze() if total.ndim == 2 else total.squeeze((-2, -1))
-    if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
+    if not (unbiased or (total.ndim == 0 and _modes.is_readable(total) and total.item() >= 0)):
         # Only rounding makes it negative, which is no reason to lose the gradient.
         total = total - total.detach().clamp(max=0)
     return total
@@ -109,7 +109,7 @@ def _weighted_members(
     weights = as_tensor(name, weights, points.device).double()
     if weights.ndim == 0 or weights.shape[-1] != size:
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
-    if not modes.is_readable(weights):
+    if not _modes.is_readable(weights):
         weights = torch.where(weights >= 0, weights, torch.nan)
     elif weights.numel():
         least, most = extremes(weights)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike
-from pairkit._engine import modes
 from pairkit._engine.lowering import Term
 from pairkit._engine.points import as_points, check_storage, common_batch, computing_dtype
 from pairkit.distances import cdist, pdist
@@ -43,7 +43,7 @@ def terms_or_default(kernel: Kernel | None, pooled: Tensor) -> tuple[Term, ...]:
     if kernel is not None:
         return terms_of(kernel)
     # The default kernel may wait for a device.
-    median = _median(pooled.detach(), checks=not modes.is_observed() and modes.is_plain(pooled))
+    median = _median(pooled.detach(), checks=not _modes.is_observed() and _modes.is_plain(pooled))
     # Points that are not finite will show in the statistic. Equal rows give 0 at any lengthscale.
     return terms_of(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
 
@@ -62,7 +62,7 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
         check_storage(pooled)
     else:
         pooled, _, dtype = pool(x, y, 0)
-    return _median(pooled, checks=modes.is_readable(pooled)).to(dtype)
+    return _median(pooled, checks=_modes.is_readable(pooled)).to(dtype)
 
 
 def _median(pooled: Tensor, checks: bool) -> Tensor:
@@ -83,7 +83,7 @@ def _median(pooled: Tensor, checks: bool) -> Tensor:
 
 
 def _non_zero_median(distances: Tensor) -> Tensor:
-    if distances.shape[-1] < _MANY or not (modes.is_readable(distances) and distances.numel()):
+    if distances.shape[-1] < _MANY or not (_modes.is_readable(distances) and distances.numel()):
         return _selected_median(distances)
     lines = distances.reshape(-1, distances.shape[-1])
     return torch.stack([_bracketed_median(line) for line in lines]).view(distances.shape[:-1])
