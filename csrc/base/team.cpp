@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <cfenv>
 #include <thread>
 
 namespace pairkit {
@@ -11,13 +12,20 @@ using namespace std::chrono_literals;
 void Team::run(int shards, const std::function<void(int)>& task) {
   if (shards == 1) return task(0);
   std::atomic<int> unfinished{shards};
+  // `torch.set_flush_denormal` reaches only its caller, and a tile's bits must not depend on who takes it.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
   // Always the whole pool: OpenMP ends and restarts threads whenever the team's size changes.
 #pragma omp parallel num_threads(threads_)
   {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
     for (int shard = omp_get_thread_num(); shard < shards; shard += omp_get_num_threads()) {
       guarded([&] { task(shard); });
       --unfinished;
     }
+    std::fesetenv(&own);
     // Only the calling thread can see Ctrl-C, so it keeps watch until the others finish.
     if (omp_get_thread_num() == 0) {
       const auto idle_since = Clock::now();

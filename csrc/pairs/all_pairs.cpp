@@ -65,7 +65,7 @@ class Walker {
         tile_.load_rows(rows_, now.first, now.rows);
         call_.backward() ? backward(at, next) : forward(next);
         unreported_ += tile_work(tile_.rows * tile_.columns, tile_.d);
-        if (unreported_ > kWorkPerPoll) team_.advance(std::exchange(unreported_, 0));
+        if (unreported_ > plan_.work_per_poll) team_.advance(std::exchange(unreported_, 0));
       }
       sink_->end_panel(tile_, at);
       collector_.end_panel(tile_, at);
@@ -184,6 +184,7 @@ void walk_all_pairs(const Call& call, Team& team) {
   const SinkTraits traits = kind.describe(call);
   const Plan plan = make_plan<T>(call, traits, team.threads());
   Outputs<T> outputs;
+  outputs.team = &team;
   open_outputs(call, traits, plan, outputs);
   // Sums need a fixed deal of the work to be reproducible. Otherwise threads take it as they come free.
   bool ordered = false;

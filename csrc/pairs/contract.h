@@ -1,5 +1,7 @@
 // The backward half of a core: weighs each pair's derivative and sums over rows, columns or both. It works
 // from the differences themselves, so close pairs lose nothing, and one difference serves both sums.
+//
+// A pair whose pull is 0 adds 0, whatever its slope. Where a slope may not be finite, that takes a mask.
 #pragma once
 
 #include "pairs/reduce.h"
@@ -75,14 +77,24 @@ PK_INLINE V column_slope(const C& core, V x, V y, V aux) {
   }
 }
 
+template <bool Masked, class V>
+PK_INLINE V if_pulled(V pull, V slope) {
+  return Masked ? keep(pull != Lane<V>(0), slope) : slope;
+}
+
+// Which sums a contraction makes. The last two find that out as they run.
+enum class Sums { kRows, kColumns, kBoth, kAny, kAnyMasked };
+
 // Rows from `first` on and features from `k` on, against the whole panel.
-template <int Rows, int Features, bool ToRows, bool ToColumns, class C, class T>
+template <int Rows, int Features, Sums sums, class C, class T>
 PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_feature, int first, int64_t k,
                               const T* pull, const T* aux, const Partials<T>& to) {
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
   const int64_t ld = tile.ld, end = tile.columns;
-  const bool to_rows = ToRows && (C::is_cheap || to.rows), to_columns = ToColumns && (C::is_cheap || to.columns);
+  constexpr bool ToRows = sums != Sums::kColumns, ToColumns = sums != Sums::kRows, masked = sums == Sums::kAnyMasked;
+  constexpr bool known = sums < Sums::kAny;
+  const bool to_rows = ToRows && (known || to.rows), to_columns = ToColumns && (known || to.columns);
   V x[Features][Rows], row_sums[Features * Rows] = {};
   T gain[Features];
   PK_UNROLL
@@ -102,10 +114,13 @@ PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_fe
       const V weight = in_register(load(pull + at)), extra = C::has_aux ? load(aux + at) : V{};
       PK_UNROLL
       for (int f = 0; f < Features; ++f) {
-        const V slope = to_rows || kColumnSign<C, V> < 0 ? core.slope(x[f][r], y[f], extra) : V{};
+        const V slope =
+            to_rows || kColumnSign<C, V> < 0 ? if_pulled<masked>(weight, core.slope(x[f][r], y[f], extra)) : V{};
         if constexpr (ToRows) row_sums[f * Rows + r] = mul_add(weight, slope, row_sums[f * Rows + r]);
         if constexpr (ToColumns) {
-          const V opposite = kColumnSign<C, V> > 0 && to_columns ? column_slope(core, x[f][r], y[f], extra) : slope;
+          const V opposite = kColumnSign<C, V> > 0 && to_columns
+                                 ? if_pulled<masked>(weight, column_slope(core, x[f][r], y[f], extra))
+                                 : slope;
           column_sums[f] = mul_add(weight, opposite, column_sums[f]);
         }
       }
@@ -127,7 +142,7 @@ PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_fe
   }
 }
 
-template <bool ToRows, bool ToColumns, class C, class T>
+template <Sums sums, class C, class T>
 __attribute__((noinline)) void contract_across(const C core, Tile<T>& tile, const T* pull, const T* aux,
                                                const Partials<T> to) {
   constexpr int most = kRegisters >= 32 ? C::features : 1;
@@ -136,12 +151,12 @@ __attribute__((noinline)) void contract_across(const C core, Tile<T>& tile, cons
   for_groups<most>(0, tile.d, [&]<int Features>(int64_t k) __attribute__((always_inline)) {
     for_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
       tile.ahead.step();
-      contract_block<Rows, Features, ToRows, ToColumns>(core, tile, by_feature, first, k, pull, aux, to);
+      contract_block<Rows, Features, sums>(core, tile, by_feature, first, k, pull, aux, to);
     });
   });
 }
 
-template <class C, class T>
+template <bool Masked, class C, class T>
 void contract_weights_across(const C core, Tile<T>& tile, const T* pull, const T* aux, T* to) {
   using V = Vec<T>;
   const int ld = tile.ld;
@@ -156,8 +171,8 @@ void contract_weights_across(const C core, Tile<T>& tile, const T* pull, const T
         PK_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const int at = (first + r) * ld + c;
-          const V extra = C::has_aux ? load(aux + at) : V{};
-          sum[r] = mul_add(load(pull + at), weight_slope(core, x[r], load(y + c), extra), sum[r]);
+          const V weight = load(pull + at), extra = C::has_aux ? load(aux + at) : V{};
+          sum[r] = mul_add(weight, if_pulled<Masked>(weight, weight_slope(core, x[r], load(y + c), extra)), sum[r]);
         }
       }
       PK_UNROLL
@@ -178,7 +193,7 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
   for (int r = 0; r < tile.rows; ++r) {
     for (int c = 0; c < tile.columns; ++c) {
       const int row = tile.row_of(r, c), at = r * tile.ld + c;
-      if (tile.triangle && c < tile.diagonal(r)) continue;
+      if (tile.masks ? pull[at] == 0 : tile.triangle && c < tile.diagonal(r)) continue;
       const T *x = tile.x[row], *y = tile.y[c], *weights = tile.weights;
       const V extra = C::has_aux ? splat(aux[at]) : V{}, weight = splat(pull[at]);
       // `within` keeps a tail's lanes from spilling NaN into the next point's sums.
@@ -204,17 +219,20 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
 template <class C, class T>
 void contract(const C& core, Tile<T>& tile, const T* pull, const Partials<T>& to, const T* aux = nullptr) {
   if (tile.layout != Layout::kAcross) return contract_along(core, tile, pull, aux, to);
-  if constexpr (!C::is_cheap) {
-    if (to.rows || to.columns) contract_across<true, true>(core, tile, pull, aux, to);
-  } else if (to.rows && to.columns) {
-    contract_across<true, true>(core, tile, pull, aux, to);
-  } else if (to.rows) {
-    contract_across<true, false>(core, tile, pull, aux, to);
-  } else if (to.columns) {
-    contract_across<false, true>(core, tile, pull, aux, to);
+  // A cheap core is finite at tame points, and would notice the mask.
+  if constexpr (C::is_cheap) {
+    if (!tile.masks || !tile.has_wild_points()) {
+      if (to.rows && to.columns) contract_across<Sums::kBoth>(core, tile, pull, aux, to);
+      if (to.rows && !to.columns) contract_across<Sums::kRows>(core, tile, pull, aux, to);
+      if (!to.rows && to.columns) contract_across<Sums::kColumns>(core, tile, pull, aux, to);
+      if (to.weights) contract_weights_across<false>(core, tile, pull, aux, to.weights);
+      return;
+    }
   }
+  constexpr Sums sums = C::has_finite_slope ? Sums::kAny : Sums::kAnyMasked;
+  if (to.rows || to.columns) contract_across<sums>(core, tile, pull, aux, to);
   if constexpr (C::takes_weights) {
-    if (to.weights) contract_weights_across(core, tile, pull, aux, to.weights);
+    if (to.weights) contract_weights_across<true>(core, tile, pull, aux, to.weights);
   }
 }
 

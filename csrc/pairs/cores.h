@@ -14,6 +14,8 @@ struct Core {
   static constexpr int gain = 1;
   // Whether the slope costs so little that backward gains from a compiled variant for each side alone.
   static constexpr bool is_cheap = false;
+  // Whether the slope is finite whatever the points hold, so that a pull of 0 cancels it.
+  static constexpr bool has_finite_slope = false;
   static constexpr bool has_aux = false, takes_weights = true;
   // A total is a sum, unless a core overrides these two.
   static constexpr bool sums = true;
@@ -49,7 +51,7 @@ struct Dot : Core {
 
 // |x - y|
 struct Absolute : Core {
-  static constexpr bool is_cheap = true;
+  static constexpr bool is_cheap = true, has_finite_slope = true;
   auto term(auto x, auto y, auto) const { return magnitude(x - y); }
   template <class V>
   V slope(V x, V y, V) const {
@@ -78,7 +80,7 @@ struct Largest : Core {
 
 // 1 where |x - y| is the pair's largest. The slope is that of the sum of those differences.
 struct Ties : Core {
-  static constexpr bool has_aux = true, takes_weights = false;
+  static constexpr bool has_aux = true, takes_weights = false, has_finite_slope = true;
   template <class V>
   V term(V x, V y, V largest) const {
     return keep(magnitude(x - y) == largest, splat(Lane<V>(1)));
@@ -96,6 +98,19 @@ struct ScaledSquare : Core {
   auto weight_slope(auto x, auto y, auto unit) const { return slope(x, y, unit) * (x - y) / 2; }
 };
 
+// Another core, over the features that are NaN in neither point.
+template <class C>
+struct Present : Core {
+  static constexpr int rows = std::min(C::rows, Core::rows), gain = C::gain;
+  static constexpr bool has_aux = C::has_aux, sums = C::sums, takes_weights = false;
+  template <class V>
+  static V combine(V a, V b) {
+    return C::combine(a, b);
+  }
+  auto term(auto x, auto y, auto aux) const { return keep((x == x) & (y == y), C{}.term(x, y, aux)); }
+  auto slope(auto x, auto y, auto aux) const { return keep((x == x) & (y == y), C{}.slope(x, y, aux)); }
+};
+
 // base^exponent, for base >= 0
 template <class V>
 PK_INLINE V power(V base, Lane<V> exponent) {
@@ -108,7 +123,7 @@ class Power {
  public:
   // Huge exponents all act alike, and must stay finite in T.
   explicit Power(double exponent)
-      : exponent_(T(std::min(exponent, 1e30))),
+      : exponent_(T(std::clamp(exponent, -1e30, 1e30))),
         halves_(exponent > 0 && exponent <= 8 && 2 * exponent == int(2 * exponent) ? int(2 * exponent) : 0) {}
 
   T exponent() const { return exponent_; }
@@ -132,7 +147,8 @@ struct ScaledPower : Core {
   static constexpr bool has_aux = true;
   Power<T> p, p_minus_one;
 
-  explicit ScaledPower(double exponent) : p(std::max(exponent, 1e-30)), p_minus_one(exponent - 1) {}
+  explicit ScaledPower(double exponent)
+      : p(std::copysign(std::max(std::abs(exponent), 1e-30), exponent)), p_minus_one(exponent - 1) {}
 
   PK_INLINE V term(V x, V y, V unit) const { return p.of(magnitude(x - y) / unit); }
   // Too long to gain from being copied into the register tiles.

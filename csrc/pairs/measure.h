@@ -35,6 +35,13 @@ class Measure {
   Reducer<T> reducer_;
 };
 
+// One step of the chain rule: pull = map(pull, from...). A pull of 0 stays 0, whatever the pair's values.
+template <class T, class Map, class... From>
+PK_INLINE void chain_pull(int size, T* pull, Map map, const From*... from) {
+  const auto step = [&](Vec<T> weight, auto... values) { return if_pulled<true>(weight, map(weight, values...)); };
+  map_planes(size, pull, step, pull, from...);
+}
+
 // A measure that is just its core's total.
 template <class T, class C>
 class Plain : public Measure<T> {

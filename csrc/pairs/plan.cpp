@@ -12,6 +12,8 @@ constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
 constexpr int64_t kStoreBoundWidth = 32;
 // What a batch entry costs, however small, in the units of tile_work().
 constexpr double kEntryWork = 4000;
+// What a kernel's term costs for each pair.
+constexpr int64_t kTermWork = 16;
 
 template <class T>
 Layout choose_layout(int64_t rows, int64_t columns, int64_t d) {
@@ -100,6 +102,8 @@ Plan make_plan(const Call& call, const SinkTraits& sink, int threads) {
            (plan.triangle ? 2 : 1);
   };
   for (const Span& whole : wholes) plan.entry_work += work_in(whole);
+  plan.work_per_poll =
+      kWorkPerPoll * tile_work(1, d) / tile_work(1, d + kTermWork * std::ssize(call.terms) + sink.pair_work);
   // Loading the points, and backward's three passes, count too.
   const double loading = kEntryWork + 6.0 * (rows + columns) * (d + 8);
   const double cost = (plan.entry_work * (plan.layout == Layout::kAlong ? 2 : 1) + loading) * (call.backward() ? 3 : 1);

@@ -21,9 +21,10 @@ struct Plan {
   int shards;
   bool by_entry;  // each shard takes whole batch entries; otherwise they share each entry's spans
   std::vector<Span> spans;
-  bool one_panel;     // each row meets only one panel
-  bool whole_panels;  // each panel meets all its rows in one span
-  double entry_work;  // in the units of tile_work()
+  bool one_panel;         // each row meets only one panel
+  bool whole_panels;      // each panel meets all its rows in one span
+  double entry_work;      // in the units of tile_work()
+  int64_t work_per_poll;  // less than kWorkPerPoll where the profile or the sink outweighs the measure
 };
 
 // About the number of multiply-adds.

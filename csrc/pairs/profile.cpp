@@ -85,7 +85,8 @@ __attribute__((noinline)) void chain_term(const F term, const typename Profile<T
   PlaneSum<T> by_scale, by_rate, by_shape;
   for (int begin = 0; begin < size; begin += kChainLength) {
     for (int i = begin, end = std::min(begin + kChainLength, size); i < end; i += kLanes<T>) {
-      const V s = load(measured + i), u = s * setting.rate, weight = load(pull + i);
+      // A pair whose pull is 0 must add 0, so it is moved to where every term is finite.
+      const V weight = load(pull + i), s = keep(weight != T(0), load(measured + i)), u = s * setting.rate;
       const Parts<V> parts = form == Form::kLog ? log_parts(term, u) : term.parts(u);
       V base = weight;
       if constexpr (form == Form::kLog) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "base/team.h"
 #include "pairs/collector.h"
 #include "pairs/profile.h"
 
@@ -36,6 +37,8 @@ struct SinkTraits {
   bool scatters = false;
   // If set, the tiles hold this measure in place of the call's.
   std::string_view screen = {};
+  // What it spends on each pair, in multiply-adds, if that can be many.
+  int64_t pair_work = 0;
 };
 
 // Every sum of one call.
@@ -46,6 +49,8 @@ struct Outputs {
   // Anything else that a sink's shards have in common, and its guard.
   std::any shared;
   std::mutex mutex;
+  // For a sink with long steps of its own, between which Ctrl-C must get in.
+  Team* team = nullptr;
 
   template <class Visit>
   void for_each(Visit visit) {

@@ -122,6 +122,8 @@ struct Tile {
   int64_t panel = 0;  // changes whenever the columns do, so that stages can cache what depends on them
   Points<T> x, y;
   const T* weights = nullptr;
+  // In a contraction, a pair of weight 0 adds 0 even if its points hold NaN. A matrix product is not so kind.
+  bool masks = true;
   mutable Ahead ahead;
 
   Tile(Layout layout, int64_t d) : layout(layout), d(d) {}
@@ -165,11 +167,28 @@ struct Tile {
     }
   }
 
+  // Whether a coordinate is NaN, or so large that a product of differences could overflow.
+  bool has_wild_points() {
+    if (std::exchange(inspected_panel_, panel) != panel) wild_panel_ = any_wild(by_feature(), ld * d);
+    if (wild_panel_ || x.gapless()) return wild_panel_ || any_wild(x[0], rows * d);
+    return std::any_of(x.data(), x.data() + rows, [&](const T* point) { return any_wild(point, d); });
+  }
+
   // The columns packed for register tiles, and packed as one line per feature.
   const T* strips() { return packed(strips_, kStrip<T>); }
   const T* by_feature() { return packed(by_feature_, ld); }
 
  private:
+  static bool any_wild(const T* values, int64_t count) {
+    constexpr T limit = sizeof(T) == 4 ? T(0x1p62) : T(0x1p510);
+    Bits<Vec<T>> tame = magnitude(load_first(values + count - count % kLanes<T>, int(count % kLanes<T>))) < limit;
+    for (int64_t i = 0; i + kLanes<T> <= count; i += kLanes<T>) tame &= magnitude(load(values + i)) < limit;
+    return lane_mask(~tame) != 0;
+  }
+
+  int64_t inspected_panel_ = -1;
+  bool wild_panel_ = false;
+
   struct Packing {
     Buffer<T> buffer;
     int64_t panel = -1;

@@ -62,18 +62,34 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 def is_differentiated(tensor: Tensor) -> bool:
     """False only if no derivative in this tensor is being taken."""
-    if tensor.requires_grad or in_forward_mode():
+    return in_forward_mode() or is_pulled_back(tensor)
+
+
+def is_pulled_back(tensor: Tensor) -> bool:
+    """The same, for reverse mode alone."""
+    if tensor.requires_grad:
         return True
     if is_compiling():
         return in_transform()
     # Each transform wraps the tensor, and a wrapper knows only of its own level.
     inner = torch.func.debug_unwrap(tensor, recurse=False)
-    return inner is not tensor and is_differentiated(inner)
+    return inner is not tensor and is_pulled_back(inner)
 
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether the values can be checked without a device synchronisation or a graph break."""
     return not is_observed() and tensor.is_cpu and is_plain(tensor)
+
+
+def is_nowhere(mask: Tensor) -> bool:
+    """True only if the mask can be read, and is false in every sample of every transform."""
+    if is_observed():
+        return False
+    mask = torch.func.debug_unwrap(mask)
+    if not is_readable(mask):
+        return False
+    with torch._C._DisableFuncTorch():
+        return not mask.any()
 
 
 def is_batched_cotangent(tensor: Tensor) -> bool:

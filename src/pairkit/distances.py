@@ -29,8 +29,8 @@ def cdist(
     """The distance from each row of ``x1`` (..., n, d) to each row of ``x2`` (..., m, d), as (..., n, m).
 
     Without ``x2``, or with the same tensor twice, the result is exactly symmetric and takes half the work.
-    ``p`` in [0, inf] chooses a p-norm, and ``metric`` any other distance by its SciPy name, or
-    ``"haversine"``. As in SciPy, ``w`` (..., d) weighs the features, ``V`` (..., d) holds the variances of
+    ``p`` in [0, inf] chooses a p-norm, and ``metric`` any other distance by its name in SciPy or
+    scikit-learn. As in SciPy, ``w`` (..., d) weighs the features, ``V`` (..., d) holds the variances of
     ``"seuclidean"``, and ``VI`` (..., d, d) the inverse covariance of ``"mahalanobis"``; the last two default to
     those of the pooled rows. ``compute_mode`` takes torch's three strings and changes nothing: every mode is
     accurate.

@@ -45,7 +45,7 @@ def knn(
     if isinstance(x2, int):
         raise TypeError(f"x2 is {x2}; it must be points or None. To search within x1, write k={x2}")
     found, with_itself = find_metric(p, metric), x2 is None
-    x1, x2, weights, dtype = metric_operands(found, x1, x2, w, V, VI, shield=True)
+    x1, x2, weights, dtype = metric_operands(found, x1, x2, w, V, VI)
     k = _count(k, second_points((x1, x2)).shape[-2], with_itself)
     search = Job("nearest", found.measure, found.p, (), float(k), torch.int64)
     candidates = None if with_itself else second_points((x1, x2)).detach()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pairkit._arguments import ArrayLike, as_integer, as_number, broadcast
-from pairkit._engine.metrics import find_metric
+from pairkit._engine.metrics import find_norm
 from pairkit._engine.points import as_floats, with_a_feature
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
@@ -15,15 +15,17 @@ from pairkit._formulas.job import Job
 def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of ``x1 - x2 + eps`` over the last dimension: (..., d) and (..., d) give (...).
 
-    The inputs broadcast, without being expanded in memory.
+    The inputs broadcast, without being expanded in memory. As in torch, ``p`` may be negative.
 
     >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
     tensor([5., 1.])
     """
-    metric, eps = find_metric(p), as_number("eps", eps)
+    metric, eps = find_norm(p), as_number("eps", eps)
     if not -math.inf < eps < math.inf:
         raise ValueError(f"eps is {eps}; it must be finite")
     x1, x2, dtype, rank = _aligned(x1, x2)
+    if metric.p < 0 and x1.shape[-1] * x2.shape[-1] == 0:
+        raise ValueError(f"p is {metric.p}, and the points have no features; p below 0 needs at least one")
     result = _row_by_row(Job("rowwise", metric.measure, metric.p, (), eps, dtype), x1, x2)
     return result.squeeze(-1) if keepdim and rank else result.squeeze((-2, -1))
 

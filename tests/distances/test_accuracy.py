@@ -283,3 +283,16 @@ def test_narrowest_expansion_straight_into_the_result(isa, kind, dtype):
     expected = oracle.distances(x, y)
     assert_relative(pk.cdist(x, y), expected)
     assert_relative(pk.cdist(x, y, metric="sqeuclidean"), expected**2, 64)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("d", [3, 40])
+def test_rows_that_differ_in_a_tiny_feature_alone(engine, d, dtype):
+    x = torch.randn(140, d, dtype=dtype)
+    x[:, 1] *= torch.finfo(dtype).tiny ** 0.84
+    x[70], x[139] = x[3], x[130]
+    assert_relative(pk.cdist(x), oracle.distances(x, x))
+    x[70, 1] = x[139, 1] = 0
+    expected = oracle.distances(x, x)
+    assert_relative(pk.cdist(x), expected)
+    assert_relative(pk.cdist(x, x.clone()), expected)

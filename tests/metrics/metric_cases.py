@@ -53,6 +53,8 @@ def reference(x, y, metric, **arguments):
     if metric == "haversine":
         square = haversine_distances(x, y)
         return torch.from_numpy(square[np.triu_indices(len(x), 1)] if y is None else square)
+    # With no value missing they are one, and SciPy keeps more digits than scikit-learn.
+    metric = "euclidean" if metric == "nan_euclidean" else metric
     with np.errstate(all="ignore"):
         found = distance.pdist(x, metric, **arguments) if y is None else distance.cdist(x, y, metric, **arguments)
     return torch.from_numpy(found)

@@ -59,7 +59,7 @@ def test_a_boolean_mask_as_weights():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"metric": "manhattan"}, "known metrics are braycurtis, canberra"),
+        ({"metric": "taxicab"}, "known metrics are braycurtis, canberra"),
         ({"metric": "canberra", "p": 1}, "takes no p"),
         ({"w": [1, 1]}, r"w has shape \(2,\); for these points it must be \(3,\)"),
         ({"w": 2.0}, r"w has shape \(\)"),

@@ -22,7 +22,7 @@ from pairkit._engine.metrics import METRICS, find_metric
 def test_every_name_that_scipy_knows():
     for alias, info in distance._METRIC_ALIAS.items():
         assert find_metric(2, alias) == find_metric(2, alias.upper()) == find_metric(2, info.canonical_name)
-    assert set(METRICS) == {*distance._METRICS, "haversine"}
+    assert set(METRICS) == {*distance._METRICS, "haversine", "nan_euclidean"}
 
 
 @pytest.mark.parametrize(("name", "weighted"), CASES)
@@ -101,7 +101,7 @@ def test_all_weights_zero(engine, name):
     assert_agrees(pk.cdist(x, **arguments), reference(x, x, **arguments), name)
 
 
-@pytest.mark.parametrize("name", [name for name in METRICS if name not in (*BOOLEAN, "hamming")])
+@pytest.mark.parametrize("name", [name for name in METRICS if name not in (*BOOLEAN, "hamming", "nan_euclidean")])
 def test_nan_stays_in_its_row(engine, name):
     x = random_points(name, 20, 2 if name == "haversine" else 5)
     given = {"seuclidean": {"V": torch.ones(5)}, "mahalanobis": {"VI": torch.eye(5)}}.get(name, {})

@@ -113,3 +113,16 @@ def test_apply_outside_transforms():
     x = X.clone().requires_grad_()
     _modes.apply_outside_transforms(Doubled)(x).sum().backward()
     assert torch.equal(x.grad, 2 * X)
+
+
+def test_a_mask_is_read_through_every_transform():
+    seen = []
+
+    def look(x):
+        seen.append((_modes.is_nowhere(x > 1), _modes.is_pulled_back(x)))
+        return x.sum()
+
+    torch.func.vmap(torch.func.grad(look))(torch.tensor([0.0, 1.0]))
+    torch.func.vmap(look)(torch.tensor([0.0, 2.0]))
+    assert seen == [(True, True), (False, False)]
+    assert not _modes.is_nowhere(torch.zeros(1, dtype=torch.bool, device="meta"))

@@ -127,3 +127,15 @@ print(*{"torch._dynamo", "sympy", "triton", "scipy", "gpytorch"} & set(sys.modul
 """
     done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True)
     assert done.stdout.split() == []
+
+
+def test_every_thread_flushes_denormals_if_the_caller_does(isa):
+    x, y = torch.rand(3000, 8) * 1e-39, torch.zeros(3000, 8)
+    exact = pk.cdist(x, y, 1)
+    assert torch.set_flush_denormal(True)
+    try:
+        flushed = pk.cdist(x, y, 1)
+    finally:
+        torch.set_flush_denormal(False)
+    assert exact.all() and not flushed.any()
+    assert torch.equal(pk.cdist(x, y, 1), exact)

@@ -11,6 +11,8 @@ class Centred {
   static constexpr int kLanesOfT = kLanes<T>;
 
  public:
+  explicit Centred(T largest_norm) : largest_norm_(largest_norm) {}
+
   void update(const Tile<T>& tile) {
     if (panel_ != tile.panel) start_panel(tile);
     if (first_row_ == tile.first_row) return;
@@ -33,7 +35,7 @@ class Centred {
   T* zeroed_rows(const Tile<T>& tile) { return scratch_.zeroed(tile.rows * stride_); }
   // The columns, packed for register tiles.
   const T* strips() const { return strips_.data(); }
-  // Infinite where the expansion could overflow.
+  // Infinite from the largest norm on, so that the guard trusts none of that point's pairs.
   const T* row_norms() const { return row_norms_.data(); }
   const T* column_norms() const { return column_norms_.data(); }
 
@@ -94,9 +96,10 @@ class Centred {
     for (; k + 4 * kLanesOfT <= d; k += 4 * kLanesOfT) group(k, [&](int64_t at) { return load(point + at); });
     if (k < d) group(k, [&](int64_t at) { return read(point, at, d); });
     const T norm = sum_lanes(total + carry);
-    return norm < std::numeric_limits<T>::max() / 8 ? norm : kInfinity<T>;
+    return norm < largest_norm_ ? norm : kInfinity<T>;
   }
 
+  T largest_norm_;
   int64_t panel_ = -1, first_row_ = -1, stride_ = 0;
   bool has_columns_ = false;
   Buffer<T> centre_, scales_, strips_, rows_, columns_, row_norms_, column_norms_, scratch_;

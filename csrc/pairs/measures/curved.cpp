@@ -47,7 +47,7 @@ class JensenShannon : public Measure<T> {
     map_planes(tile.size(), value, [](V sum) { return root(sum / 2); }, value);
   }
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
-    map_planes(tile.size(), pull, [](V weight, V r) { return keep(r != T(0), weight / (4 * r)); }, pull, value);
+    chain_pull(tile.size(), pull, [](V weight, V r) { return keep(r != T(0), weight / (4 * r)); }, value);
     contract(Divergence<T>{}, tile, pull, to);
   }
 };
@@ -77,7 +77,7 @@ class Arc : public Measure<T> {
   }
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
     const auto chain = [](V weight, V s) { return keep(~((s == T(0)) | (s >= T(4))), weight / root(s * (4 - s))); };
-    map_planes(tile.size(), pull, chain, pull, chords_.data());
+    chain_pull(tile.size(), pull, chain, chords_.data());
     squared_->differentiate(tile, chords_.data(), pull, to);
   }
 

@@ -1,4 +1,6 @@
 // The measures that are functions of the squared Euclidean distance.
+#include <functional>
+
 #include "pairs/measures/expansion.h"
 #include "pairs/measures/scaled_norm.h"
 
@@ -8,8 +10,7 @@ namespace {
 template <class T>
 struct Range;
 // Coordinates and weights within these limits, or zero, give squares that neither overflow nor underflow. A
-// sum above `least_sum` cannot have lost digits to underflow; a distance within `quotient` of 1 can divide a
-// gradient.
+// sum above `least_sum` cannot have lost digits to underflow, nor a distance within `quotient` of 1.
 template <>
 struct Range<float> {
   static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f, quotient = 0x1p50f;
@@ -20,15 +21,17 @@ struct Range<double> {
 };
 
 // sum w (x - y)^2, where overflow and underflow do no harm: inside kernels, and between unit vectors.
-template <class T>
+template <class T, class C = Squared>
 class SquaredSum : public Measure<T> {
  public:
   using Needs = typename Measure<T>::Needs;
-  explicit SquaredSum(bool expand) : expand_(expand) {}
+  // By default the expansion takes any point with which it cannot overflow.
+  explicit SquaredSum(bool expand, T largest_norm = std::numeric_limits<T>::max() / 8)
+      : expand_(expand), expansion_(Range<T>::least_sum, largest_norm) {}
 
   void evaluate(Tile<T>& tile, T* value) override {
     if (expand(tile, tile.lines_of(value), false)) return;
-    this->reducer_.reduce(Squared{}, tile, value);
+    this->reducer_.reduce(C{}, tile, value);
   }
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
     contract_squares(tile, value, 1, false, pull, to);
@@ -41,11 +44,11 @@ class SquaredSum : public Measure<T> {
   }
   void contract_squares(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, const Partials<T>& to) {
     if (expand_ && value && expansion_.differentiate(tile, value, scale, rooted, pull, to)) return;
-    contract(Squared{}, tile, pull, to);
+    contract(C{}, tile, pull, to);
   }
 
   bool expand_;
-  Expansion<T> expansion_{Range<T>::least_sum};
+  Expansion<T> expansion_;
 };
 
 // 1 - x.y for unit vectors, as half their squared distance: that does not cancel for close pairs.
@@ -54,7 +57,8 @@ class Cosine : public SquaredSum<T> {
   using V = Vec<T>;
 
  public:
-  using SquaredSum<T>::SquaredSum;
+  // The bound is absolute. Centred norms reach 4, but only a dot product below 2 rounds finely enough: 19 eps.
+  explicit Cosine(bool expand) : SquaredSum<T>(expand, 2) {}
 
   void evaluate(Tile<T>& tile, T* value) override {
     SquaredSum<T>::evaluate(tile, value);
@@ -93,48 +97,44 @@ struct Outliers {
   }
 };
 
-// The distance or its square, at any scale. The usual tile pays only for watching its extremes: the points
-// are looked at when a sum is suspect, and the tile is redone with scaling when they are out of range too.
-template <class T, bool Root>
-class Euclidean : public SquaredSum<T> {
+template <class C>
+using Whole = C;
+
+// The distance or its square, at any scale, over the features that `Over` lets a core see. The usual tile pays only
+// for watching its extremes: the points are looked at when a sum is suspect, and the tile is redone with scaling
+// when they are out of range too.
+template <class T, bool Root, template <class> class Over = Whole>
+class Euclidean : public SquaredSum<T, Over<Squared>> {
   using V = Vec<T>;
+  using Sum = SquaredSum<T, Over<Squared>>;
   using Needs = typename Measure<T>::Needs;
   using Limits = Range<T>;
 
  public:
-  using SquaredSum<T>::SquaredSum;
+  using Sum::Sum;
 
   bool evaluate_into(Tile<T>& tile, const Lines<T>& to) override {
     Finish finish;
-    return in_one_pass(tile, to, finish) && stands(finish, tile);
+    return in_one_pass(tile, to, finish) && stands(finish, tile, to);
   }
 
   void evaluate(Tile<T>& tile, T* value) override {
     Finish finish;
     if (!in_one_pass(tile, tile.lines_of(value), finish)) {
-      this->reducer_.reduce(Squared{}, tile, value);
+      this->reducer_.reduce(Over<Squared>{}, tile, value);
       map_planes(tile.size(), value, [&](V sum) { return finish(sum); }, value);
     }
-    if (stands(finish, tile)) return;
+    if (stands(finish, tile, tile.lines_of(value))) return;
     // Only suspect pairs change, so that a pair's bits do not depend on what shares its tile.
-    const auto mend = [](V plain, V r) {
-      const T least = Root ? std::sqrt(Limits::least_sum) : Limits::least_sum;
-      return ((plain >= least) & (plain < kInfinity<T>)) ? plain : Root ? r : r * r;
-    };
+    const auto mend = [](V plain, V r) { return is_suspect(plain) ? (Root ? r : r * r) : plain; };
     scaled_.evaluate(tile, tile.plane(quotient_));
     map_planes(tile.size(), value, mend, value, quotient_.data());
   }
 
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
-    if constexpr (!Root) return SquaredSum<T>::differentiate(tile, value, pull, to);
-    Outliers<T> distances{1 / Limits::quotient, Limits::quotient};
+    if constexpr (!Root) return Sum::differentiate(tile, value, pull, to);
     T* quotient = tile.plane(quotient_);
-    const auto divide = [&](V weight, V r) {
-      distances.see(r);
-      return keep(r != T(0), weight / (r + r));
-    };
-    map_planes(tile.size(), quotient, divide, pull, value);
-    if (!distances.any()) return this->contract_squares(tile, value, 1, true, quotient, to);
+    if (divide(tile.size(), pull, value, quotient)) return this->contract_squares(tile, value, 1, true, quotient, to);
     scaled_.evaluate(tile, quotient);
     scaled_.differentiate(tile, quotient, pull, to);
   }
@@ -151,18 +151,69 @@ class Euclidean : public SquaredSum<T> {
     }
   };
 
+  static Bits<V> is_suspect(V value) {
+    return (value < (Root ? std::sqrt(Limits::least_sum) : Limits::least_sum)) | (value == kInfinity<T>);
+  }
+
+  // to = pull / 2r. Returns false if a distance or a quotient is out of range, though a gradient may not be.
+  static bool divide(int size, const T* pull, const T* value, T* to) {
+    Outliers<T> distances{1 / Limits::quotient, Limits::quotient};
+    V steepest{};
+    const auto quotient = [&](V weight, V distance) {
+      const V r = if_pulled<true>(weight, distance), result = keep(r != T(0), weight / (r + r));
+      distances.see(r);
+      steepest = greater(magnitude(result), steepest);
+      return result;
+    };
+    map_planes(size, to, quotient, pull, value);
+    // The expansion adds up a line of quotients.
+    if (distances.any() || lane_mask(steepest > std::numeric_limits<T>::max() / kMaxSide)) return false;
+    // Nearer than this, only a pull that is almost subnormal itself can underflow. A softmax gives many of those.
+    constexpr T kFar = 0x1p16;
+    if (!lane_mask(distances.high > kFar)) return true;
+    Bits<V> lost{};
+    for (int i = 0; i < size; i += kLanes<T>) {
+      const auto underflowed = magnitude(load(to + i)) < std::numeric_limits<T>::min();
+      lost |= underflowed & (load(pull + i) != T(0)) & (load(value + i) > kFar);
+    }
+    return !lane_mask(lost);
+  }
+
   bool in_one_pass(Tile<T>& tile, const Lines<T>& to, Finish& finish) {
     if (this->expand(tile, to, Root)) {
       for (const T sum : this->expansion_.repaired()) finish.see(splat(sum));
       return true;
     }
     if (!fuses(tile)) return false;
-    finish = reduce_fused(Squared{}, tile, finish, to);
+    finish = reduce_fused(Over<Squared>{}, tile, finish, to);
     return true;
   }
 
-  bool stands(const Finish& seen, Tile<T>& tile) {
-    return !lane_mask((seen.least < Limits::least_sum) | (seen.most == kInfinity<T>)) || !out_of_range(tile);
+  bool stands(const Finish& seen, Tile<T>& tile, const Lines<T>& values) {
+    if (!lane_mask((seen.least < Limits::least_sum) | (seen.most == kInfinity<T>))) return true;
+    return !out_of_range(tile) || suspects_are_equal_rows(tile, values);
+  }
+
+  // Embeddings often have one tiny feature, beside which a row's distance from itself looks like an underflow.
+  static bool suspects_are_equal_rows(const Tile<T>& tile, const Lines<T>& values) {
+    for (int r = 0; r < tile.rows; ++r) {
+      const T* line = values.first + r * values.stride;
+      const auto equal = [&](int first, unsigned lanes) {
+        for (; lanes; lanes &= lanes - 1) {
+          const int c = first + std::countr_zero(lanes);
+          const T *x = tile.x[tile.row_of(r, c)], *y = tile.y[c];
+          if (x != y && std::memcmp(x, y, tile.d * sizeof(T))) return false;
+        }
+        return true;
+      };
+      int c = tile.triangle ? int(std::max<int64_t>(tile.diagonal(r), 0)) : 0;
+      for (; c + kLanes<T> <= tile.columns; c += kLanes<T>) {
+        if (!equal(c, lane_mask(is_suspect(load(line + c))))) return false;
+      }
+      const int rest = tile.columns - c;
+      if (!equal(c, lane_mask(is_suspect(load_first(line + c, rest))) & ((1u << rest) - 1))) return false;
+    }
+    return true;
   }
 
   bool out_of_range(Tile<T>& tile) {
@@ -178,10 +229,40 @@ class Euclidean : public SquaredSum<T> {
     return panel_out_of_range_ || Outliers<T>(coordinates).among(tile.x.data(), tile.x_count(), tile.d);
   }
 
-  ScaledNorm<T, ScaledSquare> scaled_{{}, 2};
+  ScaledNorm<T, Over<ScaledSquare>, Over<Largest>> scaled_{{}, 2};
   Buffer<T> quotient_;
   int64_t checked_panel_ = -1;
   bool panel_out_of_range_ = false;
+};
+
+// 1 where a feature is NaN in either point
+struct Missing : Core {
+  static constexpr bool takes_weights = false;
+  template <class V>
+  V term(V x, V y, V) const {
+    return keep((x != x) | (y != y), splat(Lane<V>(1)));
+  }
+};
+
+// The distance over the features that both points have, scaled up to all d. With none it is 0 * inf.
+template <class T>
+class NanEuclidean : public Measure<T> {
+  using V = Vec<T>;
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    T *partial = tile.plane(partial_), *factor = tile.plane(factor_);
+    present_.evaluate(tile, partial);
+    this->reducer_.reduce(Missing{}, tile, factor);
+    map_planes(tile.size(), factor, [d = T(tile.d)](V missing) { return root(d / (d - missing)); }, factor);
+    map_planes(tile.size(), value, std::multiplies<V>{}, partial, factor);
+  }
+  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
+    chain_pull(tile.size(), pull, std::multiplies<V>{}, factor_.data());
+    present_.differentiate(tile, partial_.data(), pull, to);
+  }
+
+  Euclidean<T, true, Present> present_{false};
+  Buffer<T> partial_, factor_;
 };
 
 }  // namespace
@@ -190,6 +271,7 @@ template <class T>
 MeasurePointer<T> make_euclidean(std::string_view name, const MeasureOptions& options) {
   if (name == "euclidean") return std::make_unique<Euclidean<T, true>>(options.expand);
   if (name == "sqeuclidean") return std::make_unique<Euclidean<T, false>>(options.expand);
+  if (name == "nan_euclidean") return std::make_unique<NanEuclidean<T>>();
   if (name == "squared") return std::make_unique<SquaredSum<T>>(options.expand);
   if (name == "cosine") return std::make_unique<Cosine<T>>(options.expand);
   return nullptr;

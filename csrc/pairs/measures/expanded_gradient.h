@@ -3,6 +3,8 @@
 // expansion trusts, |x| + |y| < 2.5 |x - y|, so the sums' 15 eps grow to 37 of the 64 allowed.
 #pragma once
 
+#include <vector>
+
 #include "pairs/contract.h"
 #include "pairs/measures/centred.h"
 
@@ -88,16 +90,40 @@ void contract_expanded(const Tile<T>& tile, Centred<T>& centred, const T* pull, 
   if (to.columns) expanded_columns(tile, centred, pull, to.columns);
 }
 
-// Adds one pair's share, from its differences.
+// Adds the shares of some pairs, from their differences. A point's are totalled first, so its sum grows by one
+// addition however many they are. The pairs come row by row, and are reordered.
 template <class T>
-void contract_pair(const Tile<T>& tile, int r, int c, T weight, const Partials<T>& to) {
-  const T *x = tile.x[r], *y = tile.y[c];
+void contract_pairs(const Tile<T>& tile, std::vector<Position>& pairs, const T* pull, const Partials<T>& to) {
+  using V = Vec<T>;
   const int64_t d = tile.d, ld = tile.ld;
+  const auto total_by = [&](int Position::* point, auto add) {
+    for (auto run = pairs.begin(), end = run; run != pairs.end(); run = end) {
+      end = std::find_if(run, pairs.end(), [&](Position at) { return at.*point != (*run).*point; });
+      for (int64_t k = 0; k < d; k += kLanes<T>) {
+        const int count = int(std::min<int64_t>(d - k, kLanes<T>));
+        const auto read = [&](const T* from) {
+          return count == kLanes<T> ? load(from + k) : load_first(from + k, count);
+        };
+        const auto share = [&](Position at) {
+          return pull[at.r * ld + at.c] * (read(tile.x[at.r]) - read(tile.y[at.c]));
+        };
+        V total = share(*run), carry{};
+        for (auto at = run + 1; at != end; ++at) add_compensated(total, carry, share(*at));
+        add((*run).*point, k, count, total + total);
+      }
+    }
+  };
   if (to.rows) {
-#pragma omp simd
-    for (int64_t k = 0; k < d; ++k) to.rows[r * d + k] += 2 * weight * (x[k] - y[k]);
+    total_by(&Position::r, [&](int r, int64_t k, int count, V sum) {
+      T* row = to.rows + r * d + k;
+      store(row, load(row) + keep(lane_numbers<V>() < T(count), sum));
+    });
   }
-  for (int64_t k = 0; k < d && to.columns; ++k) to.columns[k * ld + c] -= 2 * weight * (x[k] - y[k]);
+  if (!to.columns) return;
+  std::ranges::sort(pairs, {}, [](Position at) { return at.c * kMaxSide + at.r; });
+  total_by(&Position::c, [&](int c, int64_t k, int count, V sum) {
+    for (int i = 0; i < count; ++i) to.columns[(k + i) * ld + c] -= sum[i];
+  });
 }
 
 }  // namespace pairkit

@@ -24,8 +24,8 @@ class Expansion {
   static constexpr int kRest = 31;
 
  public:
-  // Sums below `least` are not trusted either.
-  explicit Expansion(T least) : least_(least) {}
+  // Sums below `least` are not trusted either, nor points whose squared norm reaches `largest_norm`.
+  Expansion(T least, T largest_norm) : least_(least), centred_(largest_norm) {}
 
   // Writes the squared distances or their roots to whole strips of `to`. Returns false if the tile is better
   // computed directly.
@@ -75,7 +75,7 @@ class Expansion {
     }
     if (!list_doubtful(tile, kBackwardRepairShare)) return backward_rest_.start(), false;
     contract_expanded(tile, centred_, trusted, to);
-    for (const auto [r, c] : doubtful_) contract_pair(tile, r, c, pull[r * tile.ld + c], to);
+    contract_pairs(tile, doubtful_, pull, to);
     return true;
   }
 

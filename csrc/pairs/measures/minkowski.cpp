@@ -1,4 +1,4 @@
-// The p-norms other than p = 2.
+// The p-norms other than p = 2, and their formula below p = 0.
 #include "pairs/measures/scaled_norm.h"
 
 namespace pairkit {
@@ -16,13 +16,66 @@ class Chebyshev : public Measure<T> {
     T* ties = tile.plane(ties_);
     this->reducer_.reduce(Ties{}, tile, ties, value);
     const auto share = [](V weight, V count, V largest) { return keep(largest != T(0), weight / count); };
-    map_planes(tile.size(), pull, share, pull, ties, value);
-    tile.trim(pull, 1);
+    chain_pull(tile.size(), pull, share, ties, value);
     contract(Ties{}, tile, pull, to, value);
   }
   Needs needs() const override { return Needs::kValue; }
 
   Buffer<T> ties_;
+};
+
+// Each pair's least |x - y|. No core can find it, as a tail's padding would win.
+template <class T>
+void find_least(const Tile<T>& tile, T* to) {
+  for (int r = 0; r < tile.rows; ++r, to += tile.ld) {
+    for (int c = 0; c < tile.columns; ++c) {
+      const T *x = tile.x[tile.row_of(r, c)], *y = tile.y[c];
+      // NaN counts as -1, so that it wins.
+      T least = kInfinity<T>;
+      for (int64_t k = 0; k < tile.d; ++k) {
+        const T size = std::abs(x[k] - y[k]);
+        least = std::min(least, size == size ? size : T(-1));
+      }
+      to[c] = least < 0 ? std::numeric_limits<T>::quiet_NaN() : least;
+    }
+    std::fill(to + tile.columns, to + tile.ld, to[tile.columns - 1]);
+  }
+}
+
+// p = -inf
+template <class T>
+class Least : public Chebyshev<T> {
+  void evaluate(Tile<T>& tile, T* value) override { find_least(tile, value); }
+};
+
+// ScaledPower for p < 0, less the features that are equal.
+template <class T>
+struct ScaledInversePower : ScaledPower<T> {
+  using V = Vec<T>;
+  static constexpr bool takes_weights = false;
+  using ScaledPower<T>::ScaledPower;
+  __attribute__((noinline)) V term(V x, V y, V unit) const { return keep(x != y, ScaledPower<T>::term(x, y, unit)); }
+};
+
+// p < 0, where the least difference has the largest term, and is the unit.
+template <class T>
+class InverseNorm : public ScaledNorm<T, ScaledInversePower<T>> {
+  using V = Vec<T>;
+
+ public:
+  explicit InverseNorm(double p) : ScaledNorm<T, ScaledInversePower<T>>(ScaledInversePower<T>(p), p) {}
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    T *unit = tile.plane(this->unit_), *sum = tile.plane(this->sum_);
+    find_least(tile, unit);
+    this->reducer_.reduce(this->core_, tile, sum, unit);
+    // A unit of 0 or inf is the answer.
+    const auto settled = [](V total, V least) {
+      return ((least == T(0)) | (least == kInfinity<T>)) ? splat(T(1)) : total;
+    };
+    map_planes(tile.size(), sum, settled, sum, unit);
+    this->raise(tile, 1 / this->p_, unit, value);
+  }
 };
 
 }  // namespace
@@ -33,6 +86,8 @@ MeasurePointer<T> make_minkowski(std::string_view name, const MeasureOptions& op
   if (name == "differing") return std::make_unique<Plain<T, Differs>>();
   if (name == "chebyshev") return std::make_unique<Chebyshev<T>>();
   if (name == "minkowski") return std::make_unique<ScaledNorm<T, ScaledPower<T>>>(ScaledPower<T>(options.p), options.p);
+  if (name == "inverse_minkowski") return std::make_unique<InverseNorm<T>>(options.p);
+  if (name == "least") return std::make_unique<Least<T>>();
   return nullptr;
 }
 PK_INSTANTIATE_MEASURES(make_minkowski);

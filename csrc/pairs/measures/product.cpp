@@ -17,8 +17,10 @@ class CosineSimilarity : public Measure<T> {
   // Norms within this factor of 1 keep every product below in range.
   static constexpr T kOrdinary = std::is_same_v<T, float> ? T(0x1p30) : T(0x1p250);
 
-  // The sums of one pair. Those out of range are redone in long double, whose exponent is wide enough for
-  // any.
+  // Its exponent is wide enough for any product of three numbers.
+  using Wide = std::conditional_t<std::is_same_v<T, float>, double, long double>;
+
+  // The sums of one pair. Those out of range are redone as Wide.
   template <class S>
   struct Angle {
     S dot, x_norm, y_norm, floor;
@@ -28,6 +30,12 @@ class CosineSimilarity : public Measure<T> {
 
     // The gradient of the point `own`.
     void differentiate(T pull, const T* own, S own_norm, const T* other, int64_t d, T* to) const {
+      if (pull == 0) return void(std::fill_n(to, d, T(0)));
+      if constexpr (!std::is_same_v<S, Wide>) {
+        if (!(std::abs(pull) > 1 / (kOrdinary * kOrdinary) && std::abs(pull) < kOrdinary * kOrdinary)) {
+          return Angle<Wide>{dot, x_norm, y_norm, floor}.differentiate(pull, own, own_norm, other, d, to);
+        }
+      }
       const S towards = pull / divisor(), away = own_norm > floor ? pull * cosine() / (own_norm * own_norm) : 0;
 #pragma omp simd
       for (int64_t k = 0; k < d; ++k) to[k] = T(towards * other[k] - away * own[k]);
@@ -66,12 +74,12 @@ class CosineSimilarity : public Measure<T> {
         visit(c, angle);
         continue;
       }
-      long double xy = 0, xx = 0, yy = 0;
+      Wide xy = 0, xx = 0, yy = 0;
       for (int64_t k = 0; k < tile.d; ++k) {
-        const long double x = tile.x[c][k], y = tile.y[c][k];
+        const Wide x = tile.x[c][k], y = tile.y[c][k];
         xy += x * y, xx += x * x, yy += y * y;
       }
-      visit(c, Angle<long double>{xy, std::sqrt(xx), std::sqrt(yy), floor_});
+      visit(c, Angle<Wide>{xy, std::sqrt(xx), std::sqrt(yy), floor_});
     }
   }
 

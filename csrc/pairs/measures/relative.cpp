@@ -48,6 +48,7 @@ class Hamming : public Measure<T> {
 // |x + y|
 struct AbsoluteSum : Core {
   static constexpr int rows = 2;
+  static constexpr bool has_finite_slope = true;
   auto term(auto x, auto y, auto) const { return magnitude(x + y); }
   template <class V>
   V slope(V x, V y, V) const {
@@ -69,8 +70,7 @@ class BrayCurtis : public Measure<T> {
 
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
     T* bottom = bottom_.data();
-    const auto of_top = [](V weight, V sum) { return keep((weight != T(0)) & (sum != T(0)), weight / sum); };
-    map_planes(tile.size(), pull, of_top, pull, bottom);
+    chain_pull(tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight / sum); }, bottom);
     map_planes(tile.size(), bottom, [](V share, V ratio) { return keep(share != T(0), -share * ratio); }, pull, value);
     cityblock_->differentiate(tile, nullptr, pull, to);
     further_.add(tile, to, [&](const Partials<T>& own) { contract(AbsoluteSum{}, tile, bottom, own); });

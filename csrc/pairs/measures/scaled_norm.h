@@ -6,7 +6,7 @@
 
 namespace pairkit {
 
-template <class T, class C>
+template <class T, class C, class Unit = Largest>
 class ScaledNorm : public Measure<T> {
   using V = Vec<T>;
 
@@ -19,7 +19,7 @@ class ScaledNorm : public Measure<T> {
       // Such powers shrink the range, while a quotient could underflow.
       std::fill_n(unit, tile.size(), T(1));
     } else {
-      this->reducer_.reduce(Largest{}, tile, unit);
+      this->reducer_.reduce(Unit{}, tile, unit);
       // With 0, inf or NaN as the largest, unscaled terms give the right answer.
       map_planes(tile.size(), unit, [](V v) { return ((v > T(0)) & (v < kInfinity<T>)) ? v : splat(T(1)); }, unit);
     }
@@ -28,13 +28,13 @@ class ScaledNorm : public Measure<T> {
   }
 
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
-    raise(tile, 1 / p_ - 1, pull, pull);
-    map_planes(tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight); }, pull, sum_.data());
-    tile.trim(pull, 1);
+    T* raised = tile.plane(raised_);
+    raise(tile, 1 / p_ - 1, pull, raised);
+    chain_pull(tile.size(), pull, [](V, V weight, V sum) { return keep(sum != T(0), weight); }, raised, sum_.data());
     contract(core_, tile, pull, to, unit_.data());
   }
 
- private:
+ protected:
   // to = factor * sum^exponent
   void raise(const Tile<T>& tile, double exponent, const T* factor, T* to) const {
     const T* sum = sum_.data();
@@ -59,7 +59,7 @@ class ScaledNorm : public Measure<T> {
 
   C core_;
   double p_;
-  Buffer<T> unit_, sum_;
+  Buffer<T> unit_, sum_, raised_;
 };
 
 }  // namespace pairkit

@@ -64,7 +64,7 @@ class Contrast : public Sink<T> {
       const T factor = T(2 * upstream_ * weigh_columns(tile, r).weight);
       map_planes(tile.ld, pull + r * tile.ld, [=](Vec<T> weight) { return weight * factor; }, weights_);
     }
-    if (needs_values()) differentiate_members(tile, values);
+    if (needs_values() && upstream_ != 0) differentiate_members(tile, values);
   }
 
  private:

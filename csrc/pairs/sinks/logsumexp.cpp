@@ -39,7 +39,9 @@ class LogSumExp : public Sink<T> {
     result_.read(1, tile.first_column, tile.columns, sums_);
     call_.batch.matrix(call_.upstream, at.entry).transposed().read(1, tile.first_column, tile.columns, factors_);
     // A sum with no terms has no gradient.
-    for (int c = 0; c < tile.columns; ++c) factors_[c] *= sums_[c] == -kInfinity<double> ? 0 : T(std::exp(-sums_[c]));
+    for (int c = 0; c < tile.columns; ++c) {
+      factors_[c] *= factors_[c] == 0 || sums_[c] == -kInfinity<double> ? 0 : T(std::exp(-sums_[c]));
+    }
   }
 
   void consume(const Tile<T>& tile, T* values) override {
@@ -85,7 +87,7 @@ class LogSumExp : public Sink<T> {
       T* line = pull + r * tile.ld;
       V sum{};
       const auto weigh = [&](V term, V peak, V factor) {
-        const V weight = factor * power_of_two(lesser(V{}, term - peak) * kLog2E<T>);
+        const V weight = factor * if_pulled<true>(factor, power_of_two(lesser(V{}, term - peak) * kLog2E<T>));
         sum += weight;
         return weight;
       };

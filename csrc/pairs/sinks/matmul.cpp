@@ -32,14 +32,17 @@ class Matmul : public Sink<T> {
     call.expect_result(call.n(), call.in.right.size(-1));
     return {.output = SinkTraits::Output::kSummed,
             .transposed = true,
-            .form = call.option == 0 ? Form::kValue : Form::kCentred};
+            .form = call.option == 0 ? Form::kValue : Form::kCentred,
+            .pair_work = call.in.right.size(-1)};
   }
 
   Matmul(const Call& call, Outputs<T>& outputs)
       : call_(call),
         collector_(call.symmetric() ? &outputs.result : nullptr, &outputs.result),
         v_(Layout::kAcross, call.in.right.size(-1)),
-        mirror_(Layout::kAcross, v_.d) {}
+        mirror_(Layout::kAcross, v_.d) {
+    v_.masks = false;
+  }
 
   void begin_panel(const Tile<T>& tile, Place at) override {
     at_ = at;

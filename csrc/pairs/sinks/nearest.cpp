@@ -17,6 +17,8 @@ template <class T>
 class Nearest : public Sink<T> {
   using V = Vec<T>;
   static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+  // Pruning or sorting a panel of longer lists would keep Ctrl-C waiting.
+  static constexpr int64_t kLongList = 1024;
 
   // What the spans have found so far for a panel of queries, when its candidates are split between them.
   struct Merged {
@@ -144,6 +146,7 @@ class Nearest : public Sink<T> {
   }
 
   void prune(int c) {
+    if (k_ > kLongList) outputs_.team->advance(0);
     if (!has_ladder()) limits_[c] = std::min(limits_[c], limit(lists_[c].bound(scratch_)));
     lists_[c].drop_above(limits_[c]);
   }

@@ -1,5 +1,6 @@
 """Allocates the outputs of a job or one of its derivatives, and has a back end fill them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -60,11 +61,23 @@ def _differentiate(request: Request, inputs: Operands, result: Tensor | None, ou
     if job.sink == "logsumexp" and result is None:
         (result,) = execute(Request(job, forced, ()), operands)
     if job.sink == "matmul" and (of_v := gradients[RIGHT]) is not None:
-        x1, x2, weights, params = operands[:4]
-        transposed = (second_points(operands), None if x2 is None else x1, weights, params, None, upstream)
-        wide = job._replace(dtype=torch.promote_types(job.dtype, torch.float32))
-        of_v.copy_(execute(Request(wide, forced, ()), transposed)[0].sum_to_size(of_v.shape))
+        of_v.copy_(_transposed_product(job, forced, operands, upstream).sum_to_size(of_v.shape))
         gradients[RIGHT] = None
         if len(outputs) == 1:
             return
     _backend(forced, operands, upstream).backward(job, operands, result, upstream, tuple(gradients))
+
+
+def _transposed_product(job: Job, forced: str, operands: Operands, upstream: Tensor) -> Tensor:
+    """Kᵀ @ upstream, to which a row whose upstream is 0 adds 0, whatever it holds."""
+    x1, x2, weights, params = operands[:4]
+    request = Request(job._replace(dtype=torch.promote_types(job.dtype, torch.float32)), forced, ())
+
+    def product(rows: Tensor | None) -> Tensor:
+        return execute(request, (second_points(operands), rows, weights, params, None, upstream))[0]
+
+    # Masking costs a copy of the points, and the symmetry of one set.
+    if upstream.is_cpu and math.isfinite((plain := product(None if x2 is None else x1)).sum()):
+        return plain
+    pulled = upstream.any(-1, keepdim=True)
+    return torch.where(pulled.any(-2, keepdim=True), product(torch.where(pulled, x1, 0)), 0)

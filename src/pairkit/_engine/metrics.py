@@ -29,11 +29,12 @@ def _boolean(name: str, aliases: tuple[str, ...] = (), **axioms: Any) -> Metric:
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("euclidean", "euclidean", ("euclid", "eu", "e")),
+        Metric("euclidean", "euclidean", ("euclid", "eu", "e", "l2")),
         Metric("sqeuclidean", "sqeuclidean", ("sqeuclid", "sqe"), triangle_inequality=False),
-        Metric("cityblock", "cityblock", ("cblock", "cb", "c")),
+        Metric("cityblock", "cityblock", ("cblock", "cb", "c", "l1", "manhattan")),
         Metric("chebyshev", "chebyshev", ("chebychev", "cheby", "cheb", "ch")),
         Metric("minkowski", "minkowski", ("mi", "m", "pnorm")),
+        Metric("nan_euclidean", "nan_euclidean", takes="", triangle_inequality=False),
         Metric("seuclidean", "euclidean", ("se", "s"), takes="V"),
         Metric("mahalanobis", "euclidean", ("mahal", "mah"), takes="VI"),
         Metric("cosine", "cosine", ("cos",), preparations.directions, triangle_inequality=False),
@@ -77,6 +78,16 @@ def find_metric(p: Any, name: Any = None) -> Metric:
     if p != 2:
         raise ValueError(f"p is {p}, but metric {name!r} takes no p; only 'minkowski' does")
     return metric
+
+
+def find_norm(p: Any) -> Metric:
+    """Takes p below 0 too, where the formula gives no metric but torch's row-wise distance still uses it."""
+    p = as_number("p", p)
+    if p >= 0:
+        return _p_norm(p)
+    if not p < 0:
+        raise ValueError(f"p is {p}; it must be between -inf and inf")
+    return Metric("minkowski", "least" if p == -math.inf else "inverse_minkowski", takes="", p=p)
 
 
 def _p_norm(p: float) -> Metric:

@@ -11,7 +11,8 @@ from pairkit._engine import whitening
 from pairkit._engine.metrics import Metric
 from pairkit._engine.parameters import checked, extremes
 from pairkit._engine.points import as_floats, as_points, check_storage, computing_dtype
-from pairkit._engine.preparations import Preparation, shielded
+from pairkit._engine.preparations import Preparation
+from pairkit._formulas.masking import shielded
 from pairkit._formulas.sinks import widen
 
 # Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
@@ -30,12 +31,8 @@ def metric_operands(
     V: ArrayLike | None,
     VI: ArrayLike | None,
     one_set: bool = False,
-    shield: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, torch.dtype]:
-    """Returns x1, x2, the weights and the result's dtype. Unless `one_set`, a missing x2 stands for x1 again.
-
-    `shield` is for callers that use only some pairs: it keeps degenerate rows out of the others' gradients.
-    """
+    """Returns x1, x2, the weights and the result's dtype. Unless `one_set`, a missing x2 stands for x1 again."""
     names = ("input", "") if one_set else ("x1", "x2")
     has_parameter = w is not None or V is not None or VI is not None
     if not has_parameter and metric.takes == "w" and metric.prepare is None:
@@ -53,7 +50,7 @@ def metric_operands(
     check_storage(x1, x2, given)
 
     if metric.takes == "VI":
-        x1, x2 = whitening.whitened(x1, x2, given, one_set, shield)
+        x1, x2 = whitening.whitened(x1, x2, given, one_set)
     elif metric.takes == "V":
         variances = whitening.variances(x1, x2, one_set) if given is None else checked("V", widen(given))
         weights = variances.reciprocal().unsqueeze(-2)
@@ -62,14 +59,16 @@ def metric_operands(
     if weights is not None:
         x1, x2, weights = _weighted(metric, x1, x2, weights)
     if metric.prepare is not None:
-        wide = computing_dtype(x1, x2)
-        x1 = _prepared(metric.prepare, x1.to(wide), weights, shield)
-        x2 = None if x2 is None else _prepared(metric.prepare, x2.to(wide), weights, shield)
+        wide, prepare = computing_dtype(x1, x2), metric.prepare
+        x1, x2 = (
+            _prepared(prepare, x1.to(wide), weights),
+            None if x2 is None else _prepared(prepare, x2.to(wide), weights),
+        )
     return x1, x2, weights, dtype
 
 
-def _prepared(prepare: Preparation, points: Tensor, weights: Tensor | None, shield: bool) -> Tensor:
-    return shielded(lambda rows: prepare(rows, weights), points) if shield else prepare(points, weights)
+def _prepared(prepare: Preparation, points: Tensor, weights: Tensor | None) -> Tensor:
+    return shielded(lambda rows: prepare(rows, weights), points)
 
 
 def _taken(metric: Metric, values: dict[str, ArrayLike | None]) -> ArrayLike:

@@ -10,27 +10,35 @@ import torch
 from torch import Tensor
 
 from pairkit import _modes
-from pairkit._formulas.measures import exact_unit, total, unit_vectors
+from pairkit._formulas.measures import corrected, exact_unit, power, total
 from pairkit._formulas.sinks import widen
 
 # Takes points (..., n, d) in the type that is computed in, and the weights (..., 1, d) or None.
 Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
-
-
-def shielded(transform: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-    """transform(points), with no derivative through a row that is not finite: even a gradient of 0 would become NaN."""
-    result = transform(points)
-    if not _modes.is_differentiated(result):
-        return result
-    finite = result.detach().isfinite().all(-1, keepdim=True)
-    if _modes.is_readable(finite) and finite.all():
-        return result
-    harmless = torch.arange(1, points.shape[-1] + 1, dtype=points.dtype, device=points.device)
-    return torch.where(finite, transform(torch.where(finite, points, harmless)), result.detach())
+# A length within this factor of 1 has lost nothing to overflow or underflow, at any ordinary weights.
+_ORDINARY_LENGTH = 2.0**30
 
 
 def directions(points: Tensor, weights: Tensor | None) -> Tensor:
-    return unit_vectors(points.contiguous(), weights=None if weights is None else weights.to(points.dtype))
+    points, weights = points.contiguous(), None if weights is None else weights.to(points.dtype)
+    # Scaling by a power of two changes no bit of an ordinary row, but keeps a gradient's products in range.
+    if _modes.is_readable(points) and not _modes.is_differentiated(points):
+        lengths = _lengths(points, weights)
+        if _modes.is_nowhere(lengths != lengths.clamp(1 / _ORDINARY_LENGTH, _ORDINARY_LENGTH)):
+            return points / lengths
+    scaled = points / exact_unit(points)
+    return scaled / _lengths(scaled, weights)
+
+
+def _lengths(points: Tensor, weights: Tensor | None) -> Tensor:
+    """Torch's sum can be 9 eps off, and a cosine distance near 2 would double that."""
+    squares = points.square() if weights is None else points.square() * weights
+    rough = squares.sum(-1, keepdim=True)
+    # Multiples of one ulp of the grid add up exactly, and the rest is too small for its rounding to show.
+    grid = 2 * rough.detach()
+    coarse = (squares.detach() + grid).sub_(grid)
+    exact = coarse.sum(-1, keepdim=True) - coarse.sub_(squares.detach()).sum(-1, keepdim=True)
+    return power(corrected(rough, exact), 0.5)
 
 
 def centred_directions(points: Tensor, weights: Tensor | None) -> Tensor:

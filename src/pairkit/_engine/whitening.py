@@ -1,14 +1,12 @@
 """The variances of the standardised Euclidean distance, and the map that makes the Mahalanobis one Euclidean."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from pairkit import _modes
 from pairkit._arguments import broadcast
-from pairkit._engine.preparations import shielded
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 from pairkit._formulas.sinks import widen
@@ -27,9 +25,7 @@ def variances(x1: Tensor, x2: Tensor | None, one_set: bool) -> Tensor:
     return torch.where(estimate == math.inf, torch.nan, estimate)
 
 
-def whitened(
-    x1: Tensor, x2: Tensor | None, inverse: Tensor | None, one_set: bool, shield: bool
-) -> tuple[Tensor, Tensor | None]:
+def whitened(x1: Tensor, x2: Tensor | None, inverse: Tensor | None, one_set: bool) -> tuple[Tensor, Tensor | None]:
     """Float64 points whose Euclidean distances are the Mahalanobis distances of these."""
     is_empty = x1.numel() == 0 or (x2 is not None and x2.numel() == 0)
     if is_empty and inverse is None:
@@ -39,7 +35,7 @@ def whitened(
         # There are no pairs, but VI stays in the autograd graph.
         return widen(x1) @ transform.mT, None if x2 is None else widen(x2) @ transform.mT
     if x2 is None:
-        return _transformed(widen(x1), transform, shield), None
+        return _transformed(widen(x1), transform), None
     # Both sets go through one product, which gives equal rows equal bits.
     batch = broadcast([x1.shape[:-2], x2.shape[:-2], transform.shape[:-2]]) or ()
     if transform.ndim == 2 and x1.shape[:-2] != x2.shape[:-2]:
@@ -49,18 +45,17 @@ def whitened(
         sides = [widen(x).expand(*batch, -1, -1) for x in (x1, x2)]
         shapes = [side.shape for side in sides]
     counts = [side.shape[-2] for side in sides]
-    first, second = _transformed(torch.cat(sides, -2), transform, shield).split(counts, -2)
+    first, second = _transformed(torch.cat(sides, -2), transform).split(counts, -2)
     return first.reshape(shapes[0]), second.reshape(shapes[1])
 
 
-def _transformed(points: Tensor, transform: Tensor, shield: bool) -> Tensor:
+def _transformed(points: Tensor, transform: Tensor) -> Tensor:
     # The product rounds each point in proportion to its size, so an offset goes first.
     # A slice's step would fix the number of rows in an exported program.
     rows = torch.arange(_SAMPLE, device=points.device) * points.shape[-2] // _SAMPLE
     sample = points.detach().index_select(-2, rows).nan_to_num(0.0, 0.0, 0.0)
     centre = sample.sort(-2).values.narrow(-2, _SAMPLE // 2, 1)
-    product = partial(run, Job("dense", "dot", 0.0, (), 0.0, points.dtype), x2=transform)
-    return shielded(product, points - centre) if shield else product(points - centre)
+    return run(Job("dense", "dot", 0.0, (), 0.0, points.dtype), points - centre, transform)
 
 
 def _deviations(x1: Tensor, x2: Tensor | None, one_set: bool) -> tuple[list[Tensor], int]:

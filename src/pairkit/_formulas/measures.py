@@ -41,15 +41,15 @@ def exact_unit(vectors: Tensor) -> Tensor:
     return _unit(vectors).log2().floor().clamp(max=1023 if vectors.dtype is torch.float64 else 127).exp2()
 
 
-def unit_vectors(points: Tensor, floor: float = 0.0, weights: Tensor | None = None) -> Tensor:
+def _unit_vectors(points: Tensor, floor: float) -> Tensor:
     """points / max(‖points‖, floor)"""
     unit = _unit(points)
     scaled = points / unit
-    norm = power(total(scaled.square(), weights), 0.5).unsqueeze(-1)
+    norm = power(scaled.square().sum(-1, keepdim=True), 0.5)
     return scaled / (torch.where(norm * unit > floor, norm, torch.full_like(unit, floor) / unit) if floor else norm)
 
 
-def _corrected(value: Tensor, correct: Tensor) -> Tensor:
+def corrected(value: Tensor, correct: Tensor) -> Tensor:
     """The correct value with the derivatives of `value`: removing rounding error is no reason to lose them."""
     return value - value.detach() + correct.detach()
 
@@ -81,16 +81,33 @@ def _minkowski(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor
     return unit.squeeze(-1) * power(total(terms, weights), 1 / job.p)
 
 
+def _inverse_minkowski(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    size = (x - y).abs()
+    # The least difference has the largest term. If it is 0 or inf, it is the answer.
+    least = size.detach().amin(-1, keepdim=True)
+    is_settled = (least == 0) | (least == torch.inf)
+    unit = torch.where(is_settled, 1, least)
+    norm = unit * (torch.where(is_settled, 1, size / unit) ** job.p).sum(-1, keepdim=True) ** (1 / job.p)
+    return torch.where(is_settled, least, norm).squeeze(-1)
+
+
+def _nan_euclidean(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
+    present = ~(x.isnan() | y.isnan())
+    count = present.sum(-1).to(x.dtype)
+    partial = _euclidean(torch.where(present, x, 0), torch.where(present, y, 0), None, job)
+    return torch.where(count == 0, torch.nan, partial * (x.shape[-1] / count.clamp(min=1)).sqrt())
+
+
 def _cosine(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
     distance = _squared(x, y, weights, job) / 2
     # Equal rows may have been normalised by sums in different orders, and must still be at distance 0.
     noise = 32 * torch.finfo(torch.promote_types(job.dtype, torch.float32)).eps ** 2
-    return _corrected(distance, torch.where(distance < noise, 0, distance.clamp(max=2)))
+    return corrected(distance, torch.where(distance < noise, 0, distance.clamp(max=2)))
 
 
 def _similarity(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
-    cosine = total(unit_vectors(x, job.option) * unit_vectors(y, job.option), weights)
-    return _corrected(cosine, cosine.clamp(-1, 1))
+    cosine = total(_unit_vectors(x, job.option) * _unit_vectors(y, job.option), weights)
+    return corrected(cosine, cosine.clamp(-1, 1))
 
 
 def _ratio(top: Tensor, bottom: Tensor, zero_by_zero: float = torch.nan) -> Tensor:
@@ -157,6 +174,10 @@ MEASURES = {
     "cityblock": Measure(lambda x, y, weights, job: total((x - y).abs(), weights)),
     "chebyshev": Measure(lambda x, y, weights, job: (x - y).abs().amax(-1), reuses_result=True),
     "minkowski": Measure(_minkowski),
+    # For p < 0 and p = -inf, with no weights.
+    "inverse_minkowski": Measure(_inverse_minkowski),
+    "least": Measure(lambda x, y, weights, job: (x - y).abs().amin(-1)),
+    "nan_euclidean": Measure(_nan_euclidean),
     "differing": Measure(_differing),
     "hamming": Measure(_hamming),
     "braycurtis": Measure(_braycurtis),

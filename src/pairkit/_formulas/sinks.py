@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pairkit import _modes
 from pairkit._arguments import broadcast
 from pairkit._formulas.job import Job, Operands, second_points
+from pairkit._formulas.masking import shielded, spoiler, stand_in
 from pairkit._formulas.measures import MEASURES
 from pairkit._formulas.terms import Form, profile
 
@@ -43,9 +45,36 @@ def pair_values(job: Job, operands: Operands, x: Tensor, y: Tensor, form: Form =
 
 def _values(job: Job, operands: Operands, x: Tensor, partners: Tensor, form: Form) -> Tensor:
     """Each of the n rows of x against its own (..., n or 1, m, d) partners."""
+    x, y = widen(x).unsqueeze(-2), widen(partners)
     weights = None if operands[2] is None else widen(operands[2]).unsqueeze(-2)
-    measured = MEASURES[job.measure].formula(widen(x).unsqueeze(-2), widen(partners), weights, job)
-    return profile(job.terms, measured, widen(operands[3]), form) if job.terms else measured
+
+    def evaluate(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        measured = MEASURES[job.measure].formula(x, y, weights, job)
+        return measured, profile(job.terms, measured, widen(operands[3]), form) if job.terms else measured
+
+    measured, values = evaluate(x, y)
+    if not _modes.is_pulled_back(values):
+        return values
+    fixed = values.detach()
+    frozen = ~(measured.detach().isfinite() & fixed.isfinite())
+    if _modes.is_nowhere(frozen):
+        return values
+    spoilt = ~fixed.isfinite()
+    if not job.terms:
+        # Between tame points, a distance that overflows still has its slope, and 0 / 0 has a slope of 0.
+        spoilt = spoilt & (_is_wild(x) | _is_wild(y) | (weights is not None and _is_wild(weights)))
+        frozen = spoilt | fixed.isnan()
+    elif form == "centred":
+        # Infinitely far away, k - k(0) still has a derivative in the scales.
+        scales = widen(operands[3])[..., :1].sum(-2, keepdim=True)
+        fixed = fixed - (scales - scales.detach())
+    # Small enough for any power of their product, and apart.
+    _, clean = evaluate(stand_in(x, frozen.unsqueeze(-1), 2.0**-9), stand_in(y, frozen.unsqueeze(-1), 2.0**-8))
+    return torch.where(frozen, fixed + torch.where(spoilt, spoiler(clean), 0), clean)
+
+
+def _is_wild(points: Tensor) -> Tensor:
+    return ~(points.detach().abs() < torch.finfo(points.dtype).max / 4).all(-1)
 
 
 def row_values(job: Job, operands: Operands, begin: int, end: int, form: Form = "value") -> Tensor:
@@ -93,7 +122,7 @@ def _packed(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
 
 def _matmul(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
     """K @ right, with the option as for a dense result."""
-    return _dense(job, operands, begin, end) @ widen(operands[5])
+    return shielded(lambda rows: rows @ widen(operands[5]), _dense(job, operands, begin, end))
 
 
 def _logsumexp(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
@@ -105,8 +134,13 @@ def _logsumexp(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
     if operands[5] is not None:
         logs = logs + widen(operands[5]).mT
     peak = pad(logs.detach(), (0, 1), value=torch.finfo(logs.dtype).min).amax(-1, keepdim=True)
-    mass = torch.where(logs == torch.inf, 0, logs - peak).exp().sum(-1, keepdim=True)
-    return torch.cat([peak, torch.where(mass == 0, -torch.inf, torch.where(mass == 0, 1, mass).log())], -1)
+    is_empty = (logs == -torch.inf).all(-1, keepdim=True)
+
+    def rest(rows: Tensor) -> Tensor:
+        mass = torch.where(rows == torch.inf, 0, rows - peak.nan_to_num(0.0, torch.inf)).exp().sum(-1, keepdim=True)
+        return torch.where(is_empty, 1, mass).log()
+
+    return torch.cat([peak, torch.where(is_empty, -torch.inf, shielded(rest, logs))], -1)
 
 
 def _contrast(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
@@ -120,13 +154,13 @@ def _contrast(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
     rows, columns = members[..., : end - begin, :], members.mT
     values = pair_values(job, operands, x[..., : end - begin, :], x, "centred")
     sign = torch.where(rows[..., 2:] == columns[..., 2:, :], columns[..., 1:2, :], -1)
-    terms = values * (rows[..., :1] * columns[..., :1, :] * sign)
+    factors = rows[..., :1] * columns[..., :1, :] * sign
     if operands[5] is not None:
         index = torch.arange(begin, operands[0].shape[-2], device=x.device)
         stratum = torch.bucketize(index, operands[5].flatten(), right=True)
-        terms = torch.where(stratum[: end - begin, None] == stratum, terms, 0)
-    both_sides = 2 * terms.triu(1) if job.option else terms.triu(1) + terms.triu()
-    return both_sides.sum((-2, -1), keepdim=True)
+        values = torch.where(stratum[: end - begin, None] == stratum, values, 0)
+    both_sides = 2 * values.triu(1) if job.option else values.triu(1) + values.triu()
+    return shielded(lambda counted: (counted * factors).sum((-2, -1), keepdim=True), both_sides)
 
 
 def _nearest(job: Job, operands: Operands, begin: int, end: int) -> Tensor:

@@ -115,23 +115,27 @@ def _gradient(
             if len(given) > 2:
                 logs += tl.load(lines(given[2], inputs.batch, entry, j, count_j)).to(S.dtype)
             logs -= tl.load(lines(given[1], inputs.batch, entry, i, count_i)).to(S.dtype)
-            pull = tl.load(lines(given[0], inputs.batch, entry, i, count_i)).to(S.dtype) * tl.exp(at_most(logs, 0.0))
+            pull = tl.load(lines(given[0], inputs.batch, entry, i, count_i)).to(S.dtype)
+            pull = tl.where(pull == 0, 0.0, pull * tl.exp(at_most(logs, 0.0)))
             if of_sink is not None:
                 _add_columns(of_sink, slot, pull, live, place, S)
-            pull = tl.where(total == 0, 0.0, pull / total)
+            pull = tl.where((total == 0) | (pull == 0), 0.0, pull / total)
         elif S.sink == "contrast":
             row_weight, weight, factor, together = contrast_weights(given[1], inputs.batch, entry, rows, columns, n)
             scaled = tl.load(upstream).to(tl.float64) * row_weight
             pull = (2 * scaled * weight * factor).to(S.dtype)
             if of_sink is not None:
-                _add_columns(of_sink, 3 * slot, 2 * scaled * factor * total, live, place, S)
-                _add_columns(of_sink, 3 * slot + 1, scaled * weight * total, live & together, place, S)
+                counted = live & (scaled != 0)
+                _add_columns(of_sink, 3 * slot, 2 * scaled * factor * total, counted, place, S)
+                _add_columns(of_sink, 3 * slot + 1, scaled * weight * total, counted & together, place, S)
         else:
             index = triangle_index(tl.minimum(i, j), tl.maximum(i, j), n, S)
             pull = tl.load(upstream + index * given[0].column, live, 0.0).to(S.dtype)
             # Both points of a diagonal pair are the own one.
             pull = tl.where(rows == columns, 2 * pull, pull)
 
+        # A pull of 0 would not cancel NaN.
+        live &= pull != 0
         if len(S.terms) > 0:
             through = tl.full([S.rows, S.columns], 0, S.dtype)
             for t in tl.static_range(len(S.terms)):
@@ -147,14 +151,13 @@ def _gradient(
             pull *= through
 
         if of_points is not None or of_weights is not None:
-            # A pull of 0 does not cancel NaN. Only across strata could that reach a row that had none.
-            pull = tl.where(live, pull * outer, 0.0)
+            pull = tl.where(live, pull, 0.0)
             for k in range(d):
-                of_feature, of_weight = slopes(pairs, k, pull, unit, S)
+                of_feature, of_weight = slopes(pairs, k, pull, outer, unit, S)
                 if of_points is not None:
-                    _add_columns(of_points, slot * d + k, of_feature, None if strata is None else live, place, S)
+                    _add_columns(of_points, slot * d + k, of_feature, None, place, S)
                 if of_weights is not None:
-                    _add_columns(of_weights, slot * d + k, of_weight, None if strata is None else live, place, S)
+                    _add_columns(of_weights, slot * d + k, of_weight, None, place, S)
 
 
 def _given(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor) -> list[Tensor]:
@@ -163,7 +166,7 @@ def _given(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor
         assert result is not None
         peak, rest = result.split(1, -1)
         # A sum with no terms has no gradient.
-        factor = torch.where(rest == -torch.inf, 0, upstream[..., 1:] * (-rest).exp())
+        factor = torch.where((rest == -torch.inf) | (upstream[..., 1:] == 0), 0, upstream[..., 1:] * (-rest).exp())
         return [factor, peak] if operands[5] is None else [factor, peak, operands[5]]
     if job.sink == "matmul":
         return [upstream, operands[5]]

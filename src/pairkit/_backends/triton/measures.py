@@ -196,10 +196,10 @@ def measure(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, outer: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Each pair's share of the gradients of the own point's feature k, and of that feature's weight.
 
-    `pull` includes the measure's outer factor. A term of degree p in t is t * (its derivative) / p.
+    A term of degree p in t is t * (its derivative) / p. A pair whose pull is 0 adds 0, whatever its points hold.
     """
     own, partner, difference, weight = read(pairs, k, S)
     lever = difference * 0.5
@@ -218,8 +218,9 @@ def slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, unit: tl.tensor, S: tl.c
         slope, lever = partner, own
     else:
         slope = difference
-    share = pull * slope
+    # Euclidean's outer factor is one over a distance: times the pull, it could leave the range.
+    share = tl.where(pull == 0, 0.0, pull * (slope * outer) if S.measure == "euclidean" else (pull * outer) * slope)
     if S.measure == "differing":
         return tl.full(share.shape, 0, S.dtype), share
     else:
-        return share * weight if S.weighted else share, share * lever
+        return share * weight if S.weighted else share, tl.where(pull == 0, 0.0, share * lever)

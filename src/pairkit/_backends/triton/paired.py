@@ -132,9 +132,9 @@ def _pair_gradient(
             if S.measure == "similarity":
                 x, y, _difference, _weight = read(pairs, k, S)
                 turn = y * partner[1] / partner[0] - tl.where(own[2], 0.0, cosine * (x * own[1] / own[0]))
-                of_feature = turn / own[0] * pull * own[1]
+                of_feature = tl.where(pull == 0, 0.0, turn * (own[1] / own[0]) * pull)
             else:
-                of_feature, of_weight = slopes(pairs, k, pull * outer, unit, S)
+                of_feature, of_weight = slopes(pairs, k, pull, outer, unit, S)
             if of_points is not None:
                 accumulate(of_points, slots * d + features, of_feature, live & (features < d), S)
             if of_weights is not None:
