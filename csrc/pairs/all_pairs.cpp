@@ -161,7 +161,7 @@ class Walker {
 template <class T>
 void open_outputs(const Call& call, const SinkTraits& traits, const Plan& plan, Outputs<T>& outputs) {
   const auto open = [&](auto& totals, const Array& array, bool once) {
-    totals.open(array, call.batch, plan.shards, once);
+    totals.open(array, call.batch, *outputs.team, plan.shards, once);
   };
   const bool rows_once = plan.one_panel && !call.symmetric(), columns_once = plan.whole_panels && !call.symmetric();
   const Operands& gradients = call.gradients;

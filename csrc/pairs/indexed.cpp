@@ -79,9 +79,9 @@ void walk_indexed(const Call& call, Team& team) {
   team.expect(entry_work * entries / 4);
 
   Outputs<T> outputs;
-  outputs.x1.open(call.gradients.x1, call.batch, shards, false);
-  outputs.x2.open(call.gradients.x2, call.batch, shards, false);
-  outputs.weights.open(call.gradients.weights, call.batch, shards, false);
+  outputs.x1.open(call.gradients.x1, call.batch, team, shards, false);
+  outputs.x2.open(call.gradients.x2, call.batch, team, shards, false);
+  outputs.weights.open(call.gradients.weights, call.batch, team, shards, false);
   const auto close_entry = [&](int64_t entry, int begin, int end) {
     outputs.for_each([&](auto& totals) { totals.close_entry(entry, begin, end); });
   };

@@ -6,6 +6,8 @@ namespace {
 // A packed panel is read once per tile, so it should stay in L2 where it can, and must stay modest per
 // thread.
 constexpr int64_t kPanelBytes = 1 << 19;
+// What a sink may hold for a panel, unless one strip takes more.
+constexpr int64_t kSinkBytes = 1 << 25;
 // Below this width and this many rows and columns, centring and guarding cost more than the expansion saves.
 constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
 // Up to this width, storing a result takes longer than computing it.
@@ -44,6 +46,7 @@ void choose_tile(const Call& call, const SinkTraits& sink, int64_t columns, Plan
   // The expanded gradient moves several copies of each point, which only a larger tile repays.
   if (plan.expand_gradient) plan.height = 48;
   const int64_t most = call.backward() && !plan.expand_gradient ? fitting / 2 : fitting;
+  if (sink.column_bytes) width = std::min(width, kSinkBytes / sink.column_bytes);
   width = std::max<int64_t>(std::min(width, most) / kStrip<T>, 1) * kStrip<T>;
   // Equal panels, so that the last is not a sliver.
   plan.width = int(round_up(ceil_div(columns, ceil_div(columns, width)), kStrip<T>));

@@ -23,7 +23,9 @@ class Side {
     to.load(run, 0, count, d);
   }
 
-  void open_gradient(const Array& gradient, int shards) { gradient_.open(gradient, batch_, shards, true); }
+  void open_gradient(const Array& gradient, Team& team, int shards) {
+    gradient_.open(gradient, batch_, team, shards, true);
+  }
   bool wants_gradient() const { return bool(gradient_); }
   void add_gradient(int shard, int64_t first, int count, const T* rows) {
     const int64_t d = points_.size(-1);
@@ -157,8 +159,8 @@ void walk_row_by_row(const Call& call, Team& team) {
   // A pair that reuses neither of its points costs several times a tiled one.
   const int shards = 4.0 * tile_work(entries, d) < kSerialWork ? 1 : int(std::min<int64_t>(team.threads(), tiles));
   Side<T> x1(call.batch, call.in.x1), x2(call.batch, call.in.x2);
-  x1.open_gradient(call.gradients.x1, shards);
-  x2.open_gradient(call.gradients.x2, shards);
+  x1.open_gradient(call.gradients.x1, team, shards);
+  x2.open_gradient(call.gradients.x2, team, shards);
 
   team.run(shards, [&](int shard) {
     RowWalker<T> walker(call, x1, x2, shard);

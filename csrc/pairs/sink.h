@@ -37,8 +37,8 @@ struct SinkTraits {
   bool scatters = false;
   // If set, the tiles hold this measure in place of the call's.
   std::string_view screen = {};
-  // What it spends on each pair, in multiply-adds, if that can be many.
-  int64_t pair_work = 0;
+  // What it spends on each pair, in multiply-adds, and holds for each column, in bytes, if those can be many.
+  int64_t pair_work = 0, column_bytes = 0;
 };
 
 // Every sum of one call.

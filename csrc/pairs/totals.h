@@ -5,16 +5,30 @@
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/team.h"
 #include "pairs/call.h"
 
 namespace pairkit {
 
+// Calls work(first, count) over a range, which may span gigabytes, and lets a team see Ctrl-C in between.
+template <class Work>
+void in_pieces(int64_t size, Team* team, Work work) {
+  constexpr int64_t kPiece = 1 << 20;
+  for (int64_t first = 0; first < size; first += kPiece) {
+    if (team && first > 0) team->advance(0);
+    work(first, std::min(kPiece, size - first));
+  }
+}
+
 template <class T>
 class CompensatedArray {
  public:
-  void reset(int64_t size) {
-    sums_ = buffer_.zeroed(2 * (size + kLanes<T>));
-    carries_ = sums_ + size + kLanes<T>;
+  void reset(int64_t size, Team* team = nullptr) {
+    const int64_t padded = size + kLanes<T>;
+    sums_ = buffer_.reserve(2 * padded);
+    carries_ = sums_ + padded;
+    in_pieces(2 * padded, team,
+              [&](int64_t first, int64_t count) { std::memset(sums_ + first, 0, count * sizeof(T)); });
   }
   void drop() { sums_ = nullptr; }
   // Null before reset() and after drop().
@@ -41,8 +55,9 @@ template <class T>
 class Totals {
  public:
   // `once` promises that, within a batch entry, every element is added to exactly once.
-  void open(const Array& out, const Batch& batch, int shards, bool once) {
+  void open(const Array& out, const Batch& batch, Team& team, int shards, bool once) {
     if (!out) return;
+    team_ = &team;
     out_ = &out;
     batch_ = &batch;
     shared_ = batch.shares(out);
@@ -58,7 +73,7 @@ class Totals {
   void add(int shard, int64_t entry, int64_t first, const T* terms, int64_t count) {
     if (copies_.empty()) return write(batch_->offset(*out_, entry) + first, terms, count);
     CompensatedArray<T>& copy = copies_[shard];
-    if (!copy.sums()) copy.reset(size_);
+    if (!copy.sums()) copy.reset(size_, team_);
     copy.add(shared_ ? batch_->offset(*out_, entry) + first : first, terms, count);
   }
 
@@ -77,17 +92,19 @@ class Totals {
 
   void merge(int64_t first, int begin, int end) {
     CompensatedArray<T>& total = copies_[begin];
-    if (!total.sums()) total.reset(size_);
-    for (int shard = begin + 1; shard < end; ++shard) {
-      if (copies_[shard].sums()) total.add(0, copies_[shard].sums(), size_);
-      copies_[shard].drop();
-    }
-    write(first, total.sums(), size_);
-    total.drop();
+    if (!total.sums()) total.reset(size_, team_);
+    in_pieces(size_, team_, [&](int64_t at, int64_t count) {
+      for (int shard = begin + 1; shard < end; ++shard) {
+        if (copies_[shard].sums()) total.add(at, copies_[shard].sums() + at, count);
+      }
+      write(first + at, total.sums() + at, count);
+    });
+    for (int shard = begin; shard < end; ++shard) copies_[shard].drop();
   }
 
   const Array* out_ = nullptr;
   const Batch* batch_ = nullptr;
+  Team* team_ = nullptr;
   bool shared_ = false;
   int64_t size_ = 0;
   std::vector<CompensatedArray<T>> copies_;

@@ -24,6 +24,13 @@ CHOSEN = {
         r"p_below_one\[0.01",
         r"bad_rows_stay_in_their_pairs\[shape0",
     ],
+    "test_gradient_properties.py": [r"an_inverse_distance\[(cdist|knn)-(1e-14|1000000000000000.0)", "cosines_under"],
+    "test_masked_rows.py": [
+        r"matrices\[Polynomial-shape0",
+        r"results_by_row\[(cosine_similarity|kernel_logsumexp|mmd2)-shape0",
+        r"the_plainest_cases",
+        r"a_nan_that_counts_still_shows\[RBF",
+    ],
     "test_hard_distances.py": [r".*\b4x3\b", r"self_distances.*shape0", r"cosine_similarity_never.*shape0"],
     "test_conventions.py": ["integers_lose", "batches_broadcast", "only_the_gradients", "storage_freed"],
     "test_kernel_hard_cases.py": [

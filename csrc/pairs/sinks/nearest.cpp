@@ -38,7 +38,8 @@ class Nearest : public Sink<T> {
     SinkTraits traits{.output = splits ? SinkTraits::Output::kMerged : SinkTraits::Output::kPerColumn,
                       .transposed = true,
                       .uses_symmetry = false,
-                      .scatters = call.n() >= kLanes<T>};
+                      .scatters = call.n() >= kLanes<T>,
+                      .column_bytes = 2 * int64_t(call.option) * int64_t{sizeof(Candidate<T>)}};
     // Roots and arcs keep the order. Squares that overflow or underflow tie, and so are rescored; a weight could bring
     // them back into range.
     if (call.measure == "euclidean" || call.measure == "sqeuclidean" || call.measure == "arc") {
