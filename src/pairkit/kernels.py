@@ -28,7 +28,7 @@ class Kernel:
 
     # The default is for torch.compile 2.11, which hashes a kernel before its __init__ has run.
     _terms: tuple[Term, ...] = ()
-    # What it was made from, for repr.
+    # What it was made from, for repr: named arguments, or for a plain Kernel its summands or (scale, kernel).
     _origin: tuple[Any, ...]
     # Makes NumPy hand `array * kernel` over.
     __array_ufunc__ = None
@@ -47,14 +47,14 @@ class Kernel:
 
     def __add__(self, other: Any) -> "Kernel":
         if isinstance(other, Kernel):
-            return _Sum(self, other)
+            return _sum(self, other)
         # sum() starts from 0.
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __mul__(self, scale: ArrayLike) -> "Kernel":
         if isinstance(scale, Kernel):
             raise TypeError("scale is a kernel; kernels can be added, and multiplied by numbers or tensors")
-        return _Scaled(scale, self)
+        return _scaled(scale, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -65,7 +65,7 @@ class Kernel:
         if func.__name__ not in ("mul", "__mul__", "__rmul__") or kwargs:
             return NotImplemented
         kernel, scale = args if isinstance(args[0], Kernel) else args[::-1]
-        return _Scaled(scale, kernel)
+        return _scaled(scale, kernel)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("kernels are immutable: make a new one")
@@ -76,7 +76,19 @@ class Kernel:
     def __hash__(self) -> int:
         return hash(_identity(self._terms))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Names no private class, so that ``torch.load`` need only be told to trust public ones."""
+        return {**vars(self), "_terms": tuple(map(tuple, self._terms))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _terms=tuple([Term(*term) for term in state["_terms"]]))
+
     def __repr__(self) -> str:
+        if _is_sum(self):
+            return " + ".join(map(repr, self._origin))
+        if type(self) is Kernel:
+            scale, kernel = self._origin
+            return f"{scale!r} * ({kernel!r})" if _is_sum(kernel) else f"{scale!r} * {kernel!r}"
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._origin if value is not None)
         return f"{type(self).__name__}({arguments})"
 
@@ -88,23 +100,33 @@ def _identity(value: Any) -> Any:
     return ("tensor", id(value)) if isinstance(value, Tensor) else value
 
 
+def _is_sum(kernel: Kernel) -> bool:
+    return type(kernel) is Kernel and isinstance(kernel._origin[0], Kernel)
+
+
+def _sum(first: Kernel, second: Kernel) -> Kernel:
+    summands = [kernel._origin if _is_sum(kernel) else (kernel,) for kernel in (first, second)]
+    result = object.__new__(Kernel)
+    result._define((*summands[0], *summands[1]), *first._terms, *second._terms)
+    return result
+
+
+def _scaled(scale: ArrayLike, kernel: Kernel) -> Kernel:
+    scale, result = as_parameter("scale", scale), object.__new__(Kernel)
+    result._define((scale, kernel), *[Term(*term[:-1], (*term.scales, scale)) for term in kernel._terms])
+    return result
+
+
 class _Sum(Kernel):
-    def __init__(self, first: Kernel, second: Kernel) -> None:
-        summands = [kernel._origin if isinstance(kernel, _Sum) else (kernel,) for kernel in (first, second)]
-        self._define((*summands[0], *summands[1]), *first._terms, *second._terms)
+    """Released pickles name this class and the next. Both load as a plain Kernel."""
 
-    def __repr__(self) -> str:
-        return " + ".join(map(repr, self._origin))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        object.__setattr__(self, "__class__", Kernel)
 
 
-class _Scaled(Kernel):
-    def __init__(self, scale: ArrayLike, kernel: Kernel) -> None:
-        scale = as_parameter("scale", scale)
-        self._define((scale, kernel), *[Term(*term[:-1], (*term.scales, scale)) for term in kernel._terms])
-
-    def __repr__(self) -> str:
-        scale, kernel = self._origin
-        return f"{scale!r} * ({kernel!r})" if isinstance(kernel, _Sum) else f"{scale!r} * {kernel!r}"
+class _Scaled(_Sum):
+    pass
 
 
 class RBF(Kernel):

@@ -14,6 +14,12 @@ from pairkit._formulas.job import Job, second_points
 
 
 class Neighbors(NamedTuple):
+    """The result of :func:`knn`: ``distances`` and int64 ``indices``, each (..., n, k).
+
+    >>> pk.knn(torch.tensor([[0.0]]), torch.tensor([[5.0], [2.0]]))
+    Neighbors(distances=tensor([[2.]]), indices=tensor([[1]]))
+    """
+
     distances: Tensor
     indices: Tensor
 

@@ -29,6 +29,12 @@ _TIE = 32
 
 
 class MMDTestResult(NamedTuple):
+    """The result of :func:`mmd_test`: the unbiased ``statistic`` and its ``pvalue``, each a scalar.
+
+    >>> pk.mmd_test(torch.zeros(2, 1), torch.zeros(2, 1), pk.RBF())
+    MMDTestResult(statistic=tensor(0.), pvalue=tensor(1.))
+    """
+
     statistic: Tensor
     pvalue: Tensor
 
