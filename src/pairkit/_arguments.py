@@ -1,86 +1,71 @@
 """Turns what users pass into tensors and numbers, or says what is wrong with it."""
 
+import inspect
 import numbers
 import operator
-import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-# A tensor, a NumPy array, a number, or nested lists of these.
+from pairkit._conversion import convert
+from pairkit._modes import is_compiling
+
+# A tensor, a NumPy array, a data frame, a number, or nested lists of these.
 ArrayLike: TypeAlias = Any
+
+# Only an expanded tensor gets past these, and a call would overflow its sizes or never end.
+_LONGEST, _MOST_ELEMENTS = 2**40, 2**48
 
 
 def device_of(*values: ArrayLike) -> torch.device | None:
-    """The device of the first tensor among the values."""
+    """The device of the first tensor among the values, or else at the head of their lists."""
     for value in values:
         if isinstance(value, Tensor):
             return value.device
+    for value in values:
+        if isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+            return value[0].device
     return None
 
 
-def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None, *, any_dtype: bool = False) -> Tensor:
-    """A dense real tensor on ``device``. Tensors pass through untouched; Python floats become float64."""
-    tensor = value if isinstance(value, Tensor) else _convert(name, value, device)
+def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None, *, opaque: bool = False) -> Tensor:
+    """A dense real tensor on ``device``. Tensors pass through untouched; Python floats become float64.
+
+    An ``opaque`` one is only indexed, so it may have any dtype and size.
+    """
+    tensor = value if isinstance(value, Tensor) else convert(name, value, device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
         raise TypeError(f"{name} is a {kind} tensor; only dense tensors are accepted")
-    if not any_dtype and (tensor.dtype.is_complex or tensor.is_quantized):
+    if not opaque and (tensor.dtype.is_complex or tensor.is_quantized):
         raise TypeError(f"{name} has dtype {tensor.dtype}; only floats, integers and booleans are accepted")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
+    # Comparing a symbolic size would bound it.
+    if not (opaque or is_compiling()) and type(count := tensor.numel()) is int and count > _LONGEST:
+        check_size(name, tensor)
     return tensor
 
 
-def unusual_items(value: ArrayLike) -> list[Any]:
-    """What nested lists hold besides Python's floats and integers."""
-    if not isinstance(value, (list, tuple)):
-        return [value]
-    if set(map(type, value)) <= {float, int}:
-        return []
-    return [found for item in value if not isinstance(item, (float, int)) for found in unusual_items(item)]
+def check_size(name: str, tensor: Tensor) -> None:
+    if not tensor.is_meta and (tensor.numel() > _MOST_ELEMENTS or max(tensor.shape) > _LONGEST):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}; at most 2**40 entries along a dimension and 2**48 in all are "
+            "accepted, so pass it in parts or without expanding it"
+        )
 
 
-def _convert(name: str, value: ArrayLike, device: torch.device | None) -> Tensor:
-    try:
-        if hasattr(value, "__array__"):
-            # Dynamo has already made the array a tensor, and cannot trace a look at its memory.
-            if torch.compiler.is_dynamo_compiling():
-                return torch.as_tensor(value, device=device)
-            if not sys.modules["numpy"].ma.is_masked(value):
-                return torch.as_tensor(_shareable(value), device=device)
-            problem = "has masked entries; fill or drop them"
-        elif any(_has_derivative(item) for item in unusual_items(value)):
-            problem = f"is a {type(value).__name__} of tensors, which would lose their gradients; use torch.stack"
-        else:
-            tensor = torch.as_tensor(value, device=device)
-            return torch.as_tensor(value, dtype=torch.float64, device=device) if tensor.is_floating_point() else tensor
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        if isinstance(error, OverflowError) or "Overflow" in str(error):
-            raise ValueError(f"{name} holds an integer beyond the range of int64; subtract an offset") from error
-        raise TypeError(
-            f"{name} is a {type(value).__name__} that does not hold a rectangular array of numbers "
-            f"({error}); pass a tensor, a NumPy array or nested lists"
-        ) from error
-    raise TypeError(f"{name} {problem}")
-
-
-def _has_derivative(item: Any) -> bool:
-    if not isinstance(item, Tensor):
-        return False
-    return (item.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(item).tangent is not None
-
-
-def _shareable(value: Any) -> Any:
-    """The NumPy array itself, or a copy where torch cannot view its memory."""
-    array = sys.modules["numpy"].asarray(value)
-    viewable = all(stride >= 0 and stride % max(array.itemsize, 1) == 0 for stride in array.strides)
-    if viewable and array.dtype.isnative and array.flags.writeable and array.flags.aligned:
-        return array
-    return array.astype(array.dtype.newbyteorder("="), order="C")
+def warn(message: str) -> None:
+    """A ``UserWarning`` that points at the line that called pairkit. A compiled graph has no place for one."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "pairkit":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def as_number(name: str, value: Any) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pairkit._arguments import ArrayLike, as_integer, as_number, broadcast
 from pairkit._engine.metrics import find_metric
-from pairkit._engine.points import as_floats, with_a_feature
+from pairkit._engine.points import as_floats, check_extent, with_a_feature
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 
@@ -69,4 +69,6 @@ def _row_by_row(job: Job, x1: Tensor, x2: Tensor) -> Tensor:
         # There is no difference to shift, and no norm to divide by.
         x1, x2 = with_a_feature(x1), with_a_feature(x2)
         job = Job(job.sink, "cityblock", 0.0, (), 0.0, job.dtype)
-    return run(job, x1.unsqueeze(-2), x2.unsqueeze(-2))
+    x1, x2 = x1.unsqueeze(-2), x2.unsqueeze(-2)
+    check_extent(x1, x2)
+    return run(job, x1, x2)

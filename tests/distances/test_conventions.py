@@ -249,17 +249,8 @@ def test_more_than_2_to_the_31_results(form):
     assert_close(gradient[:, 0], expected, rtol=0, atol=64 * torch.finfo().eps * n * n)
 
 
-def test_a_list_cannot_carry_gradients():
-    a = torch.tensor(2.0, requires_grad=True)
-    for call in (
-        lambda: pk.cdist(X, w=[1.0, a, a]),
-        lambda: pk.cdist([[1.0, 2.0], (3.0, a)]),
-        lambda: pk.RBF([a, a, a]),
-        lambda: torch.func.jacfwd(lambda b: pk.cdist(X, w=[b, b, b]))(a.detach()),
-    ):
-        with pytest.raises(TypeError, match=r"would lose their gradients; use torch\.stack"):
-            call()
-    assert_close(pk.cdist(X, w=[a.detach()] * 3), torch.cdist(X, X) * math.sqrt(2))
+def test_a_list_of_scalar_tensors():
+    assert_close(pk.cdist(X, w=[torch.tensor(2.0)] * 3), torch.cdist(X, X) * math.sqrt(2))
 
 
 def test_errors_of_conversion_name_their_cause():

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_number, as_tensor
+from pairkit._conversion import has_subclass, item_types
 from pairkit._engine.constants import constant
 from pairkit._engine.points import check_storage
 
-# A float, the user's own tensor, or nested tuples of floats for an array that was not a tensor.
+# A float, the user's own tensor or a stack of them, or nested tuples of floats for any other array.
 Parameter: TypeAlias = Any
 
 _MAY_BE_ZERO = ("scale", "coef0", "noise", "w")
+_CPU = torch.device("cpu")
 
 
 def as_parameter(name: str, value: Any) -> Parameter:
@@ -23,13 +25,17 @@ def as_parameter(name: str, value: Any) -> Parameter:
         number = as_number(name, value)
         _check_range(name, number, number)
         return number
-    tensor = as_tensor(name, value)
+    has_tensors = isinstance(value, Tensor) or has_subclass(item_types(value), Tensor)
+    # The default device may hold no values.
+    tensor = as_tensor(name, value, None if has_tensors else _CPU)
     per_feature = name == "lengthscale"
     if (tensor.ndim >= 2 and tensor.shape[-2] != 1) or (not per_feature and tensor.ndim and tensor.shape[-1] != 1):
         accepted = "a scalar, (d,) or (..., 1, d or 1)" if per_feature else "a scalar or (..., 1, 1)"
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {accepted}")
     check_values(name, tensor)
-    return value if isinstance(value, Tensor) else _frozen(tensor.double().tolist())
+    if tensor is value or (has_tensors and (tensor.requires_grad or not _modes.is_eager(tensor))):
+        return tensor
+    return _frozen(tensor.double().tolist())
 
 
 def check_values(name: str, tensor: Tensor) -> bool:

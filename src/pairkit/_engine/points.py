@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from pairkit import _modes
-from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
+from pairkit._arguments import ArrayLike, as_tensor, broadcast, check_size, device_of
+from pairkit._conversion import EXACT_INTEGERS, check_digits
 
 _HALVES = (torch.float16, torch.bfloat16)
 _NATIVE = (torch.float32, torch.float64)
 _FLOATS = (*_NATIVE, *_HALVES)
-_EXACT_INTEGERS = 2**53
+# The back ends multiply a width by their tiles' sizes, in 64 bits.
+_WIDEST = 2**32
 
 
 def as_floats(
@@ -73,9 +75,27 @@ def as_points(
         )
     if len(shape) > 2 and len(other) > 2:
         common_batch({names[0]: first, names[1]: second})
+    check_extent(first, second, names)
     if shape[-1] == 0:
         return with_a_feature(first), None if second is None else with_a_feature(second), dtype
     return first, second, dtype
+
+
+def check_extent(x1: Tensor, x2: Tensor | None, names: tuple[str, str] = ("x1", "x2")) -> None:
+    """Refuses sets of rows that are too large to work on. A graph is checked as it runs: its sizes may be symbols."""
+    if _modes.is_compiling():
+        return
+    count = x1.numel() if x2 is None else x1.numel() + x2.numel()
+    if type(count) is not int or count <= _WIDEST or x1.is_meta:
+        return
+    if x1.shape[-1] > _WIDEST:
+        raise ValueError(f"{names[0]} has {x1.shape[-1]} features; at most 2**32 are accepted, so pass them in parts")
+    check_size(names[0], x1)
+    if x2 is not None:
+        check_size(names[1], x2)
+    n, m = x1.shape[-2], (x1 if x2 is None else x2).shape[-2]
+    if n * m > 2**64:
+        raise ValueError(f"the points make {n} × {m} pairs; at most 2**64 are accepted, so pass them in parts")
 
 
 def check_storage(*tensors: Tensor | None) -> None:
@@ -122,14 +142,11 @@ def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tens
     check_storage(points)
     # A broadcast is converted once, not per copy.
     distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
+    check_digits(name, distinct)
     floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64)
-    if points.itemsize == 8 and _is_inexact(distinct, floats).any():
-        raise ValueError(
-            f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"
-        )
     return floats.expand(points.shape)
 
 
 def _is_inexact(integers: Tensor, floats: Tensor) -> Tensor:
     # 2**53 + 1 rounds down to the limit.
-    return (floats.abs() > _EXACT_INTEGERS) | (floats.to(torch.int64) != integers.to(torch.int64))
+    return (floats.abs() > EXACT_INTEGERS) | (floats.to(torch.int64) != integers.to(torch.int64))

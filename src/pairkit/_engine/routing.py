@@ -17,6 +17,7 @@ from torch import Tensor
 from pairkit import _backends, _modes
 from pairkit._engine import transparent
 from pairkit._engine.execute import Request, allocate, execute
+from pairkit._engine.points import check_extent
 from pairkit._engine.rules import register_rules
 from pairkit._formulas.derivatives import mask_of, picked
 from pairkit._formulas.job import OPERAND_COUNT, Job, Operands
@@ -198,6 +199,7 @@ def _operator_autograd(*arguments: Any) -> list[Tensor]:
 
 def _operator_kernel(*arguments: Any) -> list[Tensor]:
     request, inputs = _unpack(arguments)
+    check_extent(inputs[0], inputs[1])
     return list(execute(request, tuple(None if t is None else t.resolve_neg() for t in inputs)))
 
 

@@ -14,7 +14,7 @@ from pairkit._engine.precision import full_precision
 from pairkit.kernels import Kernel
 from pairkit.packed import blocked, layout, operations, routines
 from pairkit.packed.batches import by_columns
-from pairkit.packed.sources import Gradients, Source, kernel_source
+from pairkit.packed.sources import Gradients, Source, kernel_source, warn_of_noise
 
 
 def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: Kernel, noise: ArrayLike) -> Tensor:
@@ -32,6 +32,8 @@ def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: Kernel, noise: ArrayLi
     if y.ndim == 0 or y.shape[-1] != n:
         raise ValueError(f"y has shape {tuple(y.shape)}; it must be (..., {n}), with one target for each row of x")
     source, tensors = kernel_source(x, kernel, noise, dtype)
+    if y.ndim == 1:
+        warn_of_noise(x, tensors)
     return log_density(source, tensors, y).to(dtype)
 
 

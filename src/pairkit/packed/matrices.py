@@ -7,12 +7,13 @@ from torch import Tensor
 
 from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
+from pairkit._conversion import is_read_only
 from pairkit._engine.points import as_floats, as_points, computing_dtype
 from pairkit._engine.precision import full_precision
 from pairkit.kernels import Kernel
 from pairkit.packed import layout, operations, routines
 from pairkit.packed.batches import by_columns
-from pairkit.packed.sources import kernel_source
+from pairkit.packed.sources import kernel_source, warn_of_noise, warn_of_rows
 
 
 class PackedSymmetric:
@@ -27,10 +28,12 @@ class PackedSymmetric:
 
     _data: Tensor | None
     _n: int
+    # Whether the data views a read-only array.
+    _borrowed = False
 
     def __init__(self, data: ArrayLike) -> None:
-        data = as_tensor("data", data)
-        self._data, self._n = data, _order(data)
+        given, data = data, as_tensor("data", data)
+        self._data, self._n, self._borrowed = data, _order(data), data is not given and is_read_only(given)
         if data.ndim == 0 or layout.length(self._n) != data.shape[-1]:
             raise ValueError(f"data has shape {tuple(data.shape)}; it must be (..., n(n+1)/2) for some n")
 
@@ -75,6 +78,8 @@ class PackedSymmetric:
                 f"diagonal has shape {tuple(diagonal.shape)}; it must be a scalar, (..., 1) or (..., {n}), with batch "
                 f"dimensions that broadcast with condensed's {tuple(condensed.shape[:-1])}"
             )
+        if condensed.ndim == 1:
+            warn_of_rows("diagonal", batch, n)
         if not condensed.is_floating_point():
             condensed = condensed.to(torch.promote_types(condensed.dtype, diagonal.dtype))
         parts = condensed.expand(*batch, condensed.shape[-1]), diagonal.to(condensed.dtype).expand(*batch, n)
@@ -92,6 +97,7 @@ class PackedSymmetric:
         """
         x, _, dtype = as_points(x, None, ("x", ""), device_of(noise))
         source, tensors = kernel_source(x, kernel, noise, dtype)
+        warn_of_noise(x, tensors)
         return cls._of(source.build(tensors).to(dtype), source.n)
 
     @property
@@ -101,6 +107,11 @@ class PackedSymmetric:
         >>> pk.PackedSymmetric.from_dense(torch.eye(3)).data
         tensor([1., 0., 0., 1., 1., 0.])
         """
+        if self._borrowed:
+            self._data, self._borrowed = self._stored().clone(), False
+        return self._stored()
+
+    def _stored(self) -> Tensor:
         if self._data is None:
             raise ValueError(
                 "this matrix was given up to cholesky(overwrite=True); use the factor, or do not overwrite"
@@ -113,7 +124,7 @@ class PackedSymmetric:
         >>> pk.PackedSymmetric(torch.tensor([5.0])).to_dense()
         tensor([[5.]])
         """
-        return operations.run("to_dense", self._n, self.data)
+        return operations.run("to_dense", self._n, self._stored())
 
     def __matmul__(self, b: ArrayLike) -> Tensor:
         """The product with ``b``: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
@@ -135,7 +146,8 @@ class PackedSymmetric:
                 [1., 3.]])
         """
         data, dtype = self._floats()
-        in_place = (overwrite or data is not self._data) and _modes.is_eager(data) and data.is_contiguous()
+        is_ours = data is not self._data or (overwrite and not self._borrowed)
+        in_place = is_ours and _modes.is_eager(data) and data.is_contiguous()
         if in_place and _modes.is_tracked_leaf(data):
             raise ValueError("overwrite is True, but data is a leaf that requires grad, which would lose its values")
         if overwrite:
@@ -149,7 +161,7 @@ class PackedSymmetric:
 
     def _floats(self) -> tuple[Tensor, torch.dtype]:
         """The data in the type that is computed in, and the results' dtype."""
-        data, _, dtype = as_floats(self.data, None, ("data", ""))
+        data, _, dtype = as_floats(self._stored(), None, ("data", ""))
         return data.to(computing_dtype(data, None)), dtype
 
     def __repr__(self) -> str:

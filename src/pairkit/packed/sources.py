@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _backends, _modes
-from pairkit._arguments import ArrayLike
+from pairkit._arguments import ArrayLike, warn
 from pairkit._engine import routing
 from pairkit._engine.constants import constant
 from pairkit._engine.lowering import lower
@@ -137,6 +137,25 @@ def kernel_source(x: Tensor, kernel: Kernel, noise: ArrayLike, dtype: torch.dtyp
         tensors += [part.x1.expand(*batch, *part.x1.shape[-2:]), part.weights, part.params]
     jobs = tuple([Job("packed", part.measure, 0.0, part.kinds, 0.0, dtype) for part in passes])
     return KernelSource(n, jobs, _backends.choose(x)), tensors
+
+
+def warn_of_noise(x: Tensor, tensors: Sequence[Any]) -> None:
+    """Takes the tensors of a kernel's source. A batch that the points or the kernel share is meant."""
+    noise = tensors[0]
+    if noise.ndim == 2 == x.ndim:
+        of_kernel = [tensor for tensor in (*tensors[2::3], *tensors[3::3]) if tensor is not None]
+        if all([tensor.ndim <= 2 for tensor in of_kernel]):  # noqa: C419
+            warn_of_rows("noise", noise.shape[:-1], x.shape[-2])
+
+
+def warn_of_rows(name: str, batch: Sequence[int], n: int) -> None:
+    """For a diagonal that alone gives its matrix a batch. A tracer would have to assume the answer."""
+    if len(batch) == 1 and not _modes.is_observed() and batch[0] == n > 1:
+        warn(
+            f"{name} has shape ({n}, 1) or ({n}, {n}), so it is read as a batch of {n} diagonals, with a result for "
+            f"each. For one value a row, pass {name}.squeeze(-1) or {name}.diagonal(), of shape ({n},); if the batch "
+            f"is meant, pass {name}[None]"
+        )
 
 
 def _as_noise(noise: ArrayLike, x: Tensor) -> Tensor:

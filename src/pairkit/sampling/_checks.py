@@ -5,10 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_tensor, unusual_items
+from pairkit._arguments import ArrayLike, as_integer, as_tensor
+from pairkit._conversion import has_subclass, item_types
+from pairkit._modes import is_compiling
 
 Size: TypeAlias = int | Sequence[int] | None
 
@@ -32,14 +35,25 @@ def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
 
 
 def as_weights(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
-    if type(value) is list or type(value) is tuple:
-        # Straight to float64, which holds integers beyond int64. If that fails, as_tensor says why.
+    # Straight to float64, where large integers may round. If that fails, as_tensor says why.
+    if (type(value) is list or type(value) is tuple) and _are_real_numbers(value):
         with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
-            # The cast would drop the imaginary part of NumPy's numbers.
-            dtypes = {getattr(item, "dtype", None) for item in unusual_items(value)}
-            if not any("complex" in str(dtype) for dtype in dtypes):
-                return torch.as_tensor(value, dtype=torch.float64, device=device)
+            return torch.as_tensor(value, dtype=torch.float64, device=device)
     return as_tensor(name, value, device)
+
+
+def _are_real_numbers(items: Sequence[Any]) -> bool:
+    others = item_types(items) - {float, int}
+    if not others:
+        return True
+    if has_subclass(others, Tensor):
+        return not is_compiling() and all(map(_is_real_number, items))
+    return not has_subclass(others, np.ndarray, np.complexfloating)
+
+
+def _is_real_number(item: Any) -> bool:
+    """As in torch's samplers, a tensor of one element counts."""
+    return (item.numel() == 1 and not item.is_complex()) if isinstance(item, Tensor) else isinstance(item, (float, int))
 
 
 def as_flag(name: str, value: Any) -> bool:

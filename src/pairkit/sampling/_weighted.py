@@ -7,6 +7,7 @@ import torch.utils.data
 from torch import Generator, Tensor
 
 from pairkit._arguments import ArrayLike, as_integer
+from pairkit._conversion import is_read_only
 from pairkit._engine.sampling import build_alias, draw_alias, draw_weighted
 from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator, check_population
 
@@ -14,7 +15,7 @@ from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_
 def multinomial(
     input: ArrayLike, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
-    """Draw indices from each row of weights, as ``torch.multinomial`` does, with no cap on their number.
+    """Draw indices from each row of weights, as ``torch.multinomial`` does, without its cap of 2²⁴ weights.
 
     ``input`` is ``(..., n)``: finite, non-negative weights of any real dtype, which need not sum to 1. The
     result is ``(..., num_samples)``, int64. Rows are independent, and a zero weight is never drawn. Without
@@ -86,7 +87,10 @@ class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
             self.replacement = as_flag("replacement", replacement)
         except TypeError as error:
             raise ValueError(*error.args) from None  # as torch's does
-        self.weights = _as_row(weights, self.num_samples, self.replacement).double()
+        # Users edit this attribute in place.
+        self.weights = _as_row(weights, self.num_samples, self.replacement).to(
+            torch.float64, copy=is_read_only(weights)
+        )
         if generator is not None:
             check_generator(generator)
         self.generator = generator

@@ -1,0 +1,187 @@
+"""Makes a tensor of a NumPy array, a data frame or nested lists, with no digit or gradient lost."""
+
+import math
+import numbers
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pairkit import _modes
+
+# Up to here float64 holds every integer.
+EXACT_INTEGERS = 2**53
+_PYTHON_NUMBERS = {float, int}
+# Up to this many bytes, copying or reading an array is quicker than finding a way not to.
+_SMALL = 2**14
+
+
+def _too_many_digits(name: str) -> ValueError:
+    return ValueError(
+        f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"
+    )
+
+
+def check_digits(name: str, integers: Tensor) -> None:
+    """Raises unless float64 holds all these integers. It reads their values."""
+    if integers.itemsize == 8 and integers.numel():
+        least, most = integers.view(torch.int64).aminmax()
+        if least.item() < (-EXACT_INTEGERS if integers.is_signed() else 0) or most.item() > EXACT_INTEGERS:
+            raise _too_many_digits(name)
+
+
+def item_types(value: Any) -> set[type]:
+    """The types of what nested lists hold. Anything else has none."""
+    if not isinstance(value, (list, tuple)):
+        return set()
+    types = set(map(type, value))
+    if types <= _PYTHON_NUMBERS:
+        return types
+    found = {kind for kind in types if not issubclass(kind, (list, tuple))}
+    return found if found == types else found.union(*[item_types(item) for item in value])
+
+
+def has_subclass(types: set[type], *bases: type) -> bool:
+    return not types <= _PYTHON_NUMBERS and any([issubclass(kind, bases) for kind in types])  # noqa: C419
+
+
+def is_read_only(value: Any) -> bool:
+    """Whether the value's tensor may view memory that must not be written, and so must not reach the user."""
+    if isinstance(value, (Tensor, list, tuple)) or torch.compiler.is_dynamo_compiling():
+        return False
+    return not np.asarray(value).flags.writeable
+
+
+def convert(name: str, value: Any, device: torch.device | None) -> Tensor:
+    """The tensor views an array's memory where it can, even if that is read-only."""
+    types = item_types(value)
+    if not types <= _PYTHON_NUMBERS:
+        if has_subclass(types, Tensor, np.ma.MaskedArray):
+            return _stacked(name, value, device)
+        if has_subclass(types, torch.SymInt, torch.SymFloat):
+            return _traced(name, value, types, device)
+    if torch.compiler.is_dynamo_compiling():
+        return _traced(name, value, types, device)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked entries; fill or drop them")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _not_an_array(name, value, error) from error
+    if array.dtype.kind in "OSUT":
+        array = _from_objects(name, value, array)
+    if array is not value and types != {float} and type(value) is not float:
+        _check_conversion(name, value, types, array)
+    try:
+        return torch.as_tensor(array if types and array.dtype.isnative else _viewable(array), device=device)
+    except TypeError as error:
+        raise _not_an_array(name, value, error) from error
+
+
+def _not_an_array(name: str, value: Any, reason: object) -> TypeError:
+    return TypeError(
+        f"{name} is a {type(value).__name__} that does not hold a rectangular array of numbers ({reason}); "
+        "pass a tensor, a NumPy array or nested lists"
+    )
+
+
+def _beyond_int64(name: str) -> ValueError:
+    return ValueError(f"{name} holds an integer beyond the range of int64; subtract an offset")
+
+
+def _stacked(name: str, items: Any, device: torch.device | None) -> Tensor:
+    device = device or _first_device(items)
+    tensors = [item if isinstance(item, Tensor) else convert(name, item, device) for item in items]
+    if {tensor.dtype.is_floating_point for tensor in tensors} == {False, True}:
+        tensors = [tensor if tensor.is_floating_point() else _widened(name, tensor) for tensor in tensors]
+    try:
+        return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
+    except RuntimeError as error:
+        raise _not_an_array(name, items, error) from error
+
+
+def _widened(name: str, tensor: Tensor) -> Tensor:
+    """Beside floats, torch would round integers to their type."""
+    if not tensor.is_complex() and _modes.is_readable(tensor):
+        check_digits(name, tensor)
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
+def _first_device(items: Any) -> torch.device | None:
+    """The device of the first tensor in nested lists."""
+    for item in items:
+        if isinstance(item, Tensor):
+            return item.device
+        if has_subclass(item_types(item), Tensor):
+            return _first_device(item)
+    return None
+
+
+def _traced(name: str, value: Any, types: set[type], device: torch.device | None) -> Tensor:
+    """A tracer has already made each array a tensor, and NumPy would fix the value of a symbolic number."""
+    if has_subclass(types, np.ndarray):
+        return _stacked(name, value, device)
+    tensor = torch.as_tensor(value, device=device)
+    if hasattr(value, "__array__") or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    return torch.as_tensor(value, dtype=torch.promote_types(tensor.dtype, torch.float64), device=device)
+
+
+def _from_objects(name: str, value: Any, array: np.ndarray) -> np.ndarray:
+    types: set[type] = set(map(type, array.flat)) if array.dtype == object else {str}
+    if has_subclass(types, str, bytes):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} with strings, which no tensor can hold; encode them as numbers, or "
+            "pass their indices and look the results up"
+        )
+    if array.ndim == 0 and hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse {type(value).__name__}; only dense data is accepted: call .toarray()")
+    if has_subclass(types, np.ndarray, list, tuple, Tensor):
+        raise _not_an_array(name, value, "its entries are sequences, which need stacking")
+    strangers = sorted([kind.__name__ for kind in types if not issubclass(kind, (numbers.Number, np.bool_))])
+    if strangers and not hasattr(value, "astype"):
+        raise _not_an_array(name, value, f"found {', '.join(strangers)}")
+    try:
+        # Only a frame knows that its missing values are NaN.
+        source = value if strangers else array
+        return np.asarray(source.astype(complex if has_subclass(types, complex, np.complexfloating) else float))
+    except OverflowError:
+        raise _beyond_int64(name) from None
+    except (TypeError, ValueError) as error:
+        raise _not_an_array(name, value, error) from error
+
+
+def _check_conversion(name: str, value: Any, types: set[type], array: np.ndarray) -> None:
+    """NumPy rounds large integers in silence, if they have floats beside them or do not fit int64."""
+    if types == {int}:
+        if array.dtype.kind != "i":
+            raise _beyond_int64(name)
+        return
+    if array.dtype.char not in "dD" or getattr(value, "dtype", None) is array.dtype:
+        return
+    # A frame of floats has lent its memory, which need not be read.
+    if array.nbytes > _SMALL and set(np.ravel(getattr(value, "dtypes", []))) == {array.dtype}:
+        return
+    large = np.abs(array) >= float(EXACT_INTEGERS)
+    if np.count_nonzero(large):
+        originals = np.asarray(value.astype(object) if hasattr(value, "astype") else value, dtype=object)[large]
+        if any(isinstance(item, numbers.Integral) and int(item) != float(int(item)) for item in originals):
+            raise _too_many_digits(name)
+
+
+def _viewable(array: np.ndarray) -> np.ndarray:
+    """An array whose memory torch will view without a warning: the same memory, if its layout allows."""
+    flags, size = array.flags, array.itemsize or 1
+    regular = min((0, *array.strides)) == 0 and math.gcd(size, *array.strides) == size
+    if not (regular and array.dtype.isnative and flags.aligned):
+        return array.astype(array.dtype.newbyteorder("="), order="C")
+    if flags.writeable:
+        return array
+    if array.nbytes <= _SMALL:
+        return array.copy()
+    # Torch has no read-only tensors. The namespace keeps the array alive.
+    interface = array.__array_interface__
+    interface["data"] = (interface["data"][0], False)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, array=array))
