@@ -1,14 +1,21 @@
 """Converts between square distance matrices and the condensed order of ``pdist``."""
 
+import math
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from pairkit import _modes
-from pairkit._arguments import ArrayLike, as_tensor
+from pairkit._arguments import ArrayLike, as_tensor, warn
+from pairkit._engine.points import check_storage
 from pairkit._formulas.sinks import condensed_start
 
-# Elements copied at a time. Their int64 indices would otherwise outweigh the result.
+# Elements copied at a time. Indices for all of them would outweigh the result.
 _CHUNK = 2**18
+# Rows up to this length are copied faster entry by entry than as runs.
+_SHORT = 64
 
 
 def squareform(condensed: ArrayLike) -> Tensor:
@@ -23,26 +30,16 @@ def squareform(condensed: ArrayLike) -> Tensor:
     length = flat.shape[-1] if flat.ndim else 0
     n = torch.sym_int(torch.sym_sqrt(2 * length)) + 1
     if flat.ndim == 0 or n * (n - 1) // 2 != length:
-        raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n")
+        hint = ". To turn a square matrix into that form, call condense" if _is_square(flat) else ""
+        raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n{hint}")
     if length == 0:
         return torch.nn.functional.pad(flat, (0, 1)).unsqueeze(-1)
-
-    def rows(begin: int, end: int) -> Tensor:
-        j = torch.arange(n, device=flat.device)
-        i = j[begin:end, None]
-        before = (j * (2 * n - 3 - j)) // 2 - 1  # pair (i, j) with i < j lies at before[i] + j
-        index = torch.where(i < j, before[begin:end, None] + j, before + i)
-        block = flat[..., index]
-        block.diagonal(begin, -2, -1).zero_()
-        return block
-
-    ranges = _row_ranges(flat, n, flat.shape[:-1])
-    if len(ranges) == 1:
-        return rows(0, n)
-    square = flat.new_empty((*flat.shape[:-1], n, n))
-    for begin, end in ranges:
-        square[..., begin:end, :] = rows(begin, end)
-    return square
+    if flat.ndim > 1 and _modes.is_readable(flat) and _holds_distance_matrices(flat):
+        warn(
+            f"condensed has shape {tuple(flat.shape)} and is symmetric with a zero diagonal, but each of its rows is "
+            f"read as the condensed distances of {n} points. To turn a square matrix into that form, call condense"
+        )
+    return _unfold(flat, n, mirror=True)
 
 
 def condense(square: ArrayLike) -> Tensor:
@@ -54,29 +51,122 @@ def condense(square: ArrayLike) -> Tensor:
     tensor([1, 2, 3])
     """
     matrix = as_tensor("square", square)
-    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
-        raise ValueError(f"square has shape {tuple(matrix.shape)}; it must be (..., n, n)")
-    n = matrix.shape[-1]
-
-    def rows(begin: int, end: int) -> Tensor:
-        # Unlike triu_indices, this keeps n symbolic under a tracer.
-        starts = condensed_start(n, torch.arange(begin, end, device=matrix.device))
-        places = torch.arange(condensed_start(n, begin), condensed_start(n, end), device=matrix.device)
-        row = torch.bucketize(places, starts, right=True) - 1
-        return matrix[..., row + begin, places - starts[row] + row + begin + 1]
-
-    ranges = _row_ranges(matrix, n, matrix.shape[:-2])
-    if len(ranges) <= 1:
-        return rows(0, n)
-    flat = matrix.new_empty((*matrix.shape[:-2], condensed_start(n, n)))
-    for begin, end in ranges:
-        flat[..., condensed_start(n, begin) : condensed_start(n, end)] = rows(begin, end)
-    return flat
+    if not _is_square(matrix):
+        hint = ". To turn condensed distances into that form, call squareform" if matrix.ndim == 1 else ""
+        raise ValueError(f"square has shape {tuple(matrix.shape)}; it must be (..., n, n){hint}")
+    return _fold(matrix, matrix.shape[-1], mirror=False)
 
 
-def _row_ranges(source: Tensor, n: int, batch: torch.Size) -> list[tuple[int, int]]:
-    # Backward would make a whole gradient per chunk, and a tracer would unroll the loop.
-    if (source.requires_grad and torch.is_grad_enabled()) or _modes.is_observed() or not _modes.is_plain(source):
-        return [(0, n)]
-    step = max(_CHUNK // max(n * batch.numel(), n, 1), 1)
+def _is_square(tensor: Tensor) -> bool:
+    return tensor.ndim >= 2 and tensor.shape[-1] == tensor.shape[-2]
+
+
+def _holds_distance_matrices(tensor: Tensor) -> bool:
+    """Allows for the rounding of ``torch.cdist``, whose diagonal is the square root of an error."""
+    if not _is_square(tensor) or tensor.shape[-1] == 1 or not tensor.numel():
+        return False
+    check_storage(tensor)
+    # Two entries rule out nearly every true batch.
+    matrix = tensor[(0,) * (tensor.ndim - 2)] if tensor.ndim > 2 else tensor
+    (_, above), (below, _) = matrix[:2, :2].tolist()
+    if not math.isclose(above, below, rel_tol=1e-2):
+        return False
+    matrix = matrix.detach().double()
+    largest = matrix.abs().max()
+    symmetric = (matrix - matrix.T).abs().max() < 1e-4 * largest
+    return bool(symmetric and matrix.diagonal().abs().max() < 1e-2 * largest)
+
+
+def _unfold(flat: Tensor, n: int, mirror: bool) -> Tensor:
+    """The matrix with `flat` above a zero diagonal, and below it either the same or zeros."""
+    if _goes_by_panels(flat, n, flat.shape[:-1]):
+        return _ByPanels.apply(flat, n, mirror, True)
+    return _diagonal_block(flat, n, mirror, 0, n)
+
+
+def _fold(matrix: Tensor, n: int, mirror: bool) -> Tensor:
+    """The adjoint of `_unfold`: the entries above the diagonal, plus their mirror images if asked."""
+    if _goes_by_panels(matrix, n, matrix.shape[:-2]):
+        return _ByPanels.apply(matrix, n, mirror, False)
+    # Unlike triu_indices, this keeps n symbolic under a tracer.
+    starts = condensed_start(n, torch.arange(n, device=matrix.device))
+    places = torch.arange(condensed_start(n, n), device=matrix.device)
+    i = torch.bucketize(places, starts, right=True) - 1
+    j = places - starts[i] + i + 1
+    return matrix[..., i, j] + matrix[..., j, i] if mirror else matrix[..., i, j]
+
+
+def _goes_by_panels(source: Tensor, n: int, batch: torch.Size) -> bool:
+    # A tracer would unroll the loop, and the transforms differentiate indexing as it is.
+    return not _modes.is_observed() and n > 1 and n * n * batch.numel() > _CHUNK and _modes.is_eager(source)
+
+
+class _ByPanels(torch.autograd.Function):
+    """Both maps are linear, and each is the other's derivative. Autograd would make a whole gradient per panel."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, n: int, mirror: bool, unfolds: bool) -> Tensor:
+        ctx.settings = n, mirror, unfolds
+        check_storage(source)
+        return (_unfold_panels if unfolds else _fold_panels)(source, n, mirror)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        n, mirror, unfolds = ctx.settings
+        return (_fold if unfolds else _unfold)(upstream, n, mirror), None, None, None
+
+
+def _panels(n: int, batch: torch.Size) -> list[tuple[int, int]]:
+    step = max(_CHUNK // (n * batch.numel()), 1)
     return [(begin, min(begin + step, n)) for begin in range(0, n, step)]
+
+
+def _offsets(n: int, rows: Tensor) -> Tensor:
+    """Pair (i, j) with i < j lies at the offset of row i, plus j."""
+    return (rows * (2 * n - 3 - rows)) // 2 - 1
+
+
+def _diagonal_block(flat: Tensor, n: int, mirror: bool, begin: int, end: int) -> Tensor:
+    j = torch.arange(begin, end, device=flat.device)
+    i, offsets = j[:, None], _offsets(n, j)
+    block = flat[..., torch.where(i < j, offsets[:, None] + j, offsets + i)]
+    block.diagonal(0, -2, -1).zero_()
+    return block if mirror else torch.where(i < j, block, 0)
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    """NumPy asks for huge pages. Faulting in torch's small ones takes longer than the copy that fills them."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    memory = torch.from_numpy(np.empty(math.prod(shape) * like.itemsize, np.uint8))
+    # Autograd forbids editing a Function's result in place if that is a view.
+    return memory.view(like.dtype).view(shape).detach()
+
+
+def _unfold_panels(flat: Tensor, n: int, mirror: bool) -> Tensor:
+    if n <= _SHORT:
+        return _diagonal_block(flat, n, mirror, 0, n)
+    square = _empty(flat, *flat.shape[:-1], n, n)
+    starts = _offsets(n, torch.arange(n, device=flat.device))
+    for begin, end in _panels(n, flat.shape[:-1]):
+        square[..., begin:end, begin:end] = _diagonal_block(flat, n, mirror, begin, end)
+        if end < n:
+            # The rest of each row is a run of `flat`, so it takes one index.
+            rest = flat.unfold(-1, n - end, 1)[..., starts[begin:end] + end, :]
+            square[..., begin:end, end:] = rest
+            square[..., end:, begin:end] = rest.mT if mirror else 0
+    return square
+
+
+def _fold_panels(matrix: Tensor, n: int, mirror: bool) -> Tensor:
+    flat = _empty(matrix, *matrix.shape[:-2], condensed_start(n, n))
+    for begin, end in _panels(n, matrix.shape[:-2]):
+        panel = matrix[..., begin:end, begin:]
+        if mirror:
+            # Columns are read across several times faster once they are compact.
+            panel = torch.add(panel, matrix[..., begin:, begin:end].contiguous().mT, out=panel.new_empty(panel.shape))
+        # Each row has a run up to the diagonal, and then the run that is kept.
+        lengths = [length for row in range(end - begin) for length in (row + 1, n - begin - row - 1)]
+        runs = panel.flatten(-2).split(lengths, -1)[1::2]
+        torch.cat(runs, -1, out=flat[..., condensed_start(n, begin) : condensed_start(n, end)])
+    return flat
