@@ -49,8 +49,8 @@ LONG = {
     "lengthscale": lambda: pk.RBF(ones(N, 1, 1)),
     "weights": lambda: pk.multinomial(ones(N), 1),
     "condensed": lambda: pk.squareform(ones(N, 1)),
-    "pairs": lambda: pk.pdist(ones(2**33, 1)),
-    "packed pairs": lambda: pk.PackedSymmetric.from_kernel(ones(2**33, 1), K),
+    "pairs": lambda: pk.pdist(ones(2**32, 1)),
+    "packed pairs": lambda: pk.PackedSymmetric.from_kernel(ones(2**32, 1), K),
 }
 
 

@@ -86,7 +86,7 @@ def check_extent(x1: Tensor, x2: Tensor | None, names: tuple[str, str] = ("x1", 
     if _modes.is_compiling():
         return
     count = x1.numel() if x2 is None else x1.numel() + x2.numel()
-    if type(count) is not int or count <= _WIDEST or x1.is_meta:
+    if type(count) is not int or count < _WIDEST or x1.is_meta:
         return
     if x1.shape[-1] > _WIDEST:
         raise ValueError(f"{names[0]} has {x1.shape[-1]} features; at most 2**32 are accepted, so pass them in parts")
@@ -94,8 +94,8 @@ def check_extent(x1: Tensor, x2: Tensor | None, names: tuple[str, str] = ("x1", 
     if x2 is not None:
         check_size(names[1], x2)
     n, m = x1.shape[-2], (x1 if x2 is None else x2).shape[-2]
-    if n * m > 2**64:
-        raise ValueError(f"the points make {n} × {m} pairs; at most 2**64 are accepted, so pass them in parts")
+    if n * m >= 2**64:
+        raise ValueError(f"the points make {n} × {m} pairs; at most 2**64 - 1 are accepted, so pass them in parts")
 
 
 def check_storage(*tensors: Tensor | None) -> None:
