@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 from oracle import FLOATS, assert_relative, assert_row_gradient, wide
-from sklearn.metrics import pairwise_distances
+from sklearn.metrics.pairwise import haversine_distances, pairwise_distances
 from torch.testing import assert_close
 
 import pairkit as pk
@@ -45,3 +45,14 @@ def test_nan_euclidean_and_its_gradient(engine, kind, dtype):
         terms = (wide(upstream) * factors)[..., None] * oracle.norm_gradient(differences)
         assert_row_gradient(x.grad, terms, -2)
         assert_row_gradient(y.grad, -terms, -3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_haversine_warns_of_degrees():
+    degrees = torch.tensor([[48.0, 2], [52, 13], [-90, 179]], dtype=torch.float64)
+    with pytest.warns(UserWarning, match="radians.*deg2rad") as caught:
+        found = pk.cdist(degrees, metric="haversine")
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_close(found, torch.from_numpy(haversine_distances(degrees)))
+    for dtype in (*FLOATS, torch.bfloat16):
+        assert pk.cdist(degrees.deg2rad().to(dtype), metric="haversine").isfinite().all()

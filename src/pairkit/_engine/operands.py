@@ -10,7 +10,7 @@ from pairkit._arguments import ArrayLike, as_tensor, broadcast, device_of
 from pairkit._engine import whitening
 from pairkit._engine.metrics import Metric
 from pairkit._engine.parameters import checked, extremes
-from pairkit._engine.points import as_floats, as_points, check_storage, computing_dtype
+from pairkit._engine.points import as_floats, as_points, as_rows, check_storage, computing_dtype
 from pairkit._engine.preparations import Preparation
 from pairkit._formulas.masking import shielded
 from pairkit._formulas.sinks import widen
@@ -41,6 +41,7 @@ def metric_operands(
     value = _taken(metric, {"w": w, "V": V, "VI": VI}) if has_parameter else None
     # Unlike x1 and x2, these keep a width of 0.
     first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device_of(value))
+    first, second = as_rows(names[0], x1, first), None if second is None else as_rows(names[1], x2, second)
     x1, x2, _ = as_points(first, second, names)
     if metric.columns is not None and first.shape[-1] != metric.columns[0]:
         width, meaning = metric.columns

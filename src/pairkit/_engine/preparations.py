@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _modes
+from pairkit._arguments import warn
 from pairkit._formulas.measures import corrected, exact_unit, power, total
 from pairkit._formulas.sinks import widen
 
@@ -17,6 +18,8 @@ from pairkit._formulas.sinks import widen
 Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
 # A length within this factor of 1 has lost nothing to overflow or underflow, at any ordinary weights.
 _ORDINARY_LENGTH = 2.0**30
+# Just above π/2 in every dtype. Beyond 360, a latitude is padding.
+_POLE = 1.58
 
 
 def directions(points: Tensor, weights: Tensor | None) -> Tensor:
@@ -68,6 +71,8 @@ def distributions(points: Tensor, weights: Tensor | None) -> Tensor:
 def on_the_sphere(points: Tensor, weights: Tensor | None) -> Tensor:
     """Stays in float64, where the rounding of the coordinates is far below that of a float32 angle."""
     latitude, longitude = widen(points).unbind(-1)
+    if _modes.is_readable(latitude) and ((size := latitude.detach().abs()) > _POLE).logical_and_(size <= 360).any():
+        warn("a latitude exceeds π/2, but haversine takes radians; convert degrees with torch.deg2rad")
     radius = latitude.cos()
     return torch.stack([radius * longitude.cos(), radius * longitude.sin(), latitude.sin()], -1)
 
