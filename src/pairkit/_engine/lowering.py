@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _modes
+from pairkit._arguments import broadcast
 from pairkit._backends import progress
 from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.parameters import Parameter, current_value, extremes
@@ -22,7 +23,8 @@ _ORDINARY = 2.0**30
 # The same for a float64 square, whose exponents reach eight times as far.
 _ORDINARY_FLOAT64 = _ORDINARY**8
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
-_SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
+SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
+_SMALL = 2**14
 _FIXED = frozenset([float, type(None)])
 
 
@@ -78,23 +80,30 @@ def lower(
     terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
     """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
-    passes = (
-        fixed_passes(tuple(terms), x1.shape[-1]) if is_cacheable(x1) and are_fixed(terms) and not logarithm else None
-    )
-    if passes is None:
-        largest = _SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
+    passes = fixed_passes(tuple(terms), x1.shape[-1], logarithm) if is_cacheable(x1) and are_fixed(terms) else None
+    if passes is None or logarithm:
+        largest = SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
         if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
             x1, x2 = x1.double(), None if x2 is None else x2.double()
+    if passes is None:
         return _lower(terms, x1, x2, others, logarithm)
     if others:
-        common_batch({"the points": x1, "the other points": x2, **others})
+        _check_batches(x1, x2, others)
     return [Pass(part.measure, part.kinds, x1, x2, None, part.params) for part in passes]
+
+
+def _check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> None:
+    """The points already fit each other."""
+    for matrix in others.values():
+        if matrix is not None and matrix.ndim > 2:
+            common_batch({"the points": x1, "the other points": x2, **others})
+            return
 
 
 def _largest_safe(term: Term) -> float:
     """An overflowed distance is as good as an infinite one, except in a heavy tail or a lengthscale's gradient."""
     if term.kind == RATIONAL_QUADRATIC:
-        return _SAFE_SCALED
+        return SAFE_SCALED
     return _SAFE_UNSCALED if isinstance(term.lengthscale, Tensor) and term.lengthscale.requires_grad else math.inf
 
 
@@ -117,37 +126,43 @@ def are_fixed(terms: Sequence[Term]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def fixed_passes(terms: tuple[Term, ...], width: int) -> list[Pass] | None:
+def fixed_passes(terms: tuple[Term, ...], width: int, logarithm: bool = False) -> list[Pass] | None:
     """The passes of fixed terms, less their points, unless those must be rescaled. Small calls notice the work."""
     points = torch.empty(0, width, dtype=torch.float32, device="cpu")
-    passes = _lower(terms, points, None, {})
+    passes = _lower(terms, points, None, {}, logarithm)
     return passes if all(part.x1 is points for part in passes) else None
 
 
 def _lower(
     terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
-    groups: list[list[_Resolved]] = []
-    for term in terms:
-        resolved = _resolve(term, x1)
-        for group in groups:
-            if _share_distance(group[0], resolved):
-                group.append(resolved)
-                break
-        else:
-            groups.append([resolved])
-    batched = {
-        f"{name} of term {index + 1}": value
-        for index, resolved in enumerate([resolved for group in groups for resolved in group])
-        for name, value in zip(("scale", "lengthscale", "gamma", resolved.term.shape[0]), resolved[1:5], strict=True)
-        if isinstance(value, Tensor) and value.ndim > 2
-    }
-    if batched or others:
-        common_batch({"the points": x1, "the other points": x2, **others, **batched})
+    groups = _grouped(terms, x1)
+    batched = dict(others)
+    for index, resolved in enumerate([resolved for group in groups for resolved in group]):
+        for place, value in enumerate(resolved[1:5]):
+            if isinstance(value, Tensor) and value.ndim > 2:
+                name = ("scale", "lengthscale", "gamma", resolved.term.shape[0])[place]
+                batched[f"{name} of term {index + 1}"] = value
+    _check_batches(x1, x2, batched)
     if logarithm and len(groups) > 1:
         # The logarithm of a pass that is 0 has no gradient, but the scale of a lone term can be kept outside it.
         groups = [part for group in groups for part in ([[one] for one in group] if _may_vanish(group) else [group])]
     return [_build(group, x1, x2) for group in groups]
+
+
+def _grouped(terms: Sequence[Term], points: Tensor) -> list[list[_Resolved]]:
+    """The terms that read each distance. A term with an extreme parameter has its own."""
+    groups: list[list[_Resolved]] = []
+    places: dict[tuple[str, Parameter], int] = {}
+    for term in terms:
+        resolved, place = _resolve(term, points), len(groups)
+        if resolved.ordinary is not False:
+            # A tensor is hashed by its identity, and a tuple by its values.
+            place = places.setdefault((term.measure, term.lengthscale if resolved.per_feature else None), place)
+        if place == len(groups):
+            groups.append([])
+        groups[place].append(resolved)
+    return groups
 
 
 def _may_vanish(group: list[_Resolved]) -> bool:
@@ -168,7 +183,8 @@ def _resolve(term: Term, points: Tensor) -> _Resolved:
     if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] == 0 and not points.any():
         # Points with no features were given one, which is 0.
         lengthscale = torch.nn.functional.pad(lengthscale, (0, 1), value=1.0)
-    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] not in (1, points.shape[-1]):
+    # Not `in`, which torch.compile gets wrong for a dynamic width.
+    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] != 1 and lengthscale.shape[-1] != points.shape[-1]:
         raise ValueError(
             f"lengthscale has {lengthscale.shape[-1]} entries; it must have 1, or one for each of the "
             f"{points.shape[-1]} features"
@@ -189,15 +205,6 @@ def _within(value: float | Tensor | None, factor: float) -> bool | None:
         return None
     least, most = extremes(value) if value.numel() else (1, 1)
     return 1 / factor <= least and most <= factor
-
-
-def _share_distance(a: _Resolved, b: _Resolved) -> bool:
-    if a.term.measure != b.term.measure or a.ordinary is False or b.ordinary is False:
-        return False
-    if not (a.per_feature or b.per_feature):
-        return True
-    first, second = a.term.lengthscale, b.term.lengthscale
-    return first is second or (isinstance(first, tuple) and isinstance(second, tuple) and first == second)
 
 
 def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
@@ -270,5 +277,23 @@ def add_passes(
     if len(passes) == 1 and not title:
         return passes[0].run(sink, dtype, option, left, right)
     wide = torch.promote_types(dtype, torch.float32)
-    parts = progress.each(title, passes, lambda part: part.run(sink, wide, option, left, right))
-    return sum(parts[1:], parts[0]).to(dtype)
+    total: list[Tensor] = []
+
+    def add(part: Pass) -> None:
+        values = part.run(sink, wide, option, left, right)
+        total.append(_added(total.pop(), values) if total else values)
+
+    progress.each(title, passes, add)
+    return total[0] if dtype is wide else total[0].to(dtype)
+
+
+def _added(total: Tensor, values: Tensor) -> Tensor:
+    """Their sum, in the memory of either if possible. Backward reads neither."""
+    # Asking whether memory may be reused takes longer than a small sum.
+    if not _modes.is_observed() and total.numel() + values.numel() > _SMALL and _modes.is_eager(total, values):
+        shape = broadcast([total.shape, values.shape])
+        if total.shape == shape:
+            return total.add_(values)
+        if values.shape == shape:
+            return values.add_(total)
+    return total + values

@@ -68,13 +68,13 @@ def _reduce(
     left: Tensor | None,
     right: Tensor | None,
 ) -> Tensor:
-    parts = [
+    parts = (
         evaluate(
             Job(sink, p.measure, 0.0, p.kinds, option, torch.float64), p.x1, p.x2, p.weights, p.params, left, right
         )
         for p in lower(terms, x1, x2, {})
-    ]
-    return sum(parts[1:], parts[0])
+    )
+    return functools.reduce(torch.add, parts)
 
 
 class _GradientOnly(torch.autograd.Function):
