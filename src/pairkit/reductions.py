@@ -1,11 +1,15 @@
 """Sums over a kernel matrix that is never built."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine.lowering import Pass, add_passes, lower
-from pairkit._engine.points import as_points
+from pairkit._engine.lowering import Pass, Term, add_passes, lower
+from pairkit._engine.padding import find_padding, is_harmless, without_padding
+from pairkit._engine.points import as_points, check_storage, common_batch
 from pairkit._formulas.job import second_points
 from pairkit._formulas.terms import decays
 from pairkit.kernels import Kernel, terms_of
@@ -50,8 +54,20 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
         if bias.ndim == 0 or bias.shape[-1] != m:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be (..., {m})")
         bias = bias.unsqueeze(-1)
+        x2 = _unpadded_columns(terms, x1, x2, bias)
     passes = lower(terms, x1, x2, {"bias": bias}, logarithm=True)
     return (_log_sum(passes[0], bias) if len(passes) == 1 else _log_sum_of_passes(passes, bias)).to(dtype)
+
+
+def _unpadded_columns(terms: tuple[Term, ...], x1: Tensor, x2: Tensor | None, bias: Tensor) -> Tensor | None:
+    """x2, fit for a bias of -inf to leave out any of its rows."""
+    columns = second_points((x1, x2))
+    if is_harmless(terms, columns):
+        return x2
+    check_storage(columns, bias)
+    common_batch({"the points": x1, "the other points": x2, "bias": bias})
+    unpadded = without_padding(columns, find_padding(terms, columns, bias == -torch.inf))
+    return x2 if unpadded is columns else unpadded
 
 
 def _log_sum(part: Pass, bias: Tensor | None) -> Tensor:
@@ -59,7 +75,6 @@ def _log_sum(part: Pass, bias: Tensor | None) -> Tensor:
 
 
 def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
-    """torch's logsumexp would give a row with no terms a gradient of NaN."""
     columns = []
     for part in passes:
         scale = part.params.new_ones(1)
@@ -70,7 +85,17 @@ def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
         size = torch.where(scale == 0, 1, scale.detach())
         columns += [scale / size, _log_sum(part, bias) + size.log()]
     both = torch.stack(torch.broadcast_tensors(*columns))
-    factors, logs, lowest = both[::2], both[1::2], torch.finfo(torch.float64).min
+    factors, logs = both[::2], both[1::2]
+    if _modes.is_readable(logs) and not math.isnan(logs.detach().sum()):
+        return _log_mixture(factors, logs)
+    # A NaN goes round the mixture, whose backward would turn a gradient of 0 into NaN.
+    spoilt = logs.isnan().any(0)
+    return torch.where(spoilt, logs.sum(0), _log_mixture(factors, torch.where(spoilt, 0, logs)))
+
+
+def _log_mixture(factors: Tensor, logs: Tensor) -> Tensor:
+    """log Σ factor exp(log). torch's logsumexp would give a row with no terms a gradient of NaN."""
+    lowest = torch.finfo(torch.float64).min
     peak = torch.where(factors == 0, lowest, logs.detach()).amax(0).clamp(min=lowest)
     # A pass with a scale of 0 may lie far above the peak, and must not overflow.
     mass = (factors * torch.where(logs == torch.inf, 0, logs - peak).clamp(max=700).exp()).sum(0)

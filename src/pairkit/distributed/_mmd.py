@@ -9,13 +9,14 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine.lowering import lower
-from pairkit._engine.points import common_batch, computing_dtype
+from pairkit._engine.lowering import Term, lower
+from pairkit._engine.padding import detached_at, find_padding
+from pairkit._engine.points import computing_dtype
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
 from pairkit.distributed._ring import Ring, Shard
 from pairkit.kernels import Kernel
-from pairkit.statistics.samples import pool
+from pairkit.statistics.samples import joined, pool
 
 
 def mmd2(
@@ -55,10 +56,12 @@ def mmd2(
         for name, given in weights.items():
             agreement.shard(name, given, -1)
         agreement.result(dtype)
-        agreement.fact = sizes
-    ring, sides = agreement.ring, []
+        agreement.fact = sizes, any(given is not None and not given.all() for given in weights.values())
+    ring, (shards, has_zeros), sides = agreement.ring, zip(*agreement.facts, strict=True), []
+    if any(has_zeros):
+        pooled, weights = _unpadded(ring, terms, pooled, sizes, weights)
     for side, (name, given) in enumerate(weights.items()):
-        rows = sum(fact[side] for fact in agreement.facts)
+        rows = sum(shard[side] for shard in shards)
         if rows <= unbiased:
             raise ValueError(f"{name[0]} has {rows} rows on all the ranks together; it needs at least {1 + unbiased}")
         if given is None:
@@ -67,14 +70,15 @@ def mmd2(
         else:
             shares, within = _normalised(ring, name, given, unbiased)
         sides.append(torch.stack([shares, within.expand_as(shares), torch.full_like(shares, side)], -1))
-    batch = common_batch(dict(zip(weights, sides, strict=True)))
-    members = torch.cat([side.expand(*batch, -1, -1) for side in sides], -2)
+    members = joined(sides[0], sides[1], -2)
 
     points = pooled.to(computing_dtype(pooled, None))
     left, right = _factors(members, unbiased)
     block = functools.partial(_block, ring, unbiased)
-    tour = Tour(ring, [sum(fact) for fact in agreement.facts], ring.size // 2 + 1, block, "mmd2" if progress else "")
+    tour = Tour(ring, [sum(shard) for shard in shards], ring.size // 2 + 1, block, "mmd2" if progress else "")
     own, others = sum_blocks(tour, terms, (points, members), (points, right))
+    # Where the others' sum is NaN, even a gradient of 0 would come to the weights as NaN.
+    left = torch.where(others.isfinite(), left, left.detach())
     share = own.squeeze((-2, -1)) + 2 * (left * others).sum((-2, -1))
     total = ring.gather(share, reduces_gradient=False).sum(-1)
     # Only rounding makes the biased estimate negative, which is no reason to lose the gradient.
@@ -89,6 +93,18 @@ def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tenso
     if len(invalid):
         raise ValueError(f"{name} has the value {invalid[0].item()}; weights must be finite and not negative")
     return weights
+
+
+def _unpadded(
+    ring: Ring, terms: tuple[Term, ...], pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
+) -> tuple[Tensor, dict[str, Tensor | None]]:
+    """The points with a stand-in for their padding, and the weights with no gradient from it."""
+    x, y = (pooled.new_ones(size) if w is None else w for w, size in zip(weights.values(), sizes, strict=True))
+    padding = find_padding(terms, pooled, joined(x == 0, y == 0).unsqueeze(-1), lambda own: ring.gather(own).amax(-1))
+    sides = zip(weights.items(), padding[..., 0].split(list(sizes), -1), strict=True)
+    detached = {name: None if given is None else detached_at(side, given) for (name, given), side in sides}
+    # Shards travel, so every rank's must have the same batch shape.
+    return torch.where(padding, 0, pooled), detached
 
 
 def _normalised(ring: Ring, name: str, weights: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:

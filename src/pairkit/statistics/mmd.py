@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, device_of
 from pairkit._engine.constants import constant, is_cacheable
 from pairkit._engine.lowering import Term, add_passes, are_fixed, fixed_passes, lower
+from pairkit._engine.padding import detached_at, find_padding, is_harmless, without_padding
 from pairkit._engine.parameters import extremes
 from pairkit._engine.points import as_points, check_storage, common_batch
 from pairkit._engine.routing import run
 from pairkit._formulas.job import Job
 from pairkit.kernels import Kernel, terms_of
-from pairkit.statistics.samples import pool, terms_or_default
+from pairkit.statistics.samples import joined, pool, terms_or_default
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
@@ -37,28 +39,25 @@ def mmd2(
     """``mean k(x, x) + mean k(y, y) - 2 mean k(x, y)`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
 
     It takes O(n + m) memory, forward and backward. ``unbiased`` leaves out the two diagonals, and may be
-    negative. Weights are (..., n) and (..., m), and are normalised to sum to 1. The default kernel is
-    ``RBF(median_distance(x, y))``, with no gradient through the median. ``progress`` shows a bar on long calls.
+    negative. Weights are (..., n) and (..., m), and are normalised to sum to 1. A row of weight 0 is left out,
+    whatever it holds. The default kernel is ``RBF(median_distance(x, y))``, with no gradient through the median.
+    ``progress`` shows a bar on long calls.
 
     >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
     tensor(2.)
     """
     pooled, n, dtype = pool(x, y, 2 if unbiased else 1, device_of(x_weights, y_weights))
-    terms, shape, unbiased = terms_or_default(kernel, pooled), pooled.shape, bool(unbiased)
+    shape, unbiased = pooled.shape, bool(unbiased)
     m = shape[-2] - n
     if x_weights is not None or y_weights is not None:
-        sides = {
-            "x_weights": _weighted_members("x_weights", x_weights, n, 0, unbiased, pooled),
-            "y_weights": _weighted_members("y_weights", y_weights, m, 1, unbiased, pooled),
-        }
-        batch = common_batch({"the points": pooled, **sides})
-        members = torch.cat([side.expand(*batch, -1, -1) for side in sides.values()], -2)
+        terms, pooled, members = _weighted(kernel, pooled, n, x_weights, y_weights, unbiased)
     elif is_cacheable(pooled) and n + m <= _CACHED_ROWS:
+        terms = terms_or_default(kernel, pooled)
         if not progress and are_fixed(terms) and (ready := _prepared(terms, n, m, shape[-1], unbiased, dtype)):
             return _finished(run(ready[0], pooled, None, None, *ready[1:]), unbiased)
         members = _cached_members(n, m, unbiased)
     else:
-        members = _uniform_members(n, m, unbiased, pooled)
+        terms, members = terms_or_default(kernel, pooled), _uniform_members(n, m, unbiased, pooled)
     passes = lower(terms, pooled, None, {"the weights": members} if members.ndim > 2 else {})
     title = "mmd2" if progress else ""
     total = add_passes(passes, "contrast", dtype, 1.0 if unbiased else 0.0, members, title=title)
@@ -101,33 +100,71 @@ def _prepared(
     return job, passes[0].params, _cached_members(n, m, unbiased)
 
 
-def _weighted_members(
-    name: str, weights: ArrayLike | None, size: int, group: int, unbiased: bool, points: Tensor
-) -> Tensor:
-    if weights is None:
-        weights = torch.ones(size, device=points.device)
-    weights = as_tensor(name, weights, points.device).double()
+class _Weights(NamedTuple):
+    values: Tensor
+    positive: bool  # whether all are known to be above zero
+    valid: Tensor | None = None  # for each batch entry, if they could not be checked; the invalid ones are all 1
+
+
+def _weighted(
+    kernel: Kernel | None,
+    pooled: Tensor,
+    n: int,
+    x_weights: ArrayLike | None,
+    y_weights: ArrayLike | None,
+    unbiased: bool,
+) -> tuple[tuple[Term, ...], Tensor, Tensor]:
+    """The terms, the points and the members of a call with weights."""
+    m = pooled.shape[-2] - n
+    x, y = _checked("x_weights", x_weights, n, unbiased, pooled), _checked("y_weights", y_weights, m, unbiased, pooled)
+    if x.values.ndim > 1 or y.values.ndim > 1:
+        common_batch({"the points": pooled, "x_weights": x.values[..., None], "y_weights": y.values[..., None]})
+    if x.positive and y.positive:
+        terms = terms_or_default(kernel, pooled)
+    else:
+        terms = terms_or_default(None, pooled, joined(x.values, y.values) != 0) if kernel is None else terms_of(kernel)
+        if not is_harmless(terms, pooled):
+            padding = find_padding(terms, pooled, joined(x.values, y.values).unsqueeze(-1) == 0)
+            pooled = without_padding(pooled, padding)
+            if _modes.is_differentiated(x.values) or _modes.is_differentiated(y.values):
+                x = x._replace(values=detached_at(padding[..., :n, 0], x.values))
+                y = y._replace(values=detached_at(padding[..., n:, 0], y.values))
+    return terms, pooled, joined(_weighted_members(x, 0, unbiased), _weighted_members(y, 1, unbiased), -2)
+
+
+def _checked(name: str, given: ArrayLike | None, size: int, unbiased: bool, points: Tensor) -> _Weights:
+    if given is None:
+        return _Weights(torch.ones(size, dtype=torch.float64, device=points.device), True)
+    weights = as_tensor(name, given, points.device).double()
     if weights.ndim == 0 or weights.shape[-1] != size:
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
     if not _modes.is_readable(weights):
-        weights = torch.where(weights >= 0, weights, torch.nan)
-    elif weights.numel():
-        least, most = extremes(weights)
-        if not (least >= 0 and most < math.inf):
-            raise ValueError(
-                f"{name} has the value {most if least >= 0 else least}; weights must be finite and not negative"
-            )
-        if (weights.count_nonzero(-1) <= bool(unbiased)).any():
-            raise ValueError(f"{name} must have at least {1 + bool(unbiased)} weights above zero")
-    largest, place = weights.detach().max(-1, keepdim=True)
-    weights = weights / largest
+        valid = ((weights >= 0) & (weights < math.inf)).all(-1, keepdim=True)
+        valid = valid & ((weights > 0).sum(-1, keepdim=True) > int(unbiased))
+        return _Weights(torch.where(valid, weights, 1), False, valid)
+    least, most = extremes(weights) if weights.numel() else (1, 1)
+    if not (least >= 0 and most < math.inf):
+        raise ValueError(
+            f"{name} has the value {most if least >= 0 else least}; weights must be finite and not negative"
+        )
+    if least == 0 and extremes(weights.count_nonzero(-1))[0] <= unbiased:
+        raise ValueError(f"{name} must have at least {1 + unbiased} weights above zero")
+    return _Weights(weights, least > 0)
+
+
+def _weighted_members(given: _Weights, group: int, unbiased: bool) -> Tensor:
+    largest, place = given.values.detach().max(-1, keepdim=True)
+    weights = given.values / largest
     weights = weights / weights.sum(-1, keepdim=True)
     within = torch.ones_like(weights)
     if unbiased:
         # 1 - Σw² is Σ w (1 - w), where 1 - w would cancel for a weight that dominates.
-        is_largest = torch.arange(size, device=points.device) == place
+        is_largest = torch.arange(weights.shape[-1], device=weights.device) == place
         rest = torch.where(is_largest, weights.masked_fill(is_largest, 0).sum(-1, keepdim=True), 1 - weights)
         within = within / (weights * rest).sum(-1, keepdim=True)
+    if given.valid is not None:
+        # Added last, as dividing by NaN would turn a gradient of 0 into NaN.
+        weights = weights + torch.where(given.valid, 0, torch.nan)
     return torch.stack([weights, within, torch.full_like(weights, group)], -1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _modes
-from pairkit._arguments import ArrayLike
+from pairkit._arguments import ArrayLike, broadcast
 from pairkit._engine.lowering import Term
 from pairkit._engine.points import as_points, check_storage, common_batch, computing_dtype
 from pairkit.distances import cdist, pdist
@@ -39,11 +39,20 @@ def pool(
     return torch.cat([first, second], -2), n, dtype
 
 
-def terms_or_default(kernel: Kernel | None, pooled: Tensor) -> tuple[Term, ...]:
+def joined(first: Tensor, second: Tensor, dim: int = -1) -> Tensor:
+    """What x has for each row, then what y has. The dimensions before the rows' must broadcast."""
+    if first.ndim > -dim or second.ndim > -dim:
+        batch, own = broadcast([first.shape[:dim], second.shape[:dim]]) or (), [-1] * -dim
+        first, second = first.expand(*batch, *own), second.expand(*batch, *own)
+    return torch.cat([first, second], dim)
+
+
+def terms_or_default(kernel: Kernel | None, pooled: Tensor, counted: Tensor | None = None) -> tuple[Term, ...]:
+    """`counted`, (..., n), marks the rows that the default kernel's median is taken from."""
     if kernel is not None:
         return terms_of(kernel)
     # The default kernel may wait for a device.
-    median = _median(pooled.detach(), checks=not _modes.is_observed() and _modes.is_plain(pooled))
+    median = _median(pooled.detach(), not _modes.is_observed() and _modes.is_plain(pooled), counted)
     # Points that are not finite will show in the statistic. Equal rows give 0 at any lengthscale.
     return terms_of(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
 
@@ -65,21 +74,57 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
     return _median(pooled, checks=_modes.is_readable(pooled)).to(dtype)
 
 
-def _median(pooled: Tensor, checks: bool) -> Tensor:
+def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tensor:
+    which, count = "rows" if counted is None else "rows of weight above zero", None
+    if counted is not None:
+        checks = checks and _modes.is_plain(counted)
+        pooled, count = _counted_first(pooled, counted)
     pooled, rows = pooled.to(computing_dtype(pooled, None)), pooled.shape[-2]
     if rows < 2:
         raise ValueError(f"the pooled samples have {rows} rows; a median distance needs at least 2")
     if rows <= _MEDIAN_ROWS:
-        median = _non_zero_median(pdist(pooled))
+        median = _non_zero_median(_leading_distances(pooled, count))
     else:
-        median = _non_zero_median(pdist(pooled[..., _subsample(rows, _MEDIAN_ROWS, pooled.device), :]))
+        chosen = _subsample(rows if count is None else count.clamp(min=_MEDIAN_ROWS), _MEDIAN_ROWS, pooled.device)
+        median = _non_zero_median(_leading_distances(_take_rows(pooled, chosen), count))
         # The subsample may have missed the few rows that differ.
-        from_first = _non_zero_median(cdist(pooled[..., :1, :], pooled).squeeze(-2))
-        median = torch.where(median.isnan(), from_first, median)
+        from_first = cdist(pooled[..., :1, :], pooled).squeeze(-2)
+        if count is not None:
+            from_first = torch.where(torch.arange(rows, device=pooled.device) < count, from_first, 0)
+        median = torch.where(median.isnan(), _non_zero_median(from_first), median)
     has_nan = pooled.isnan().any((-2, -1))
     if checks and (median.isnan() & ~has_nan).any():
-        raise ValueError("all rows are equal, so there is no median distance; pass a kernel with a lengthscale")
+        raise ValueError(f"all {which} are equal, so there is no median distance; pass a kernel with a lengthscale")
     return torch.where(has_nan, torch.nan, median)
+
+
+def _counted_first(points: Tensor, counted: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The counted rows in their order, and unless that is all, their number (..., 1) before they start to repeat.
+
+    Repeats keep the shape fixed, so that nothing waits for a device.
+    """
+    if counted.ndim == 1 and _modes.is_readable(counted):
+        return points[..., counted, :], None
+    count = counted.sum(-1, keepdim=True)
+    order = counted.argsort(dim=-1, descending=True, stable=True)
+    places = torch.arange(counted.shape[-1], device=counted.device) % count.clamp(min=1)
+    return _take_rows(points, order.gather(-1, places)), count
+
+
+def _take_rows(points: Tensor, indices: Tensor) -> Tensor:
+    if indices.ndim == 1:
+        return points.index_select(-2, indices)
+    batch = common_batch({"the points": points, "the weights": indices.unsqueeze(-1)})
+    return points.expand(*batch, -1, -1).gather(-2, indices.unsqueeze(-1).expand(*batch, -1, points.shape[-1]))
+
+
+def _leading_distances(points: Tensor, count: Tensor | None) -> Tensor:
+    """`pdist`, with 0 for each pair that is not among the first `count` rows."""
+    distances = pdist(points)
+    if count is None:
+        return distances
+    later = torch.triu_indices(points.shape[-2], points.shape[-2], 1, device=points.device, dtype=torch.int32)[1]
+    return torch.where(later < count.int(), distances, 0)
 
 
 def _non_zero_median(distances: Tensor) -> Tensor:
@@ -120,8 +165,8 @@ def _bracketed_median(distances: Tensor) -> Tensor:
     return _selected_median(distances)
 
 
-def _subsample(size: int, count: int, device: torch.device) -> Tensor:
+def _subsample(size: int | Tensor, count: int, device: torch.device) -> Tensor:
     """One index from each of `count` equal runs, at places that no period in the data lines up with."""
     runs = torch.arange(count + 1, device=device)
     bounds = runs * size // count
-    return bounds[:-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()
+    return bounds[..., :-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()

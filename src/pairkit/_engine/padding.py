@@ -1,0 +1,87 @@
+"""Finds padding: rows that a sum leaves out, but that could still spoil it, as 0 times NaN or inf is NaN."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from pairkit import _modes
+from pairkit._engine.lowering import SAFE_SCALED, Term
+from pairkit._engine.parameters import current_value, extremes
+from pairkit._engine.points import check_storage, common_batch, computing_dtype
+
+# A row within this factor of the largest one that counts is on the data's scale, however large that is.
+_NEARBY = 2.0**10
+# What a polynomial's value must leave for its scale and its slope.
+_HEADROOM = 2.0**16
+
+
+def is_harmless(terms: Sequence[Term], points: Tensor) -> bool:
+    """A quick test for points among which no row can be padding."""
+    if not _modes.is_readable(points):
+        return False
+    check_storage(points)
+    least, most = extremes(points) if points.numel() else (0, 0)
+    if not (least >= -SAFE_SCALED and most <= SAFE_SCALED):
+        return False
+    square = max(-least, most) ** 2 * points.shape[-1]
+    for term in terms:
+        if term.measure == "dot":
+            base = _highest(_gamma(term, points)) * square + _highest(current_value(*term.shape, points))
+            if not base <= _largest_base(term, points):
+                return False
+    return True
+
+
+def _highest(value: float | Tensor) -> float:
+    if not isinstance(value, Tensor):
+        return value
+    return extremes(value)[1] if _modes.is_readable(value) and value.numel() else math.inf
+
+
+def _gamma(term: Term, points: Tensor) -> float | Tensor:
+    return 1 / points.shape[-1] if term.gamma is None else current_value("gamma", term.gamma, points)
+
+
+def _largest_base(term: Term, points: Tensor) -> float:
+    """Of a polynomial's power."""
+    return (torch.finfo(computing_dtype(points, None)).max / _HEADROOM) ** (-1 / term.kind)
+
+
+def find_padding(
+    terms: Sequence[Term], points: Tensor, left_out: Tensor, pooled: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """Those of the rows left out, (..., n, 1), that are huge or not finite. The rest give their weights a gradient.
+
+    For a shard, `pooled` turns a number for each batch entry into the largest among all the shards.
+    """
+    points = points.detach()
+    sizes = points.abs().amax(-1, keepdim=True).to(computing_dtype(points, None))
+    counted = torch.where(left_out, 0, sizes.nan_to_num(0.0, 0.0))
+    largest = torch.nn.functional.pad(counted, (0, 0, 0, 1)).amax(-2, keepdim=True)
+    limit = (_NEARBY * (largest if pooled is None else pooled(largest))).clamp(min=SAFE_SCALED)
+    ordinary = sizes.isfinite() & (sizes <= limit)
+    for term in terms:
+        if term.measure == "dot":
+            ordinary = ordinary & _has_finite_powers(term, points.to(sizes.dtype), left_out)
+    return left_out & ~ordinary
+
+
+def _has_finite_powers(term: Term, points: Tensor, left_out: Tensor) -> Tensor:
+    """No pair's polynomial is larger than that of one of its rows with itself."""
+    gamma, coef0 = _gamma(term, points), current_value(*term.shape, points)
+    given = {"the points": points, "the weights": left_out, "gamma": gamma, "coef0": coef0}
+    common_batch({name: value for name, value in given.items() if isinstance(value, Tensor)})
+    return gamma * points.square().sum(-1, keepdim=True) + coef0 <= _largest_base(term, points)
+
+
+def without_padding(points: Tensor, padding: Tensor) -> Tensor:
+    """The points, with zeros standing in for the padding."""
+    # Batches of weights need not cost a copy of the points each.
+    return points if _modes.is_readable(padding) and not padding.any() else torch.where(padding, 0, points)
+
+
+def detached_at(padding: Tensor, weights: Tensor) -> Tensor:
+    """The weights, with no gradient where it would be a stand-in's."""
+    return torch.where(padding, weights.detach(), weights)
