@@ -13,6 +13,9 @@ from pairkit._backends.progress import each
 from pairkit._engine.points import check_storage
 from pairkit.distributed._ring import Ring
 
+# Every rank raises the same kind of error, so that all take the same `except` clause. The rest become RuntimeError.
+_KINDS = (TypeError, ValueError, ImportError, MemoryError, torch.OutOfMemoryError)
+
 
 @dataclass(frozen=True)
 class Described:
@@ -48,6 +51,7 @@ class Agreement:
         if tensor is None:
             return
         check_storage(tensor)
+        self.ring.check_sendable(name, tensor.device)
         sizes = [str(size) for size in tensor.shape]
         sizes[axis] = "rows"
         self.settings[f"the shape of {name}"] = Described(sizes, f"({', '.join(sizes)})")
@@ -62,9 +66,8 @@ class Agreement:
         self.settings["the dtype of the result"] = dtype
 
     def settle(self, failure: Exception | None) -> None:
-        kind = TypeError if isinstance(failure, TypeError) else ValueError
         declared: list[Any] = [None] * self.ring.size
-        own = (None, self.settings, self.fact) if failure is None else ((kind, str(failure)), None, None)
+        own = (None, self.settings, self.fact) if failure is None else (_portable(failure), None, None)
         dist.all_gather_object(declared, own, self.ring.group)
         for rank, (error, _, _) in enumerate(declared):
             if error is not None:
@@ -76,6 +79,14 @@ class Agreement:
                         f"ranks disagree on {name}: {first!r} on rank 0, {settings[name]!r} on rank {rank}"
                     )
         self.facts = [fact for _, _, fact in declared]
+
+
+def _portable(failure: Exception) -> tuple[type[Exception], str]:
+    """The error as every rank can raise it: the error itself may not survive pickling."""
+    for kind in _KINDS:
+        if isinstance(failure, kind):
+            return kind, str(failure)
+    return RuntimeError, f"{type(failure).__name__}: {failure}"
 
 
 @contextmanager

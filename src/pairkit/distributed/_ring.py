@@ -22,6 +22,16 @@ class Ring:
         """The rank whose shard is here after so many steps."""
         return (self.rank - steps) % self.size
 
+    def check_sendable(self, name: str, device: torch.device) -> None:
+        """Gloo takes GPU tensors in its collectives, but not in the sends that pass shards on."""
+        if device.type == "cpu" or self.size == 1:
+            return
+        if f"{device.type}:gloo" in dist.get_backend_config(self.group).split(","):
+            raise ValueError(
+                f"the device of {name} is {device}, but the group's backend, gloo, sends only CPU tensors; "
+                'move the tensors to the CPU, or pass a group made with backend="nccl"'
+            )
+
     def exchange(self, shard: Shard, distance: int, rows: int) -> Callable[[], Shard]:
         """Starts sending a shard so far ahead, and receiving one of `rows` rows. The result waits for both."""
         sent = [tensor.detach().contiguous() for tensor in shard]
