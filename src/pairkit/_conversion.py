@@ -102,6 +102,8 @@ def _stacked(name: str, items: Any, device: torch.device | None) -> Tensor:
     try:
         return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
     except RuntimeError as error:
+        if len({tensor.shape for tensor in tensors}) == 1:
+            raise
         raise _not_an_array(name, items, error) from error
 
 

@@ -91,4 +91,4 @@ def test_the_bound_when_every_addition_rounds_its_term_away(isa, lengthscale, co
     scales = [1.0] + [0.49 * eps] * (count - 1)
     ours = sum(scale * pk.RBF(lengthscale()) for scale in scales)(x)
     error = ours - sum(scales) * naive.rbf(x.double(), x.double(), 9.0)
-    assert error.abs().max() <= (32 + (count - 32) / 2) * eps
+    assert error.abs().max() <= 32 * eps

@@ -24,6 +24,9 @@ _ORDINARY = 2.0**30
 _ORDINARY_FLOAT64 = _ORDINARY**8
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
 SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
+# Terms are added one by one, and a longer float32 sum would pass its bound.
+_LONGEST_SUM = 32
+# Elements below which a sum is not worth doing in place.
 _SMALL = 2**14
 _FIXED = frozenset([float, type(None)])
 
@@ -80,6 +83,9 @@ def lower(
     terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
     """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
+    if len(terms) > _LONGEST_SUM:
+        check_storage(x1, x2)
+        x1, x2 = x1.double(), None if x2 is None else x2.double()
     passes = fixed_passes(tuple(terms), x1.shape[-1], logarithm) if is_cacheable(x1) and are_fixed(terms) else None
     if passes is None or logarithm:
         largest = SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
@@ -118,11 +124,11 @@ def _exceeds(points: Tensor, largest: float) -> bool:
 
 
 def are_fixed(terms: Sequence[Term]) -> bool:
-    """Whether their passes depend on the values of no tensor."""
+    """Whether their passes depend on the values of no tensor, and take the points as they are."""
     for _, kind, _, lengthscale, gamma, shape, _, scales in terms:
         if kind == RATIONAL_QUADRATIC or not _FIXED.issuperset(map(type, (lengthscale, gamma, shape[1], *scales))):
             return False
-    return True
+    return len(terms) <= _LONGEST_SUM
 
 
 @functools.lru_cache(maxsize=256)
@@ -276,7 +282,7 @@ def add_passes(
     """The result of a sink that is linear in the kernel, rounded once. A title shows a progress bar."""
     if len(passes) == 1 and not title:
         return passes[0].run(sink, dtype, option, left, right)
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = torch.promote_types(dtype, torch.float32 if len(passes) <= _LONGEST_SUM else torch.float64)
     total: list[Tensor] = []
 
     def add(part: Pass) -> None:

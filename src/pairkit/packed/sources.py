@@ -4,6 +4,7 @@ A source's tensors are passed to its methods, so that autograd can save and chec
 (..., n), which has the matrix's batch dimensions and dtype.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -70,8 +71,7 @@ class KernelSource(NamedTuple):
 
     def _sum(self, sink: str, tensors: Sequence[Any]) -> Tensor:
         work = zip(self.jobs, self._operands(tensors), strict=True)
-        parts = [routing.run(Job(sink, *job[1:]), *operands) for job, operands in work]
-        return sum(parts[1:], parts[0])
+        return functools.reduce(torch.add, (routing.run(Job(sink, *job[1:]), *operands) for job, operands in work))
 
     def build(self, tensors: Sequence[Any]) -> Tensor:
         if _modes.is_eager(*tensors):
