@@ -5,20 +5,11 @@
 
 #include <vector>
 
+#include "sampling/arrivals.h"
 #include "sampling/philox.h"
 #include "sampling/seen.h"
 
 namespace pairkit::sampling {
-
-struct Arrival {
-  double log_time;
-  int64_t item;
-
-  // A total order, so that the winners do not depend on how the items were shared between threads.
-  bool operator<(const Arrival& other) const {
-    return log_time < other.log_time || (log_time == other.log_time && item < other.item);
-  }
-};
 
 class Race {
  public:
