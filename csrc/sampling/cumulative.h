@@ -33,6 +33,7 @@ class Cumulative {
   // The sum of the weights, each multiplied by scale().
   double total() const { return before_[blocks_]; }
   double scale() const { return scale_; }
+  int64_t block() const { return block_; }
 
   // Draws [first, first + count) of the stream. `first` is a multiple of kBatch.
   void draw(Stream stream, int64_t first, int64_t count, int64_t* out, Workers workers) const {

@@ -1,6 +1,7 @@
 #include "sampling/weighted.h"
 
 #include "sampling/race.h"
+#include "sampling/sprint.h"
 
 namespace pairkit::sampling {
 namespace {
@@ -18,7 +19,8 @@ class RowSampler {
     if (distinct) {
       seen_.reset(size_);
       // The shortest round of searches costs more than a race among so few.
-      const int64_t taken = size_ <= kBatch / 2 ? 0 : drop_repeats(streams.first, out);
+      int64_t taken = size_ <= kBatch / 2 ? 0 : drop_repeats(streams.first, out);
+      if (taken < count_ && sprints()) taken = sprint(streams.second.retry(), weights, out, taken);
       return taken == count_ || race_.run(streams.second, weights, size_, seen_, count_ - taken, out + taken, workers_);
     }
     if (searches) {
@@ -36,8 +38,22 @@ class RowSampler {
   static constexpr int64_t kAliasOverhead = 32;
   static constexpr int64_t kLongestRound = 1 << 16;
 
-  // Whether that many searches cost less than a race for the `missing` items.
-  bool worth_searching(double searches, int64_t missing) const { return searches <= size_ / 8. + 2.5 * missing; }
+  // A sprint saves little where its forecast takes as long as a race, or where most items must arrive.
+  bool sprints() const { return size_ > 4096 && count_ <= size_ / 2; }
+
+  // Whether that many searches cost less than a sprint or a race for the `missing` items.
+  bool worth_searching(double searches, int64_t missing) const {
+    if (searches > size_ / 8. + 2.5 * missing) return false;
+    // A sprint reads every weight once, and a search reads half a block.
+    return !sprints() || searches <= 96 + size_ / (96 + sums_.block() / 2.) + 4. * missing;
+  }
+
+  // Extends out[0, taken). If it falls short, a race with fresh numbers can go on: exponential times forget.
+  int64_t sprint(Stream stream, const T* weights, int64_t* out, int64_t taken) {
+    const int64_t end = taken + sprint_.run(stream, weights, size_, seen_, count_ - taken, out + taken, workers_);
+    if (end < count_) std::for_each(out + taken, out + end, [&](int64_t item) { seen_.insert(item); });
+    return end;
+  }
 
   // Draws with replacement, keeping first occurrences for as long as that is cheaper than a race. Stopping on
   // what has been drawn adds no bias: the next draw depends only on which items are left.
@@ -67,6 +83,7 @@ class RowSampler {
   Buffer<AliasColumn> table_;
   Buffer<int64_t> draws_;
   SeenBits seen_;
+  Sprint sprint_;
   Race race_;
 };
 
