@@ -73,7 +73,7 @@ void split_block(const Field<T>& field, int64_t block, double sum, Forecast& for
   }
 }
 
-// A time by which `count` items have arrived, in all but about one race in a thousand.
+// A time by which `count` items have arrived, in at least 999 races out of 1,000.
 template <class T>
 TimeLimit choose_limit(const Field<T>& field, const double* sums, int64_t count, Workers workers) {
   const double wanted = 1.01 * count + 3 * std::sqrt(count) + 3;

@@ -45,7 +45,7 @@ class RowSampler {
   bool worth_searching(double searches, int64_t missing) const {
     if (searches > size_ / 8. + 2.5 * missing) return false;
     // A sprint reads every weight once, and a search reads half a block.
-    return !sprints() || searches <= 96 + size_ / (96 + sums_.block() / 2.) + 4. * missing;
+    return !sprints() || searches <= 96 + size_ / (160. + sums_.block()) + 3. * missing;
   }
 
   // Extends out[0, taken). If it falls short, a race with fresh numbers can go on: exponential times forget.
@@ -66,7 +66,9 @@ class RowSampler {
       // The second test bounds the loss when the share keeps falling.
       if (!worth_searching(expected, missing) || !worth_searching(made, count_)) break;
       // Rounds start short, to find out early that the weights are too skewed.
-      const auto longest = double(std::min({kLongestRound, made + 4096, size_ / 4 + 1}));
+      auto longest = double(std::min({kLongestRound, made + 4096, size_ / 4 + 1}));
+      // A long round's share hides how far it has fallen since, which matters where a sprint is cheap.
+      if (sprints()) longest = std::min(longest, missing + made / 4.);
       const int64_t round = round_up(int64_t(std::min(expected, longest)), kBatch);
       int64_t* draws = draws_.reserve(round);
       sums_.draw(stream, made, round, draws, workers_);

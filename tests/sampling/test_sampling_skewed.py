@@ -92,9 +92,9 @@ def test_blocks_whose_sum_overflows(isa):
 
 
 def test_races_that_run_out_of_time_are_finished(isa):
-    # The limit is too short in about one row in a thousand.
+    # The limit is too short in a few of these rows.
     weights = with_giants(torch.ones(N))
-    rows = pk.multinomial(weights.expand(20_000, -1), 30)
+    rows = pk.multinomial(weights.expand(20_000, -1), 8)
     assert (rows[:, :3] == torch.tensor([7, N // 2, N - 1])).all()
     assert (rows.sort().values.diff() > 0).all()
     assert_follows(rows[:, 3:], weights == 1)
