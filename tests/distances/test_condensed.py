@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from footprint import peak_mib
@@ -31,11 +33,16 @@ def test_only_the_upper_triangle_matters():
     assert pk.condense(torch.empty(0, 0)).shape == (0,)
 
 
+def conversion(function, shape):
+    pk.condense(pk.squareform(torch.ones(3)))
+    given = torch.ones(shape)
+    return lambda: function(given)
+
+
 def test_indices_do_not_outweigh_the_result():
-    flat = torch.zeros(3000 * 2999 // 2)
-    square = pk.squareform(flat)
-    assert peak_mib(lambda: pk.squareform(flat)) < 1.1 * square.nbytes / 2**20 + 32
-    assert peak_mib(lambda: pk.condense(square)) < 1.1 * flat.nbytes / 2**20 + 32
+    flat, square = (3000 * 2999 // 2,), (3000, 3000)
+    assert peak_mib(conversion, pk.squareform, flat) < 1.1 * 4 * math.prod(square) / 2**20 + 32
+    assert peak_mib(conversion, pk.condense, square) < 1.1 * 4 * math.prod(flat) / 2**20 + 32
 
 
 @pytest.mark.parametrize("shape", [(), (2,), (3, 5), (4999,)])

@@ -1,6 +1,7 @@
 """Small inputs on which the usual implementations go wrong, each with few rows and many, narrow and wide."""
 
 import math
+from functools import partial
 
 import oracle
 import pytest
@@ -140,20 +141,27 @@ def test_backward_after_filling_the_diagonal(engine, size, diagonal):
     oracle.assert_row_gradient(x.grad, 2 * oracle.norm_gradient(oracle.differences(x, x)), -2)
 
 
+def broadcast(back_end, function, shapes):
+    def call(x, y):
+        with pk.backend(back_end):
+            function(x, y)
+
+    x, y = map(torch.randn, shapes)
+    call(x[:2], y)
+    return lambda: call(x, y)
+
+
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
         (pk.cdist, [(200, 1, 128), (2000, 128)]),
-        (lambda x, y: pk.cosine_similarity(x, y, -1), [(512, 1, 256), (1, 512, 256)]),
+        (partial(pk.cosine_similarity, dim=-1), [(512, 1, 256), (1, 512, 256)]),
     ],
     ids=["cdist", "cosine_similarity"],
 )
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-def test_a_broadcast_is_not_expanded(backend, function, shapes):
-    x, y = map(torch.randn, shapes)
-    with pk.backend(backend):
-        function(x[:2], y)
-        assert peak_mib(lambda: function(x, y)) < (4 if backend == "cpu" else 34)
+@pytest.mark.parametrize(("back_end", "limit"), [("cpu", 4), ("torch", 34)])
+def test_a_broadcast_is_not_expanded(back_end, limit, function, shapes):
+    assert peak_mib(broadcast, back_end, function, shapes) < limit
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (1000, 3), (1000, 200)])

@@ -15,5 +15,5 @@ def ranks(tmp_path_factory):
 
 @pytest.fixture
 def disposable_ranks(tmp_path_factory):
-    """For a test that breaks the group."""
+    """For a test that breaks the group, or needs processes with no past."""
     yield from _started(tmp_path_factory)

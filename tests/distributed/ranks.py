@@ -1,11 +1,11 @@
 """Three real gloo processes that run whatever they are sent, so that many tests share one start."""
 
-import multiprocessing
 import pickle
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from processes import FRESH
 
 WORLD = 3
 # The pair leaves out process 0, so that ranks within it differ from global ones.
@@ -29,13 +29,10 @@ def _serve(rank, store, pipe):
 
 class Ranks:
     def __init__(self, store):
-        context = multiprocessing.get_context("forkserver")
-        # Imported once instead of by each process. DDP loads Dynamo.
-        context.set_forkserver_preload(["pairkit.distributed", "pytest", "scipy.stats", "torch._dynamo"])
         self.pipes, self.processes = [], []
         for rank in range(WORLD):
-            near, far = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, store, far), daemon=True))
+            near, far = FRESH.Pipe()
+            self.processes.append(FRESH.Process(target=_serve, args=(rank, store, far), daemon=True))
             self.processes[-1].start()
             self.pipes.append(near)
             far.close()

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from footprint import peak_mib
+from footprint import peak_mib_here
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -209,7 +209,7 @@ def test_ddp_averages_to_the_true_gradient(ranks, name):
         assert_close(found, expected)
 
 
-def memory_of_a_query(rows, group):
+def query(rows, group):
     def call(shard):
         x = torch.ones(1, 64, requires_grad=True)
         pk.distributed.knn(x, shard, group=group)
@@ -217,9 +217,13 @@ def memory_of_a_query(rows, group):
 
     shard = torch.ones(rows, 64)
     call(shard[:2])
-    return peak_mib(lambda: call(shard)) / (shard.nbytes / 2**20)
+    return lambda: call(shard)
 
 
-def test_a_rank_holds_two_other_shards_at_most(ranks):
+def shards_held(rows, group):
+    return peak_mib_here(query, rows, group) / (rows * 64 * 4 / 2**20)
+
+
+def test_a_rank_holds_two_other_shards_at_most(disposable_ranks):
     # Gathering them all, or keeping them for backward, would take three or more.
-    assert max(ranks.run(memory_of_a_query, [150_000] * 3)) < 2.6
+    assert max(disposable_ranks.run(shards_held, [150_000] * 3)) < 2.6

@@ -50,7 +50,7 @@ def test_forward_options(diag, last_dim_is_batch):
     assert_close(ours, expected)
 
 
-def test_training_and_prediction_never_build_the_matrix():
+def training_and_prediction(rows):
     def run(n):
         x, y = data(n, 2, dtype=torch.float32)
         model = Model(x, y, kernels.ScaleKernel(MatrixFreeKernel(kernels.RBFKernel())))
@@ -59,7 +59,11 @@ def test_training_and_prediction_never_build_the_matrix():
             predictions(model, x + 0.01)
 
     run(2000)
-    assert peak_mib(lambda: run(8000)) < 8000**2 * 4 / 2**20 / 5
+    return lambda: run(rows)
+
+
+def test_training_and_prediction_never_build_the_matrix():
+    assert peak_mib(training_and_prediction, 8000) < 8000**2 * 4 / 2**20 / 5
 
 
 def test_other_kernels_are_refused():

@@ -42,23 +42,24 @@ def gradient_penalty(f, x):
     gradient.square().sum().backward()
 
 
-def peak_of(transformed, metric, rows):
+def derivative(mode, metric, rows):
+    transformed = gradient_penalty if mode == "double backward" else REVERSE_MODES[mode][0]
     x, y = torch.randn(2, rows, 256, dtype=torch.float64), torch.randn(rows, 256, dtype=torch.float64)
 
     def call(x, y):
         return transformed(lambda z: pk.cdist(z, y, metric=metric).square().sum(), x)
 
     call(x[:, :2], y[:2])
-    return peak_mib(lambda: call(x, y))
+    return lambda: call(x, y)
 
 
 @pytest.mark.parametrize("mode", REVERSE_MODES)
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine"])
 def test_transforms_hold_no_differences(metric, mode):
     # The result is 0.5 MiB a sample, and the differences would be 128 MiB.
-    assert peak_of(REVERSE_MODES[mode][0], metric, 256) < 32
+    assert peak_mib(derivative, mode, metric, 256) < 32
 
 
 def test_double_backward_holds_no_differences():
     # The differences would be 200 MiB, and autograd would keep several.
-    assert peak_of(gradient_penalty, "euclidean", 320) < 128
+    assert peak_mib(derivative, "double backward", "euclidean", 320) < 128

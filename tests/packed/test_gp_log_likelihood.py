@@ -111,8 +111,11 @@ def test_float32_far_from_the_origin():
     assert pk.gp_log_likelihood(x, y, pk.Matern(), 0.01).item() == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_the_dense_matrix_is_never_built():
+def training_step(n):
     value_and_gradients(ours, arguments((600, 3), (600,), dtype=torch.float32))
-    args = arguments((5000, 3), (5000,), dtype=torch.float32)
-    # A dense matrix would show every time, while the allocator's own growth shows once.
-    assert min(peak_mib(lambda: value_and_gradients(ours, args)) for _ in range(2)) < 0.8 * 5000**2 * 4 / 2**20
+    args = arguments((n, 3), (n,), dtype=torch.float32)
+    return lambda: value_and_gradients(ours, args)
+
+
+def test_the_dense_matrix_is_never_built():
+    assert peak_mib(training_step, 5000) < 0.8 * 5000**2 * 4 / 2**20

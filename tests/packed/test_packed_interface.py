@@ -114,11 +114,15 @@ def test_overwriting_cannot_corrupt_a_gradient():
         product.sum().backward()
 
 
-def test_overwriting_needs_no_second_matrix():
-    matrix = PackedSymmetric.from_kernel(torch.rand(5000, 3), pk.Matern(), 1.0)
+def solve_in_place(n):
+    matrix = PackedSymmetric.from_kernel(torch.rand(n, 3), pk.Matern(), 1.0)
     PackedSymmetric.from_dense(torch.eye(600)).cholesky()
-    size = matrix.data.nbytes / 2**20
-    assert peak_mib(lambda: matrix.cholesky(overwrite=True).solve(torch.ones(5000))) < size / 2
+    return lambda: matrix.cholesky(overwrite=True).solve(torch.ones(n))
+
+
+def test_overwriting_needs_no_second_matrix():
+    size = 5000 * 5001 / 2 * 4 / 2**20
+    assert peak_mib(solve_in_place, 5000) < size / 2
 
 
 @pytest.mark.parametrize(
