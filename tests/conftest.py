@@ -33,16 +33,29 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=[*_native.supported(), "torch", *["triton"] * stand_ins.TRITON_RUNS])
-def engine(request, monkeypatch):
-    """Runs the test on each instruction set, on the torch back end, and on Triton's where that can run."""
-    name = request.param if request.param in _backends.NAMES else "cpu"
+OTHER_BACK_ENDS = ["torch", *["triton"] * stand_ins.TRITON_RUNS]
+
+
+def _running_on(choice, monkeypatch):
+    name = choice if choice in _backends.NAMES else "cpu"
     if name == "cpu":
-        monkeypatch.setattr(_native, "module", _native.load(request.param))
+        monkeypatch.setattr(_native, "module", _native.load(choice))
     if name == "triton":
         stand_ins.serve_cpu_tensors(monkeypatch)
     with pk.backend(name):
-        yield request.param
+        yield choice
+
+
+@pytest.fixture(params=[*_native.supported(), *OTHER_BACK_ENDS])
+def engine(request, monkeypatch):
+    """Runs the test on each instruction set, on the torch back end, and on Triton's where that can run."""
+    yield from _running_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[_native.isa, *OTHER_BACK_ENDS])
+def backend(request, monkeypatch):
+    """The same with only the widest instruction set, for conventions and errors, which no vector code decides."""
+    yield from _running_on(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -88,13 +88,13 @@ def test_integers_follow_the_default_dtype():
 
 
 @pytest.mark.parametrize("start", [1_700_000_000, 2**53 - 30, -(2**53)])
-def test_integers_lose_nothing(engine, start):
+def test_integers_lose_nothing(backend, start):
     times = torch.arange(start, start + 31)[:, None]
     assert torch.equal(pk.cdist(times).diagonal(1), torch.ones(30))
     assert torch.equal(pk.pairwise_distance(times[1:], times[:-1], eps=0), torch.ones(30))
 
 
-def test_unsigned_differences_do_not_wrap(engine):
+def test_unsigned_differences_do_not_wrap(backend):
     assert pk.pdist(torch.tensor([[0], [255]], dtype=torch.uint8)).item() == 255
 
 
@@ -102,7 +102,7 @@ def test_unsigned_differences_do_not_wrap(engine):
     "shapes", [[(0, 3), (4, 3)], [(4, 3), (0, 3)], [(4, 0), (5, 0)], [(0, 4, 3), (5, 3)], [(2, 0, 0), (1, 0, 0)]]
 )
 @pytest.mark.parametrize("p", [0, 1, 2, 3, math.inf])
-def test_empty_dimensions(engine, shapes, p):
+def test_empty_dimensions(backend, shapes, p):
     x, y = (torch.randn(shape, requires_grad=True) for shape in shapes)
     result = pk.cdist(x, y, p)
     assert torch.equal(result, torch.zeros((x @ y.mT).shape))
@@ -115,13 +115,13 @@ def test_an_empty_result_takes_no_work():
     assert pk.cdist(torch.ones(0, 2**20, 1)).shape == (0, 2**20, 2**20)
 
 
-def test_batches_broadcast(engine):
+def test_batches_broadcast(backend):
     x, y = torch.randn(2, 1, 5, 3), torch.randn(4, 6, 3)
     assert_close(pk.cdist(x, y), torch.stack([torch.stack([pk.cdist(a[0], b) for b in y]) for a in x]))
     assert_close(pk.pdist(y), torch.stack([pk.pdist(b) for b in y]))
 
 
-def test_only_the_gradients_asked_for(engine):
+def test_only_the_gradients_asked_for(backend):
     x, y = torch.randn(5, 3, requires_grad=True), torch.randn(6, 3, requires_grad=True)
     both = torch.autograd.grad(pk.cdist(x, y).sum(), (x, y))
     alone = torch.autograd.grad(pk.cdist(x, y.detach()).sum() + pk.cdist(x.detach(), y).sum(), (x, y))
@@ -202,7 +202,7 @@ def test_wrong_calls(call, error, message):
         call()
 
 
-def test_a_result_too_large_to_allocate(engine):
+def test_a_result_too_large_to_allocate(backend):
     # More bytes than a process can address, so no setting of overcommit grants them.
     x = torch.ones(1, 1).expand(2**29, 1)
     for call in (pk.cdist, pk.pdist, lambda x: pk.pairwise_distance(x[:, None], x)):
@@ -214,7 +214,7 @@ def test_a_result_too_large_to_allocate(engine):
 @pytest.mark.parametrize("kept", [0, 16, 399_999])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
 @pytest.mark.parametrize("name", [*FUNCTIONS, "mmd2"])
-def test_freed_or_resized_storage(engine, name, dtype, kept):
+def test_freed_or_resized_storage(backend, name, dtype, kept):
     whole, shrunk = torch.ones(100, 1000), torch.ones(1000, 100, dtype=dtype).T
     shrunk.untyped_storage().resize_(kept)
     for pair in [(whole, shrunk), (shrunk, whole)]:
@@ -222,7 +222,7 @@ def test_freed_or_resized_storage(engine, name, dtype, kept):
             FUNCTIONS.get(name, pk.mmd2)(*pair)
 
 
-def test_storage_freed_before_backward(engine):
+def test_storage_freed_before_backward(backend):
     x = torch.randn(50, 3, requires_grad=True)
     result = pk.cdist(x)
     x.untyped_storage().resize_(0)

@@ -128,7 +128,7 @@ def test_an_infinite_coordinate(engine, size):
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (1, 3), (0, 200), (2, 0, 3), (0, 30, 3)])
-def test_pdist_backward_without_pairs(engine, shape):
+def test_pdist_backward_without_pairs(backend, shape):
     x = torch.randn(shape, requires_grad=True)
     pk.pdist(x).sum().backward()
     assert torch.equal(x.grad, torch.zeros(shape))

@@ -64,7 +64,8 @@ def pytest_ignore_collect(collection_path):
 def pytest_collection_modifyitems(items):
     kept, unused = [], {(file, pattern) for file, patterns in CHOSEN.items() for pattern in patterns}
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("engine") == "triton":
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "triton" in (parameters.get("engine"), parameters.get("backend")):
             file, name = item.path.name, item.name.removeprefix("test_").replace("triton-", "")
             matches = {(file, pattern) for pattern in CHOSEN[file] if re.match(pattern, name)}
             kept += [item] * bool(matches)

@@ -156,7 +156,7 @@ def test_terms_that_share_a_distance_share_a_pass(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 2), (3, 1, 1), (3, 1, 2), (2, 1, 1, 2)])
-def test_batched_parameters(engine, shape):
+def test_batched_parameters(backend, shape):
     x, y = torch.randn(3, 5, 2).double(), torch.randn(4, 2).double()
     lengthscale, scale = ((1 + torch.rand(size).double()).requires_grad_() for size in (shape, (3, 1, 1)))
     ours = (scale * pk.Matern(lengthscale))(x, y)
@@ -165,7 +165,7 @@ def test_batched_parameters(engine, shape):
     torch.testing.assert_close(*(torch.autograd.grad(k.sum(), (lengthscale, scale)) for k in (ours, expected)))
 
 
-def test_input_as_users_have_it(engine):
+def test_input_as_users_have_it(backend):
     x, kernel = torch.randint(5, (6, 4)), pk.RationalQuadratic(torch.arange(1, 5)) + pk.Polynomial()
     expected = kernel(x.double())
     for points in (x, x.tolist(), x.numpy(), x.float().T.contiguous().T, x.float().repeat_interleave(2, 1)[:, ::2]):
@@ -174,7 +174,7 @@ def test_input_as_users_have_it(engine):
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (0, 4, 3), (4, 0)])
-def test_empty_dimensions(engine, shape):
+def test_empty_dimensions(backend, shape):
     x, lengthscale = torch.ones(shape, requires_grad=True), torch.ones(shape[-1], requires_grad=True)
     values = (pk.RationalQuadratic(lengthscale) + pk.Polynomial())(x)
     assert torch.equal(values, torch.full((*shape[:-1], shape[-2]), 2.0))
@@ -191,7 +191,7 @@ WITH_PROGRESS = {
 
 
 @pytest.mark.parametrize("name", WITH_PROGRESS)
-def test_progress_shows_a_bar_that_ends_full(engine, name, monkeypatch, capsys):
+def test_progress_shows_a_bar_that_ends_full(backend, name, monkeypatch, capsys):
     x, kernel, bar = torch.randn(300, 2), pk.RBF() + pk.Laplacian(), tqdm.auto.tqdm
     monkeypatch.setattr(tqdm.auto, "tqdm", lambda **options: bar(**options | {"delay": 0}))
     expected = WITH_PROGRESS[name](x, kernel)

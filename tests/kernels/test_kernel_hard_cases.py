@@ -90,7 +90,7 @@ def test_mmd_at_an_offset_is_as_at_the_origin(engine, rows, d):
 
 
 @pytest.mark.parametrize("rows", [5, 40])
-def test_the_median_of_mostly_tied_points(engine, rows):
+def test_the_median_of_mostly_tied_points(backend, rows):
     x, y = torch.zeros(2, rows, 3)
     with pytest.raises(ValueError, match="all rows are equal"):
         pk.mmd2(x, y)

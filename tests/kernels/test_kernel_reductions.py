@@ -55,7 +55,7 @@ def test_matmul_over_many_tiles(engine, threads, n, m, d, columns):
     check_matmul("RBF", x, y if m else None, columns)
 
 
-def test_matmul_shapes_and_kernels(engine):
+def test_matmul_shapes_and_kernels(backend):
     x, y = torch.randn(3, 1, 5, 2).double(), torch.randn(4, 6, 2).double()
     kernel = pk.RBF(1 + torch.rand(4, 1, 2)) + 2 * pk.Polynomial() + pk.Energy()
     for shape in [(6,), (6, 1), (6, 0), (2, 1, 1, 6, 3)]:

@@ -111,7 +111,7 @@ def test_energy_agrees_with_scipy(engine):
     assert pk.mmd2(x, y, pk.Energy()).item() == pytest.approx(energy_distance(x[:, 0], y[:, 0]) ** 2)
 
 
-def test_the_default_kernel_has_no_gradient_through_the_median(engine):
+def test_the_default_kernel_has_no_gradient_through_the_median(backend):
     x, y = torch.randn(3, 9, 2).double().requires_grad_(), torch.randn(7, 2).double()
     lengthscale = pk.median_distance(x, y).detach()[:, None, None, None]
     assert_same_with_gradients(pk.mmd2(x, y), naive.mmd2(x, y, partial(naive.rbf, lengthscale=lengthscale)), x)
@@ -171,7 +171,7 @@ def test_any_labels_in_any_number_of_columns(names):
     torch.testing.assert_close(ours, expected)
 
 
-def test_two_groups_without_strata_are_mmd2(engine):
+def test_two_groups_without_strata_are_mmd2(backend):
     z, groups = torch.randn(30, 2), torch.arange(30) % 3 == 0
     expected = pk.mmd2(z[groups], z[~groups], pk.Energy())
     for labels in (groups, groups[:, None], torch.where(groups, 1.0, torch.randn(30) * 0)):

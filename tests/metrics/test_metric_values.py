@@ -174,7 +174,7 @@ def test_a_singular_inverse_with_uneven_features(dtype):
     assert pk.pdist([[0.0, 0, 0], [0, 0, 1]], metric="mah", VI=inverse).item() == pytest.approx(2.0**-20, 1e-14, 0)
 
 
-def test_a_constant_feature_cannot_be_standardised(engine):
+def test_a_constant_feature_cannot_be_standardised(backend):
     x = torch.tensor([[0.0, 0.1], [1.0, 0.1], [3.0, 0.1]], dtype=torch.float64)
     assert pk.pdist(x, metric="seuclidean").isnan().all()
     with pytest.raises(ValueError, match="singular"):

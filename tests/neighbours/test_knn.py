@@ -109,7 +109,7 @@ def test_every_candidate(engine, threads, n):
     assert_nearest(pk.knn(x, y, len(y)), oracle.distances(x, y))
 
 
-def test_a_row_is_its_own_neighbour_only_with_x2(engine):
+def test_a_row_is_its_own_neighbour_only_with_x2(backend):
     x = torch.tensor([[0.0], [0.0], [0.0], [5.0]])
     assert pk.knn(x, k=2).indices.tolist() == [[1, 2], [0, 2], [0, 1], [0, 1]]
     assert pk.knn(x, x, 2).indices.tolist() == [[0, 1], [0, 1], [0, 1], [3, 0]]
@@ -153,7 +153,7 @@ def test_gradient_flows_through_the_chosen_pairs(engine, threads, kind, p):
     oracle.assert_row_gradient(y.grad, -terms, -3)
 
 
-def test_input_as_users_have_it(engine):
+def test_input_as_users_have_it(backend):
     x, y = torch.randint(50, (20, 6)), torch.randint(50, (60, 6))
     expected = pk.knn(x.float(), y.float(), 3)
     strided = x.float().T.contiguous().T, y.float().repeat_interleave(2, 1)[:, ::2]
@@ -164,7 +164,7 @@ def test_input_as_users_have_it(engine):
 
 
 @pytest.mark.parametrize(("x", "y"), [((0, 3), (4, 3)), ((0, 5, 3), (4, 3)), ((5, 0), (4, 0))])
-def test_empty_dimensions(engine, x, y):
+def test_empty_dimensions(backend, x, y):
     x, y = torch.randn(x, requires_grad=True), torch.randn(y, requires_grad=True)
     distances, indices = pk.knn(x, y, 2)
     distances.sum().backward()
@@ -189,7 +189,7 @@ def test_k_in_the_place_of_x2():
         pk.knn(torch.randn(5, 2), 3)
 
 
-def test_progress_changes_nothing(engine):
+def test_progress_changes_nothing(backend):
     x = torch.randn(50, 3)
     assert_close(pk.knn(x, k=2, progress=True), pk.knn(x, k=2), rtol=0, atol=0)
 

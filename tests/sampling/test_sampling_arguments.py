@@ -48,7 +48,7 @@ def test_shapes_and_errors_match_numpy(population, size, replace, weighted, axis
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("replace", [False, True])
 @pytest.mark.parametrize("dim", [0, 1, -1])
-def test_slices_are_those_of_the_drawn_indices(engine, dim, replace, weighted):
+def test_slices_are_those_of_the_drawn_indices(backend, dim, replace, weighted):
     x = torch.randn(7, 9, 16)[..., ::2].transpose(0, 1).requires_grad_()
     n = x.shape[dim]
     p = torch.rand(n, requires_grad=True) if weighted else None
@@ -88,7 +88,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("weights", FORMS.values(), ids=FORMS)
-def test_weights_in_any_form_give_the_same_draws(isa, weights):
+def test_weights_in_any_form_give_the_same_draws(weights):
     for call in (
         lambda w: pk.choice(5, 20, p=w),
         lambda w: pk.choice([1.5, 2, 3, 4, 5], 4, False, w),
@@ -100,7 +100,7 @@ def test_weights_in_any_form_give_the_same_draws(isa, weights):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_weights_are_not_modified(engine, dtype):
+def test_weights_are_not_modified(backend, dtype):
     weights = WEIGHTS.to(dtype, copy=True)
     pk.multinomial(weights, 3), pk.multinomial(weights, 99, True), pk.AliasTable(weights)
     assert weights.tolist() == WEIGHTS.tolist()
@@ -126,7 +126,7 @@ def test_a_huge_view_is_not_copied(dim):
     assert pk.choice(x, 2, False, dim=dim).tolist() == torch.ones(2, 2, 2).tolist()
 
 
-def test_zero_draws_always_succeed(engine):
+def test_zero_draws_always_succeed(backend):
     for replace in (True, False):
         assert pk.choice(0, 0, replace).shape == (0,)
         assert pk.choice([], 0, replace, []).shape == (0,)
@@ -204,7 +204,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("kind", "message", "call"), REFUSED)
-def test_wrong_calls_name_the_cause(engine, kind, message, call):
+def test_wrong_calls_name_the_cause(backend, kind, message, call):
     with pytest.raises(kind, match=message):
         call()
 

@@ -32,7 +32,7 @@ def seeded(call, *arguments):
 
 
 @each_call
-def test_seeds_and_generators(engine, call):
+def test_seeds_and_generators(backend, call):
     w = torch.rand(100)
     first = seeded(call, w, 20)
     assert not torch.equal(call(w, 20), first)
@@ -137,7 +137,7 @@ def test_dataloader_workers_differ_and_repeat(set_threads):
     assert torch.equal(seeded(epoch), items)
 
 
-def test_the_sampler_is_a_drop_in(engine):
+def test_the_sampler_is_a_drop_in(backend):
     ours, theirs = (
         kind([1, 0, 3], 70_000) for kind in (pk.WeightedRandomSampler, torch.utils.data.WeightedRandomSampler)
     )
@@ -178,7 +178,7 @@ def test_inductor_draws_afresh_for_each_call():
     assert all(map(torch.equal, seeded(compiled, w), samples))
 
 
-def test_compiled_calls_check_their_weights(engine):
+def test_compiled_calls_check_their_weights(backend):
     torch.compiler.reset()
     compiled = torch.compile(lambda w: pk.choice(3, (2, 1), False, w), backend="aot_eager", fullgraph=True)
     assert sorted(compiled(torch.tensor([1.0, 0.0, 1.0])).tolist()) == [[0], [2]]
@@ -213,7 +213,7 @@ def test_export_with_a_dynamic_population():
 
 
 @each_call
-def test_vmap_follows_its_randomness_argument(engine, call):
+def test_vmap_follows_its_randomness_argument(backend, call):
     w = torch.rand(100).expand(3, -1)
     same = torch.vmap(lambda row: call(row, 20), randomness="same")
     different = torch.vmap(lambda row: call(row, 20), randomness="different")
@@ -237,7 +237,7 @@ def test_derivatives_reach_the_chosen_items():
 
 
 @each_call
-def test_autocast_changes_nothing(engine, call):
+def test_autocast_changes_nothing(backend, call):
     w = torch.rand(100)
     with torch.autocast("cpu"):
         inside = seeded(call, w, 20)
@@ -245,7 +245,7 @@ def test_autocast_changes_nothing(engine, call):
 
 
 @each_call
-def test_meta_and_fake_tensors(engine, call):
+def test_meta_and_fake_tensors(backend, call):
     result = call(torch.empty(100, device="meta"), 20)
     assert result.is_meta
     assert result.shape == (20,)

@@ -172,7 +172,7 @@ def test_an_alias_table_holds_the_exact_probabilities(engine, weights):
         assert abs(Fraction(mass, len(weights) << 62) - Fraction(weight) / total) < (1e-15 if weight else 1e-99)
 
 
-def test_an_alias_table_is_a_picklable_snapshot(engine):
+def test_an_alias_table_is_a_picklable_snapshot(backend):
     weights = torch.rand(50)
     table = pk.AliasTable(weights)
     weights.zero_()
