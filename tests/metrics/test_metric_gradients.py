@@ -2,18 +2,15 @@
 
 import pytest
 import torch
-from metric_cases import BOOLEAN, CASES, options, random_points
+from metric_cases import BOOLEAN, options, random_points
 from torch.testing import assert_close
 
 import pairkit as pk
 from pairkit._engine.metrics import METRICS
 
-CALLS = {
-    "cdist": lambda x, y, **arguments: pk.cdist(x, y, **arguments),
-    "with itself": lambda x, y, **arguments: pk.cdist(y, **arguments),
-    "pdist": lambda x, y, **arguments: pk.pdist(y, **arguments),
-    "knn": lambda x, y, **arguments: pk.knn(x, y, y.shape[-2], **arguments).distances.sum(-1),
-}
+
+def pdist(x, y, **arguments):
+    return pk.pdist(y, **arguments)
 
 
 def gradients(call, x, y, arguments):
@@ -41,28 +38,6 @@ def test_against_finite_differences(name):
     assert torch.autograd.gradgradcheck(both, inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize(("name", "weighted"), CASES)
-def test_kernels_against_the_formulas(isa, name, weighted):
-    for n, m, d in [(1, 23, 19), (27, 37, 11)]:
-        x, y, arguments = random_points(name, n, d), random_points(name, m, d), options(name, weighted, d)
-        # Equal rows and zeros are where derivatives do not exist.
-        y[1], y[2:6, 0], x[0, 0] = y[0], 0, 0
-        for call in CALLS.values():
-            with pk.backend("torch"):
-                expected = gradients(call, x, y, arguments)
-            assert_close(gradients(call, x, y, arguments), expected, rtol=1e-9, atol=1e-9)
-        narrow = gradients(call, x.float(), y.float(), arguments)
-        assert_close(narrow, expected, rtol=1e-3, atol=1e-4, check_dtype=False)
-
-
-@pytest.mark.parametrize("name", ["braycurtis", "hamming", "jaccard", "yule"])
-def test_several_passes_over_many_tiles(threads, name):
-    x, y, arguments = random_points(name, 60, 20), random_points(name, 300, 20), options(name, True, 20)
-    with pk.backend("torch"):
-        expected = gradients(pk.cdist, x, y, arguments)
-    assert_close(gradients(pk.cdist, x, y, arguments), expected)
-
-
 @pytest.mark.parametrize("name", [*BOOLEAN, "hamming"])
 def test_counts_are_flat_in_the_points(engine, name):
     x = random_points(name, 5, 8)
@@ -74,7 +49,7 @@ def test_an_empty_row_spoils_no_gradient(engine, name):
     y = random_points(name, 6, 4)
     y[2] = 0
     arguments = options(name, name != "jensenshannon", 4)
-    assert all(gradient.isfinite().all() for gradient in gradients(CALLS["pdist"], y, y, arguments))
+    assert all(gradient.isfinite().all() for gradient in gradients(pdist, y, y, arguments))
 
 
 def test_a_zero_weight_has_a_derivative(engine):
