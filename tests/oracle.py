@@ -59,28 +59,31 @@ def cosines(x, y):
 
 
 def assert_within(actual, expected, bound):
+    assert actual.shape == np.shape(expected)
     error = np.abs(wide(actual) - expected)
-    assert error.shape == np.shape(expected)
-    assert (error <= bound).all(), f"error is {np.nanmax(error / (bound + np.longdouble('1e-4000'))):.3g} of the bound"
+    assert (error <= bound).all(), f"error is {np.max(error / (bound + np.longdouble('1e-4000'))):.3g} of the bound"
 
 
 def assert_relative(actual, expected, epsilons=32):
-    """The promise covers true values that are 0 or normal numbers of the result's dtype."""
-    info = torch.finfo(actual.dtype)
-    covered = (expected == 0) | ((np.abs(expected) >= info.tiny) & (np.abs(expected) <= info.max))
+    """The promise covers true values that are 0 or normal numbers of the result's dtype.
+
+    A larger one may become an infinity of its sign, and a smaller one may be off by the least normal number. NaN is
+    right only where it is expected.
+    """
     assert actual.shape == expected.shape
-    assert_within(
-        actual[torch.from_numpy(np.asarray(covered))],
-        expected[covered],
-        epsilons * info.eps * np.abs(expected[covered]),
-    )
+    info, found, size = torch.finfo(actual.dtype), wide(actual), np.abs(expected)
+    overflowed = (size > info.max) & (found == np.copysign(INF, expected))
+    rest = np.asarray(~(overflowed | (np.isnan(expected) & np.isnan(found))))
+    assert np.isfinite(expected[rest]).all(), f"{found[rest & ~np.isfinite(expected)]} should be inf or NaN"
+    bound = np.where((size > 0) & (size < info.tiny), info.tiny, epsilons * info.eps * size)
+    assert_within(actual[torch.from_numpy(rest)], expected[rest], bound[rest])
 
 
 def assert_row_gradient(actual, terms, axis, counts=1):
     """`terms` is (..., n, m, d); the gradient is its sum over `axis`."""
     error = norm(wide(actual) - terms.sum(axis))
     bound = 64 * eps(actual.dtype) * (norm(terms) * counts).sum(axis + 1) + 4 * torch.finfo(actual.dtype).tiny
-    assert (error <= bound).all(), f"error is {np.nanmax(error / bound):.3g} of the bound"
+    assert (error <= bound).all(), f"error is {np.max(error / bound):.3g} of the bound"
 
 
 def _one_large_feature(rows, d, dtype):

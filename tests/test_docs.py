@@ -31,7 +31,8 @@ def test_docstring_examples(module, name):
     assert ">>>" in inspect.getdoc(public)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for test in doctest.DocTestFinder().find(public, name, globs={"pk": pk, "torch": torch}):
-        assert runner.run(test).failed == 0
+        runner.run(test)
+    assert runner.tries > 0 and runner.failures == 0
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)

@@ -186,7 +186,11 @@ def test_half_types(engine, p, dtype):
         x, y = (scale * torch.randn(2, 45, 20)).to(dtype)
         result = pk.cdist(x, y, p)
         assert result.dtype == dtype
-        assert_relative(result, oracle.distances(x, y, p), 1)
+        expected = oracle.distances(x, y, p)
+        assert_relative(result, expected, 1)
+        if scale < 1:
+            # These are subnormal in float16, and still rounded once.
+            assert_within(result, expected, eps(dtype) * np.maximum(expected, torch.finfo(dtype).tiny))
         assert_relative(pk.cdist(x, p=p), oracle.distances(x, x, p), 1)
 
 

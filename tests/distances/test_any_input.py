@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -92,6 +92,14 @@ def outputs(call, x, y, upstream=None):
     return [result, *torch.autograd.grad(result, wanted, upstream.to(result.dtype), materialize_grads=True)]
 
 
+def assert_near(found, wanted, result):
+    """Within the error of the type that `result` was computed in, plus the rounding of narrower results."""
+    computed = 64 * torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
+    rounded = 2 * max(torch.finfo(t.dtype).eps for t in (found, result))
+    scale = 1 + wanted.detach().double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
+    assert_close(found.double(), wanted.double(), rtol=0, atol=max(computed, rounded) * scale, equal_nan=True)
+
+
 def memory_of(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).clone()
 
@@ -115,10 +123,7 @@ def test_any_layout_and_dtype_equals_clean_input(isa, name, points, data):
     for found, wanted in zip(actual, expected, strict=True):
         if name == "cosine_similarity" and found.dtype is torch.float16:
             wanted = wanted.half()  # a zero row's gradient is 1 / eps
-        coarsest = max(torch.finfo(t.dtype).eps for t in [found, actual[0], torch.empty(0)])
-        scale = 1 + wanted.detach().double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
-        tolerance = max(2 * coarsest, 1e-4) * scale
-        assert_close(found.double(), wanted.double(), rtol=0, atol=tolerance, equal_nan=True)
+        assert_near(found, wanted, actual[0])
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in ("mmd2", "pdist", "with itself")])
@@ -126,9 +131,8 @@ def test_any_layout_and_dtype_equals_clean_input(isa, name, points, data):
 @given(points=pairs_of_points(FLOATS), data=st.data())
 def test_a_special_value_stays_in_its_row(isa, name, points, data):
     x, y = points[0].contiguous().clone(), points[1]
+    assume(x.numel())
     clean = outputs(CALLS[name], x, y)
-    if not x.numel():
-        return
     info = torch.finfo(x.dtype)
     special = data.draw(st.sampled_from([math.nan, math.inf, -math.inf, info.max, -info.max, info.tiny / 4, -0.0]))
     row = data.draw(st.integers(0, x.shape[-2] - 1))
@@ -139,11 +143,11 @@ def test_a_special_value_stays_in_its_row(isa, name, points, data):
     if name == "kernel_logsumexp":
         clean[0], spoiled[0] = clean[0][..., None], spoiled[0][..., None]
     for found, wanted in zip(spoiled[:2], clean[:2], strict=True):
-        assert_close(found[..., others, :], wanted[..., others, :], rtol=1e-2, atol=1e-4, equal_nan=True)
+        assert_near(found[..., others, :], wanted[..., others, :], clean[0])
     if not math.isfinite(special):
         with pk.backend("torch"):
             direct = CALLS[name](x, y)
-        assert_close(spoiled[0].reshape(direct.shape), direct, rtol=1e-2, atol=1e-4, equal_nan=True)
+        assert_near(spoiled[0].reshape(direct.shape), direct, direct)
 
 
 @given(layout=st.tuples(SIZES, SIZES.filter(bool)).flatmap(layouts), dtype=st.sampled_from([*FLOATS, torch.int32]))

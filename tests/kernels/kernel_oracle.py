@@ -94,7 +94,7 @@ class Exact:
         sizes = oracle.norm(terms)
         allowed = 64 * oracle.eps(actual.dtype) * sizes * self.counts() + np.where(self.value < tiny**0.75, sizes, 0)
         bound = allowed.sum(axis + 1) + 4 * tiny
-        assert (error <= bound).all(), f"error is {np.nanmax(error / bound):.3g} of the bound"
+        assert (error <= bound).all(), f"error is {np.max(error / bound):.3g} of the bound"
 
 
 def typical_lengthscale(x, y, p):

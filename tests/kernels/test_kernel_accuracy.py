@@ -171,6 +171,7 @@ def test_far_outliers_leave_every_gradient_finite(engine, name):
     for lengthscale in (torch.tensor(1.0, requires_grad=True), torch.ones(2, requires_grad=True)):
         kernel = FAMILIES[name].make(lengthscale)
         expected = torch.autograd.grad(kernel(x.double()).sum(), (x, lengthscale))
+        assert all(gradient.isfinite().all() for gradient in expected)
         torch.testing.assert_close(torch.autograd.grad(kernel(x).sum(), (x, lengthscale)), expected)
 
 
