@@ -82,12 +82,13 @@ def _with_equal_rows_and_zeros(points):
     return points
 
 
+# Gaps and ratios beyond these would leave the oracle too few digits.
 KINDS = {
-    "plain": lambda points, dtype: _with_equal_rows_and_zeros(points),
-    "huge": lambda points, dtype: points * torch.finfo(dtype).max ** 0.3,
-    "tiny": lambda points, dtype: points / torch.finfo(dtype).max ** 0.3,
-    # Closer ones would leave the oracle too few digits.
-    "close": lambda points, dtype: points[0] * (1 + points / 1000),
+    "plain": lambda points, n, dtype: _with_equal_rows_and_zeros(points),
+    "huge": lambda points, n, dtype: points * torch.finfo(dtype).max ** 0.3,
+    "tiny": lambda points, n, dtype: points / torch.finfo(dtype).max ** 0.3,
+    "close": lambda points, n, dtype: points[0] * (1 + points / 1000),
+    "uneven": lambda points, n, dtype: torch.cat([points[:n], points[n:] / 1000]),
 }
 
 
@@ -96,7 +97,7 @@ def case(name, weighted, kind, n, m, d, dtype):
     """Shared by the back ends, because the oracle takes most of the time."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        points = KINDS[kind](random_points(name, n + m, d), dtype).to(dtype)
+        points = KINDS[kind](random_points(name, n + m, d), n, dtype).to(dtype)
         return Case(name, weighted, points[:n], points[n:])
 
 
@@ -135,8 +136,9 @@ def test_any_scale(engine, name, weighted, dtype):
 
 @dtypes
 @pytest.mark.parametrize(("name", "weighted"), [pair for pair in CASES if pair[0] not in COUNTS])
-def test_close_points(engine, name, weighted, dtype):
-    case(name, weighted, "close", 5, 9, 7, dtype).check_every_call()
+@pytest.mark.parametrize("kind", ["close", "uneven"])
+def test_where_a_term_cancels(engine, kind, name, weighted, dtype):
+    case(name, weighted, kind, 5, 9, 7, dtype).check_every_call()
 
 
 @pytest.mark.parametrize("name", ["braycurtis", "hamming", "jaccard", "yule"])
