@@ -34,7 +34,9 @@ def random_points(name, *shape):
         return torch.randint(2, shape).double()
     if name == "jensenshannon":
         return torch.rand(shape, dtype=torch.float64) + 0.01
-    return torch.randn(*shape[:-1], 2 if name == "haversine" else shape[-1], dtype=torch.float64)
+    if name == "haversine":
+        return (2 * torch.rand(*shape[:-1], 2, dtype=torch.float64) - 1) * torch.tensor([1.5, 3.1])
+    return torch.randn(shape, dtype=torch.float64)
 
 
 def options(name, weighted, d):

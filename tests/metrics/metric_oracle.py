@@ -91,6 +91,7 @@ def _of_counts(formula):
 # Each takes points that broadcast, and w, V or VI. Minkowski's p is 3.
 FORMULAS = {
     "euclidean": lambda x, y, w: _length(x - y, w)[..., 0],
+    "nan_euclidean": lambda x, y, _: _length(x - y, 1)[..., 0],  # with no value missing
     "sqeuclidean": lambda x, y, w: (w * (x - y) ** 2).sum(-1),
     "cityblock": lambda x, y, w: (w * _abs(x - y)).sum(-1),
     "chebyshev": _chebyshev,
@@ -130,8 +131,18 @@ def _as_the_cosine_takes(name, x, w):
 
 def point_terms(name, x, y, parameter):
     """(n, m, d): each distance's derivative in its row of x. And (n, m): the size that the bound counts for it."""
+    share_of_eps = np.finfo(np.float64).eps / oracle.eps(x.dtype)
     x, y, w = _operands(x, y, parameter)
     terms = _slopes(lambda x: FORMULAS[name](x, y, w), x, x.shape[-1:])
+    with np.errstate(all="ignore"):
+        distance = FORMULAS[name](x, y, w).real
+    if name == "braycurtis":
+        return terms, (1 + distance) * oracle.norm(w.real) / (w.real * np.abs(x + y)).sum(-1)
+    apart = np.where(distance > 0, distance, 1)
+    if name == "jensenshannon":
+        return terms, (oracle.norm(terms) + np.sqrt(x.shape[-1]) / x.real.sum(-1)) / apart
+    if name == "haversine":
+        return terms, oracle.norm(terms) + share_of_eps / (np.sin(apart) * np.cos(apart / 2))
     if name not in _COSINES:
         return terms, oracle.norm(terms)
     # Without weights this is 1 / ‖x‖.
@@ -143,6 +154,9 @@ def parameter_terms(name, x, y, parameter):
     """The same, in the elements of w, V or VI."""
     x, y, w = _operands(x, y, parameter)
     terms = _slopes(lambda w: FORMULAS[name](x, y, w), w, w.shape)
+    if name == "braycurtis":
+        parts = oracle.norm((x - y).real) + FORMULAS[name](x, y, w).real * oracle.norm((x + y).real)
+        return terms, parts / (w.real * np.abs(x + y)).sum(-1)
     if name not in _COSINES:
         return terms, oracle.norm(terms)
     # A cosine's error is absolute here too. A weight multiplies a feature's square in each unit vector.

@@ -141,6 +141,13 @@ def test_where_a_term_cancels(engine, kind, name, weighted, dtype):
     case(name, weighted, kind, 5, 9, 7, dtype).check_every_call()
 
 
+@dtypes
+def test_haversine_near_antipodes(engine, dtype):
+    x, gaps = torch.tensor([[0.4, 0.3]]), torch.logspace(-4, 0, 9)[:, None] * torch.randn(9, 2)
+    given = Case("haversine", False, x.to(dtype), (torch.tensor([-0.4, 0.3 - np.pi]) + gaps / 4).to(dtype))
+    given.check(cdist, given.x, given.y)
+
+
 @pytest.mark.parametrize("name", ["braycurtis", "hamming", "jaccard", "yule"])
 def test_several_passes_over_many_tiles(threads, name):
     many = case(name, True, "plain", 60, 300, 10, torch.float32)

@@ -131,9 +131,10 @@ def _braycurtis(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tenso
 
 
 def _canberra(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
-    terms = _ratio((x - y).abs(), x.abs() + y.abs(), 0.0)
-    # Across zero a term is the constant 1, and at zero it has no derivative.
-    return total(torch.where(x.sign() == y.sign(), terms, terms.detach()), weights)
+    sizes = x.abs() + y.abs()
+    # The same less 1, in a form whose derivative does not cancel. Across zero it is a constant, and at zero has none.
+    shifted = torch.where(x.sign() == y.sign(), -2 * _ratio(torch.minimum(x.abs(), y.abs()), sizes, 0.0), 0)
+    return total(corrected(shifted, _ratio((x - y).abs(), sizes, 0.0)), weights)
 
 
 def _jensenshannon(x: Tensor, y: Tensor, weights: Tensor | None, job: Job) -> Tensor:
