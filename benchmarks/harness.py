@@ -1,51 +1,28 @@
-"""Times a workload beside its peers, and measures the peak memory of one call."""
+"""Measures calls: their time, their peak memory, and how soon they stop."""
 
-import multiprocessing
+import math
+import signal
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-Call = Callable[[], Any]
-MIB = 2**20
+from benchmarks.workloads import Call
+
+# Returns the seconds of one call.
+Timer = Callable[[], float]
+# An idle thread pool spins for some milliseconds, on the cores that the next contender needs.
+SPIN_SECONDS = 0.015
+SLOW_SECONDS, VERY_SLOW_SECONDS = 0.4, 1.5
 
 
-@dataclass(frozen=True)
-class Contest:
-    """Calls that do the same job on the same inputs."""
-
-    ours: Call
-    peers: Mapping[str, Call]
-    # Maps a call's result to its error against an oracle. Ours is not timed unless it is within `tolerance`.
-    error: Callable[[Any], float]
-    tolerance: float
-    # The least work that the job needs: float32 operations (a float64 one counts twice) and bytes moved.
-    flops: float = 0
-    bytes: float = 0
-    device: str = "cpu"
-
-
-@dataclass(frozen=True)
-class Speed:
-    """A speed target: the fastest peer's time over ours. A target of None only reports."""
-
-    name: str
-    target: float | None
-    prepare: Callable[[], Contest]
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A memory target. `prepare` builds the inputs and returns the call; it must be picklable."""
-
-    name: str
-    limit_mib: float
-    prepare: Callable[[], Call]
+def _host_seconds(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return time.perf_counter() - start
 
 
 def _device_seconds(call: Call, repeats: int) -> float:
@@ -59,25 +36,45 @@ def _device_seconds(call: Call, repeats: int) -> float:
     return start.elapsed_time(end) / 1000
 
 
-def median_seconds(calls: Mapping[str, Call], budget: float = 2.0, device: str = "cpu") -> dict[str, float]:
-    """Interleaves the calls, so that a noisy moment hits them all."""
+def timer(call: Call, device: str = "cpu", shares_cores: bool = False) -> Timer:
+    """Repeats a short call. If another thread pool `shares_cores`, it first runs untimed until that one sleeps."""
+    measure = _device_seconds if device == "cuda" else _host_seconds
+    seconds = math.inf
 
-    def once(call: Call, repeats: int) -> float:
-        if device == "cuda":
-            return _device_seconds(call, repeats) / repeats
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) / repeats
+    def turn() -> float:
+        nonlocal seconds
+        if shares_cores and seconds < 10 * SPIN_SECONDS:
+            measure(call, math.ceil(SPIN_SECONDS / seconds))
+        repeats = max(1, int(2e-3 / seconds))
+        seconds = measure(call, repeats) / repeats
+        return seconds
 
-    warm = {name: min(once(call, 1), once(call, 1)) for name, call in calls.items()}
-    repeats = {name: max(1, int(2e-3 / seconds)) for name, seconds in warm.items()}
-    round_seconds = sum(warm[name] * repeats[name] for name in calls)
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(min(101, max(5, int(budget / round_seconds)))):
-        for name, call in calls.items():
-            samples[name].append(once(call, repeats[name]))
+    return turn
+
+
+def interleaved(timers: Mapping[str, Timer], budget: float) -> dict[str, float]:
+    """Median seconds. The timers take turns, so that a noisy moment hits them all."""
+    first = {name: turn() for name, turn in timers.items()}
+    # A slow call runs only two or three times, spread over the rounds, and its first time counts.
+    samples = {name: [seconds] * (seconds > SLOW_SECONDS) for name, seconds in first.items()}
+    more = {name: 1 + (seconds < VERY_SLOW_SECONDS) for name, seconds in first.items() if seconds > SLOW_SECONDS}
+    start = time.perf_counter()
+    for name, turn in timers.items():
+        if name not in more:
+            samples[name].append(turn())
+    rounds = min(100, max(4, int(budget / (time.perf_counter() - start))))
+    for done in range(1, rounds + 1):
+        for name, turn in timers.items():
+            count = more.get(name, rounds)
+            if done * count % rounds < count:
+                samples[name].append(turn())
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def median_seconds(
+    calls: Mapping[str, Call], budget: float = 2.0, device: str = "cpu", shares_cores: bool = False
+) -> dict[str, float]:
+    return interleaved({name: timer(call, device, shares_cores) for name, call in calls.items()}, budget)
 
 
 def _status_mib(field: str) -> float:
@@ -85,8 +82,10 @@ def _status_mib(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def _peak_here(prepare: Callable[[], Call]) -> float:
+def peak_mib(prepare: Callable[[], Call]) -> float:
+    """The call's peak resident memory above its inputs. The process must be fresh."""
     torch.set_num_threads(2)
+    torch.manual_seed(0)
     # Torch's first backward imports modules that would count as ours.
     torch.ones(1, requires_grad=True).clone().backward(torch.ones(1))
     call = prepare()
@@ -96,7 +95,19 @@ def _peak_here(prepare: Callable[[], Call]) -> float:
     return _status_mib("VmHWM") - before
 
 
-def peak_mib(workload: Memory) -> float:
-    """The call's peak resident memory above its inputs, in a fresh process."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_here, workload.prepare).result()
+def seconds_to_stop(call: Call, delay: float) -> float:
+    """Gives Ctrl-C's handler to an alarm, which is on time even while the call holds the GIL."""
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    due = time.perf_counter() + delay
+    signal.setitimer(signal.ITIMER_REAL, delay)
+    try:
+        call()
+    except KeyboardInterrupt:
+        late = time.perf_counter() - due
+        if late < 0:  # a real Ctrl-C
+            raise
+        return late
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    raise RuntimeError(f"the call ended within {delay} s, before it was interrupted: make it larger")

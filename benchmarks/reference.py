@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Call
+from benchmarks.workloads import Call
 
 EPS = torch.finfo(torch.float32).eps
 

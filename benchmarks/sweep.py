@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pairkit as pk
-from benchmarks.harness import Call, median_seconds
+from benchmarks.harness import median_seconds
 from benchmarks.reference import with_gradients
+from benchmarks.workloads import Call
 
 # Multiply-adds, and elements of the inputs and the result, that one case may have.
 MOST_WORK, MOST_ELEMENTS = 2e8, 1e7
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
+    torch.manual_seed(arguments.seed)
     times = {case: measure(case) for case in (draw(rng) for _ in range(arguments.cases))}
     short = {case: seconds for case, seconds in times.items() if case.pairs() * case.d < LEAST_WORK}
     report(f"Fewer than {LEAST_WORK:,.0f} multiply-adds", short, 3)

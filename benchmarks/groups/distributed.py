@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 import pairkit as pk
 import pairkit.distributed
-from benchmarks.harness import Contest, Speed
+from benchmarks.reference import scaled_error
+from benchmarks.workloads import Contest, Speed
 
 RANKS = 2
 KERNEL = pk.RBF(4.0)
@@ -63,7 +64,7 @@ def workers() -> list[ProcessPoolExecutor]:
 
 
 def contest(name: str, shape: tuple[int, int, int]) -> Contest:
-    expected = CALLS[name](pk, *[sample.double() for sample in samples(*shape)])
+    expected = functools.cache(lambda: CALLS[name](pk, *[sample.double() for sample in samples(*shape)]))
 
     def on(count: int) -> torch.Tensor:
         futures = [worker.submit(compute, name, shape, count > 1) for worker in workers()[:count]]
@@ -71,8 +72,8 @@ def contest(name: str, shape: tuple[int, int, int]) -> Contest:
 
     return Contest(
         ours=lambda: on(RANKS),
-        peers={"one thread": lambda: on(1)},
-        error=lambda result: float((result - expected).abs().max() / expected.abs().max()),
+        usual={"one thread": lambda: on(1)},
+        error=lambda result: scaled_error(result, expected()),
         tolerance=1e-4,
     )
 

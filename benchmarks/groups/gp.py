@@ -1,14 +1,16 @@
 import contextlib
 import copy
 import warnings
-from functools import partial
+from functools import cache, partial
 
 import gpytorch
 import torch
 
 import pairkit as pk
-from benchmarks.harness import MIB, Contest, Memory, Speed
+from benchmarks.groups.kernels import matern_formula
+from benchmarks.peers import augmented, compiled, compiled_forms, squared_matmul
 from benchmarks.reference import scaled_error, with_gradients
+from benchmarks.workloads import MIB, Contest, Memory, Speed
 from pairkit.gpytorch import ExactMarginalLogLikelihood, MatrixFreeKernel, accelerate
 
 
@@ -47,15 +49,69 @@ def step(model, mll_class=gpytorch.mlls.ExactMarginalLogLikelihood, cholesky_up_
     return run
 
 
+def matern_and_slope(s, scale):
+    """The kernel of s = 5 r², and its derivative in r²."""
+    a = s.clamp(min=0).sqrt()
+    decay = scale * torch.exp(-a)
+    return (1 + a + s / 3) * decay, -5 / 6 * (1 + a) * decay
+
+
+def likelihood_slope(matrix, y, noise):
+    """The derivative of the log likelihood over n, in the kernel matrix. It adds the noise in place."""
+    matrix.diagonal().add_(noise)
+    # The transposes of these symmetric matrices are in LAPACK's order.
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix.T)).T
+    alpha = inverse @ y
+    return inverse.addr_(alpha, alpha, beta=-0.5 / len(y), alpha=0.5 / len(y))
+
+
+def joined_gradients(model, outputs, slopes):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(outputs, list(model.parameters()), slopes)])
+
+
+def matern_closed_form(model):
+    (x,), y, noise, scale = model.train_inputs, model.train_targets, model.likelihood.noise, model.kernel.outputscale
+    z = x / model.kernel.base_kernel.lengthscale
+    with torch.no_grad():
+        left, right = augmented(z, z, 5)
+        matrix, slope = compiled(matern_and_slope)(left @ right.T, scale.detach())
+        weights = likelihood_slope(matrix, y, noise)
+        of_noise = weights.diagonal().sum(0, keepdim=True)
+        of_scale = (weights.flatten() @ matrix.flatten() - (noise * of_noise).sum()) / scale
+        slope *= weights
+        of_points = 4 * (slope.sum(1, keepdim=True) * z - slope @ z)
+    return joined_gradients(model, [noise, scale, z], [of_noise, of_scale, of_points])
+
+
+def rational_quadratic(z, scale, alpha):
+    return scale * torch.exp(-alpha * torch.log(1 + squared_matmul(z, z) / (2 * alpha)))
+
+
+def rational_quadratic_closed_form(model):
+    """Autograd sees the kernel, but not the factorisation."""
+    (x,), kernel, noise = model.train_inputs, model.kernel.base_kernel, model.likelihood.noise
+    matrix = compiled(rational_quadratic)(x / kernel.lengthscale, model.kernel.outputscale, kernel.alpha)
+    weights = likelihood_slope(matrix.detach().clone(), model.train_targets, noise.detach())
+    return joined_gradients(model, [noise, matrix], [weights.diagonal().sum(0, keepdim=True), weights])
+
+
+CLOSED_FORMS = {"MaternKernel": matern_closed_form, "RQKernel": rational_quadratic_closed_form}
+
+
+def closed_form(model):
+    return {"dense, gradient by hand": partial(CLOSED_FORMS[type(model.kernel.base_kernel).__name__], model)}
+
+
 def cholesky(n):
     packed = pk.PackedSymmetric.from_kernel(data(n, 10)[0], pk.Matern(), 0.1)
     dense = packed.to_dense()
-    expected = torch.linalg.cholesky(dense)
+    expected = cache(lambda: torch.linalg.cholesky(dense))
     return Contest(
         packed.cholesky,
         {"torch.linalg.cholesky": lambda: torch.linalg.cholesky(dense)},
-        lambda factor: scaled_error(factor if torch.is_tensor(factor) else factor.lower(), expected),
+        lambda factor: scaled_error(factor if torch.is_tensor(factor) else factor.lower(), expected()),
         1e-12,
+        {"the same, in LAPACK's order": lambda: torch.linalg.cholesky(dense.T)},
         flops=2 * n**3 / 3,
     )
 
@@ -64,7 +120,7 @@ def likelihood(n, d):
     x, y = data(n, d)
     model = Model(x, y, gpytorch.kernels.MaternKernel(ard_num_dims=d))
     peer = step(model)
-    expected = peer()
+    expected = cache(peer)
 
     def forward():
         kernel = model.kernel.outputscale * pk.Matern(model.kernel.base_kernel.lengthscale)
@@ -74,8 +130,10 @@ def likelihood(n, d):
     return Contest(
         lambda: torch.cat([g.flatten() for g in ours()]),
         {"GPyTorch, Cholesky": peer},
-        lambda gradients: scaled_error(gradients, expected),
+        lambda gradients: scaled_error(gradients, expected()),
         1e-9,
+        closed_form(model),
+        peer_tolerance=1e-6,
         flops=2 * n**3,
     )
 
@@ -83,12 +141,14 @@ def likelihood(n, d):
 def training_step(n, d, kernel="MaternKernel", mll_class=ExactMarginalLogLikelihood):
     model = Model(*data(n, d), getattr(gpytorch.kernels, kernel)(ard_num_dims=d))
     peer = step(model)
-    expected = peer()
+    expected = cache(peer)
     return Contest(
         accelerated(step(model, mll_class)),
         {"GPyTorch, Cholesky": peer},
-        lambda gradients: scaled_error(gradients, expected),
+        lambda gradients: scaled_error(gradients, expected()),
         1e-9,
+        closed_form(model),
+        peer_tolerance=1e-6,
         flops=2 * n**3,
     )
 
@@ -97,23 +157,36 @@ def conjugate_gradient_step(n, d):
     """Both are stochastic estimates, held against the exact gradient."""
     x, y = data(n, d, torch.float32)
     dense, free = (Model(x, y, wrap(gpytorch.kernels.MaternKernel())) for wrap in (lambda k: k, MatrixFreeKernel))
-    expected = step(dense, ExactMarginalLogLikelihood)().double()
+    expected = cache(step(dense, ExactMarginalLogLikelihood))
     return Contest(
         step(free, cholesky_up_to=0),
         {"GPyTorch, conjugate gradients": step(dense, cholesky_up_to=0)},
-        lambda gradients: scaled_error(gradients, expected),
+        lambda gradients: scaled_error(gradients, expected()),
         0.05,
+        closed_form(dense),
     )
+
+
+def rbf_formula(squared, x, y):
+    return torch.exp(-squared(x, y) / 2)
 
 
 def acquisition_kernel(batch, n, d, kernel):
     """What an acquisition function asks of the kernel: candidates against training points, as slices."""
+    formula = {"RBFKernel": rbf_formula, "MaternKernel": matern_formula}[kernel]
     kernel = getattr(gpytorch.kernels, kernel)(ard_num_dims=d).double()
     joint = torch.rand(batch, n + 5, d, dtype=torch.float64, requires_grad=True)
     upstream = torch.randn(batch, 5, n, dtype=torch.float64)
     peer = with_gradients(lambda: kernel.forward(joint[:, n:], joint[:, :n]), (joint,), upstream)
     (expected,) = peer()
-    return Contest(accelerated(peer), {"GPyTorch": peer}, lambda result: scaled_error(result[0], expected), 1e-9)
+    forms = compiled_forms(formula, "matmul", lambda: (joint / kernel.lengthscale.detach()).split([n, 5], 1)[::-1])
+    return Contest(
+        accelerated(peer),
+        {"GPyTorch": peer},
+        lambda result: scaled_error(result[0], expected),
+        1e-9,
+        {name: with_gradients(call, (joint,), upstream) for name, call in forms.items()},
+    )
 
 
 @contextlib.contextmanager
@@ -142,11 +215,11 @@ def fitted(model, mll_class):
 def botorch_fit(n, d):
     model = botorch_model(n, d)
     peer = partial(fitted, model, gpytorch.mlls.ExactMarginalLogLikelihood)
-    expected = peer().covar_module.lengthscale
+    expected = cache(lambda: peer().covar_module.lengthscale)
     return Contest(
         accelerated(partial(fitted, model, ExactMarginalLogLikelihood)),
         {"BoTorch": peer},
-        lambda result: scaled_error(result.covar_module.lengthscale, expected),
+        lambda result: scaled_error(result.covar_module.lengthscale, expected()),
         1e-2,
     )
 
@@ -165,8 +238,8 @@ def botorch_acquisition(n, d):
             acquisition = qLogExpectedImprovement(model, best_f=0.9 * d)
             return optimize_acqf(acquisition, bounds, q=5, num_restarts=10, raw_samples=512, options=options)[1]
 
-    expected = peer()
-    return Contest(accelerated(peer), {"BoTorch": peer}, lambda value: scaled_error(value, expected), 1e-3)
+    expected = cache(peer)
+    return Contest(accelerated(peer), {"BoTorch": peer}, lambda value: scaled_error(value, expected()), 1e-3)
 
 
 def likelihood_memory(n, d):

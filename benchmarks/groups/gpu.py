@@ -10,8 +10,9 @@ import torch
 
 import pairkit as pk
 from benchmarks.groups import distances, kernels
-from benchmarks.harness import Contest, Speed
+from benchmarks.peers import compiled_forms
 from benchmarks.reference import EPS, direct, relative_error, scaled_error, some_rows, with_gradients
+from benchmarks.workloads import Contest, Speed
 
 
 def matmul(n, m, d):
@@ -22,6 +23,7 @@ def matmul(n, m, d):
         {"dense torch": lambda: kernels.dense_rbf(x, y, gamma) @ v},
         lambda result: scaled_error(some_rows(result), expected),
         32 * EPS,
+        compiled_forms(kernels.rbf_times, "direct matmul", lambda: (x, y), v, gamma),
         flops=2 * n * m * (d + 1),
     )
 
@@ -32,11 +34,13 @@ def mmd2_gradient(n, m, d):
     rows = some_rows(x).detach().double().requires_grad_()
     within, across = (torch.exp(-gamma * direct(rows, side.detach()) ** 2).sum() for side in (x, y))
     (expected,) = torch.autograd.grad(2 * within / n**2 - 2 * across / (n * m), rows)
+    forms = compiled_forms(kernels.mmd2_formula, "matmul", lambda: (x, y), gamma)
     return Contest(
         with_gradients(lambda: pk.mmd2(x, y, pk.RBF(gamma=gamma)), (x, y)),
         {"three means": with_gradients(lambda: kernels.dense_mmd2(x, y, gamma), (x, y))},
         lambda gradients: scaled_error(some_rows(gradients[0]), expected),
         64 * EPS,
+        {name: with_gradients(call, (x, y)) for name, call in forms.items()},
         flops=3 * (n + m) ** 2 * d,
     )
 
@@ -74,6 +78,9 @@ TARGETS = [
     ("RBF kernel_matmul 32,768², d = 16", 10, matmul, 2 * N, 2 * N, 16),
     ("knn 16,384 × 1,000,000, d = 128, k = 10", 3, knn, N, 10**6, 128),
 ]
+BEST_TARGETS = {kernels.matern: 2, mmd2_gradient: 3, matmul: 3}
 WORKLOADS = [
-    Speed(name, target, partial(on_cuda, *call)) for name, target, *call in TARGETS if torch.cuda.is_available()
+    Speed(name, target, partial(on_cuda, *call), BEST_TARGETS.get(call[0]))
+    for name, target, *call in TARGETS
+    if torch.cuda.is_available()
 ]

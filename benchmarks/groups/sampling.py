@@ -12,7 +12,7 @@ import torch
 from scipy.stats.sampling import DiscreteAliasUrn
 
 import pairkit as pk
-from benchmarks.harness import MIB, Call, Contest, Memory, Speed
+from benchmarks.workloads import MIB, Call, Contest, Memory, Speed
 
 TOLERANCE = 5.0
 
@@ -41,6 +41,15 @@ def zipf_weights(n: int) -> torch.Tensor:
     return (torch.randperm(n) + 1.0) ** -1.5
 
 
+def by_search(w: torch.Tensor, k: int) -> torch.Tensor:
+    sums = w.cumsum(0)
+    return torch.searchsorted(sums, torch.rand(k, device=w.device).mul_(sums[-1]))
+
+
+def by_keys(w: torch.Tensor, k: int) -> torch.Tensor:
+    return torch.rand_like(w).log_().div_(w).topk(k).indices
+
+
 def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: bool, device: str) -> Contest:
     w = make_weights(n).to(device) if make_weights else None
     population = torch.arange(n, device=device) if from_tensor else n
@@ -62,16 +71,23 @@ def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: boo
         calls["torch"] = (
             (lambda: population[torch.randperm(n, device=device)[:k]]) if from_tensor else lambda: torch.randperm(n)[:k]
         )
+    skilled = {}
+    if w is not None and n > 10:
+        name, draw = ("cumsum + searchsorted", by_search) if replace else ("random keys + topk", by_keys)
+        skilled[name] = (lambda: population[draw(w, k)]) if from_tensor else lambda: draw(w, k)
     if device == "cuda":
-        calls = {name: functools.partial(finished, call) for name, call in calls.items()}
+        calls, skilled = (
+            {name: functools.partial(finished, call) for name, call in some.items()} for some in (calls, skilled)
+        )
     # NumPy redraws until it has enough distinct items, which takes minutes on skewed weights.
     elif make_weights is not zipf_weights:
         rng, array = np.random.default_rng(0), population.numpy() if from_tensor else n
         p = None if w is None else (w.double() / w.double().sum()).numpy()
-        calls["NumPy"] = lambda: rng.choice(array, k, replace, p)
+        calls["NumPy, 1 thread"] = lambda: rng.choice(array, k, replace, p)
     return Contest(
         ours=calls.pop("ours"),
-        peers=calls,
+        usual=calls,
+        skilled=skilled,
         error=lambda result: sample_error(result, torch.ones(n) if w is None else w.cpu(), k, replace),
         tolerance=TOLERANCE,
         bytes=(8 * k * (1 + 3 * from_tensor) + (0 if w is None else w.nbytes)) * (device == "cpu"),
@@ -88,7 +104,8 @@ def choice_speed(k, n, make_weights, replace, target, from_tensor=False, prefix=
     kind = {None: "uniform", rising_weights: "weighted", zipf_weights: "Zipf"}[make_weights]
     population = f"a tensor of {n:,}" if from_tensor else f"{n:,}"
     name = f"{prefix} {k:,} of {population}, {kind} with{'out' * (not replace)} replacement"
-    return Speed(name, target, functools.partial(choice_contest, k, n, make_weights, replace, from_tensor, device))
+    prepare = functools.partial(choice_contest, k, n, make_weights, replace, from_tensor, device)
+    return Speed(name, target, prepare, budget=0.1 if target is None else 0.4)
 
 
 def alias_contest(k: int, n: int) -> Contest:
@@ -96,7 +113,7 @@ def alias_contest(k: int, n: int) -> Contest:
     table, urn = pk.AliasTable(w), DiscreteAliasUrn(w.double().numpy(), random_state=np.random.default_rng(0))
     return Contest(
         ours=lambda: table.sample(k),
-        peers={"SciPy": lambda: urn.rvs(k)},
+        usual={"SciPy, 1 thread": lambda: urn.rvs(k)},
         error=lambda result: sample_error(result, w, k, True),
         tolerance=TOLERANCE,
         bytes=24 * k,

@@ -1,0 +1,56 @@
+"""Real data: handwritten digits, and sentence embeddings of the standard library's docstrings."""
+
+import ast
+import functools
+import random
+import sysconfig
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = 4096
+CACHE = Path(__file__).parent.parent / "build" / f"minilm-{SENTENCES}.pt"
+
+
+def digits() -> Tensor:
+    """1797 images of 8 × 8 pixels, from 0 to 1."""
+    from sklearn.datasets import load_digits
+
+    return torch.as_tensor(load_digits().data / 15, dtype=torch.float32).contiguous()
+
+
+def _sentences() -> list[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    lines = set()
+    for pattern in ("*.py", "asyncio/*.py", "email/*.py", "importlib/*.py", "logging/*.py", "unittest/*.py"):
+        for path in library.glob(pattern):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                    lines.update((ast.get_docstring(node) or "").lower().splitlines())
+    # The model ignores case and spacing, and equal rows would be another benchmark.
+    sentences = {" ".join(line.split()) for line in lines if len(line.split()) >= 6}
+    return random.Random(0).sample(sorted(sentences), SENTENCES)
+
+
+@torch.no_grad()
+def _embed(sentences: list[str]) -> Tensor:
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
+    sums = []
+    for start in range(0, len(sentences), 64):
+        batch = sentences[start : start + 64]
+        tokens = tokenizer(batch, padding=True, truncation=True, max_length=20, return_tensors="pt")
+        sums.append((model(**tokens).last_hidden_state * tokens["attention_mask"].unsqueeze(-1)).sum(1))
+    return torch.nn.functional.normalize(torch.cat(sums))
+
+
+@functools.cache
+def embeddings() -> Tensor:
+    """Unit rows of 384 features. The first use downloads the model."""
+    if not CACHE.exists():
+        CACHE.parent.mkdir(exist_ok=True)
+        torch.save(_embed(_sentences()), CACHE)
+    return torch.load(CACHE)
