@@ -1,5 +1,7 @@
 """Measures calls: their time, their peak memory, and how soon they stop."""
 
+import contextlib
+import itertools
 import math
 import signal
 import statistics
@@ -95,19 +97,29 @@ def peak_mib(prepare: Callable[[], Call]) -> float:
     return _status_mib("VmHWM") - before
 
 
-def seconds_to_stop(call: Call, delay: float) -> float:
-    """Gives Ctrl-C's handler to an alarm, which is on time even while the call holds the GIL."""
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    due = time.perf_counter() + delay
-    signal.setitimer(signal.ITIMER_REAL, delay)
+class _Stop(KeyboardInterrupt):
+    pass
+
+
+def seconds_to_stop(call: Call, window: float) -> float:
+    """The longest that Ctrl-C would wait, at any moment in the first `window` seconds of the call.
+
+    An alarm keeps ringing, and Python runs its handler whenever it could run Ctrl-C's. The last one ends the call.
+    """
+    moments = [time.perf_counter()]
+
+    def ring(*_: object) -> None:
+        moments.append(time.perf_counter())
+        if moments[-1] - moments[0] > window:
+            raise _Stop
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+
+    previous = signal.signal(signal.SIGALRM, ring)
     try:
-        call()
-    except KeyboardInterrupt:
-        late = time.perf_counter() - due
-        if late < 0:  # a real Ctrl-C
-            raise
-        return late
+        with contextlib.suppress(_Stop):
+            ring()
+            call()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-    raise RuntimeError(f"the call ended within {delay} s, before it was interrupted: make it larger")
+    return max(later - earlier for earlier, later in itertools.pairwise([*moments, time.perf_counter()]))

@@ -100,9 +100,7 @@ def memory_ratio_row(workload: MemoryRatio) -> Row:
 
 
 def interrupt_row(workload: Interrupt) -> Row:
-    call = workload.prepare()
-    # A call has phases, and each must notice.
-    late = max(seconds_to_stop(call, delay) for delay in (0.1, 0.5, 1.5))
+    late = seconds_to_stop(workload.prepare(), window=5)
     return Row([f"{late:.2f}", limit_cell(late, workload.limit_seconds)])
 
 

@@ -80,7 +80,7 @@ class MemoryRatio:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """The time from Ctrl-C to `KeyboardInterrupt`, in a call that would take many seconds."""
+    """The longest time from Ctrl-C to `KeyboardInterrupt`, in a long call."""
 
     name: str
     limit_seconds: float

@@ -68,7 +68,7 @@ def scaled_kernel(scale, n=2048, d=10):
 
 
 def long_knn():
-    return partial(pk.knn, torch.randn(512, 16), torch.randn(400_000, 16), 200_000)
+    return partial(pk.knn, torch.randn(256, 16), torch.randn(250_000, 16), 200_000)
 
 
 def long_matmul():

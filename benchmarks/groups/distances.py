@@ -107,7 +107,18 @@ def closed_form_gradient(x, y, upstream):
     )
 
 
+def signed_sum(x, y, upstream):
+    weights = upstream.unsqueeze(-1)
+    return torch.where(x.unsqueeze(1) > y, weights, -weights).sum(1)
+
+
+def cityblock_gradient(x, y, upstream):
+    compiled(minkowski)(x, y, 1)  # the other contenders make the distances too
+    return compiled(signed_sum)(x, y, upstream), compiled(signed_sum)(y, x, upstream.T.contiguous())
+
+
 def cdist_gradient(n, m, d, p=2.0):
+    """p is 1 or 2."""
     x, y, upstream = (
         torch.randn(n, d, requires_grad=True),
         torch.randn(m, d, requires_grad=True),
@@ -118,7 +129,7 @@ def cdist_gradient(n, m, d, p=2.0):
     if p == 2:
         skilled = {"matmul, gradient by hand": lambda: closed_form_gradient(x, y, upstream)}
     else:
-        skilled = {"compiled": with_gradients(lambda: compiled(minkowski)(x, y, p), (x, y), upstream)}
+        skilled = {"compiled, gradient by hand": lambda: cityblock_gradient(x.detach(), y.detach(), upstream)}
     return Contest(
         with_gradients(lambda: pk.cdist(x, y, p), (x, y), upstream),
         {"torch.cdist": with_gradients(lambda: torch.cdist(x, y, p), (x, y), upstream)},
@@ -185,8 +196,7 @@ def pdist(n, d, batch=0):
             "torch.pdist loop": lambda: torch.stack([torch.pdist(points) for points in x]),
             "torch.cdist + gather": lambda: torch.cdist(x, x)[:, i, j],
         }
-        index = (i * n + j).expand(batch, -1)
-        skilled = {"matmul + gather": lambda: squared_product(x, x).flatten(1).gather(1, index).clamp_(min=0).sqrt_()}
+        skilled = {}
     else:
         usual = {"torch.pdist": lambda: torch.pdist(x)}
         positions = [

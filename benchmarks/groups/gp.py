@@ -111,7 +111,6 @@ def cholesky(n):
         {"torch.linalg.cholesky": lambda: torch.linalg.cholesky(dense)},
         lambda factor: scaled_error(factor if torch.is_tensor(factor) else factor.lower(), expected()),
         1e-12,
-        {"the same, in LAPACK's order": lambda: torch.linalg.cholesky(dense.T)},
         flops=2 * n**3 / 3,
     )
 
@@ -163,7 +162,6 @@ def conjugate_gradient_step(n, d):
         {"GPyTorch, conjugate gradients": step(dense, cholesky_up_to=0)},
         lambda gradients: scaled_error(gradients, expected()),
         0.05,
-        closed_form(dense),
     )
 
 

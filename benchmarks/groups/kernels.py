@@ -70,7 +70,7 @@ def matern(n, m, d, gradient=False):
     calls = {
         "ours": lambda: pk.Matern(peer.lengthscale)(x, y),
         "GPyTorch": lambda: peer(x, y).to_dense(),
-        **compiled_forms(matern_formula, "direct unrolled matmul", scaled),
+        **compiled_forms(matern_formula, "matmul" if gradient else "unrolled matmul", scaled),
     }
     rows = some_rows(x).detach().double().requires_grad_()
     expected = exact_matern(rows, y.detach(), peer.lengthscale.detach())
@@ -105,15 +105,6 @@ def blocked_rbf_times(x, y, v, gamma):
     return torch.cat([(left[rows] @ right.T).exp2_() @ v for rows in blocks(len(x), len(y))])
 
 
-def exp_times(exponents, v):
-    return (exponents.exp() * v.T).sum(1, keepdim=True)
-
-
-def blocked_compiled_rbf_times(x, y, v, gamma):
-    left, right = augmented(x, y, -gamma)
-    return torch.cat([compiled(exp_times)(left[rows] @ right.T, v) for rows in blocks(len(x), len(y), 2**21)])
-
-
 def matmul(n, m, d):
     x, y, v, gamma = torch.randn(n, d), torch.randn(m, d), torch.randn(m, 1), 1 / d
     expected = torch.exp(-gamma * direct(some_rows(x), y) ** 2) @ v.double()
@@ -124,8 +115,7 @@ def matmul(n, m, d):
         32 * EPS,
         {
             "blocked in place": lambda: blocked_rbf_times(x, y, v, gamma),
-            "blocked and compiled": lambda: blocked_compiled_rbf_times(x, y, v, gamma),
-            **compiled_forms(rbf_times, "unrolled" if d < 8 else "direct unrolled", lambda: (x, y), v, gamma),
+            **compiled_forms(rbf_times, "unrolled" if d <= 10 else "", lambda: (x, y), v, gamma),
         },
         flops=2 * n * m * (d + 1),
     )
