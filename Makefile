@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 # All groups, or some: make bench ARGS="distances kernels"
+# Beside another build of pairkit, with no peers: make bench ARGS="--against FOLDER"
 bench: $(VENV)/.bench $(VENV)/.built
 	. $(BIN)/activate && python -m benchmarks $(ARGS)
 

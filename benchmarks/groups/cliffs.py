@@ -51,8 +51,8 @@ def weighted_choice(decades, n=10**6, k=1000):
     return partial(pk.choice, n, k, False, weights)
 
 
-def kernel_sum(lengthscales):
-    return functools.reduce(operator.add, map(pk.RBF, lengthscales))
+def kernel_sum(lengthscales, kind=pk.RBF):
+    return functools.reduce(operator.add, map(kind, lengthscales))
 
 
 def own_lengthscales(terms, n, d=8):
@@ -73,11 +73,11 @@ def long_knn():
 
 def long_matmul():
     x, v = torch.randn(8192, 16), torch.ones(8192, 20_000)
-    return partial(pk.kernel_matmul, x, x + 1, v, pk.RBF(4.0))
+    return partial(pk.kernel_matmul, x, None, v, pk.RBF(4.0))
 
 
 def long_kernel():
-    return partial(kernel_sum(torch.linspace(1, 9, 3000).tolist()), *torch.randn(2, 4096, 16))
+    return partial(pk.mmd2, *torch.randn(2, 20_000, 16), kernel_sum(torch.linspace(1, 9, 3000).tolist(), pk.Matern))
 
 
 SQUAREFORM = "squareform(pdist(x))"
@@ -152,6 +152,6 @@ WORKLOADS = [
         partial(int64_points, 250_000, 128),
     ),
     Interrupt("knn, k = 200,000", 0.3, long_knn),
-    Interrupt("kernel_matmul with 20,000 columns", 0.3, long_matmul),
-    Interrupt("a kernel of 3,000 terms", 0.3, long_kernel),
+    Interrupt("kernel_matmul of one set with 20,000 columns", 0.3, long_matmul),
+    Interrupt("mmd2 with a kernel of 3,000 terms", 0.3, long_kernel),
 ]
