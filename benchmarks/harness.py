@@ -70,12 +70,16 @@ def interleaved(timers: Mapping[str, Timer], budget: float) -> dict[str, float]:
             count = more.get(name, rounds)
             if done * count % rounds < count:
                 samples[name].append(turn())
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: statistics.median_low(times) for name, times in samples.items()}
 
 
 def median_seconds(
-    calls: Mapping[str, Call], budget: float = 2.0, device: str = "cpu", shares_cores: bool = False
+    calls: Mapping[str, Call], budget: float = 2.0, device: str = "cpu", shares_cores: bool = False, warm: bool = False
 ) -> dict[str, float]:
+    """Calls that are `warm` have run before, so they will import and compile nothing."""
+    if not warm:
+        for call in calls.values():
+            call()
     return interleaved({name: timer(call, device, shares_cores) for name, call in calls.items()}, budget)
 
 

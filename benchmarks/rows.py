@@ -50,7 +50,9 @@ def speed_row(workload: Speed) -> Row:
     error = checked_error(contest, "pairkit", contest.ours, contest.tolerance)
     allowed = max(contest.tolerance, contest.peer_tolerance)
     errors = {name: checked_error(contest, name, call, allowed) for name, call in peers.items()}
-    seconds = median_seconds({"pairkit": contest.ours, **peers}, workload.budget, contest.device, contest.own_threads)
+    seconds = median_seconds(
+        {"pairkit": contest.ours, **peers}, workload.budget, contest.device, contest.own_threads, warm=True
+    )
     ratios = {name: seconds[name] / seconds["pairkit"] for name in peers}
     usual, best = (min(names, key=ratios.__getitem__) for names in (contest.usual, peers))
     targets = [
@@ -88,7 +90,7 @@ def time_ratio_row(workload: TimeRatio) -> Row:
         result = call()
         if not all(part.isfinite().all() for part in (result if isinstance(result, tuple) else [result])):
             raise ArithmeticError(f"the {name} input gives a result that is not finite")
-    hard, easy = median_seconds(calls, budget=1).values()
+    hard, easy = median_seconds(calls, budget=1, warm=True).values()
     ratio = hard / easy
     return Row([duration(hard), workload.twin, duration(easy), f"{ratio:.2f}", limit_cell(ratio, workload.limit)])
 

@@ -46,6 +46,15 @@ def by_search(w: torch.Tensor, k: int) -> torch.Tensor:
     return torch.searchsorted(sums, torch.rand(k, device=w.device).mul_(sums[-1]))
 
 
+def by_redraws(w: torch.Tensor, k: int) -> torch.Tensor:
+    """Draws with replacement and drops the repeats, which suits a small share of fairly even weights."""
+    sums, drawn, first = w.cumsum(0), torch.empty(0, dtype=torch.long), ()
+    while len(first) < k:
+        drawn = torch.cat([drawn, torch.searchsorted(sums, torch.rand(k - len(first) + k // 8).mul_(sums[-1]))])
+        first = np.unique(drawn.numpy(), return_index=True)[1]
+    return drawn[torch.from_numpy(np.sort(first)[:k])]
+
+
 def by_keys(w: torch.Tensor, k: int) -> torch.Tensor:
     return torch.rand_like(w).log_().div_(w).topk(k).indices
 
@@ -74,6 +83,8 @@ def choice_contest(k: int, n: int, make_weights, replace: bool, from_tensor: boo
     skilled = {}
     if w is not None and n > 10:
         name, draw = ("cumsum + searchsorted", by_search) if replace else ("random keys + topk", by_keys)
+        if not replace and make_weights is rising_weights and k <= n // 100 and device == "cpu":
+            name, draw = "searchsorted, dropping repeats", by_redraws
         skilled[name] = (lambda: population[draw(w, k)]) if from_tensor else lambda: draw(w, k)
     if device == "cuda":
         calls, skilled = (
