@@ -1,9 +1,9 @@
 #include "base/python.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <utility>
+
+#include "base/pages.h"
 
 namespace pairkit {
 namespace {
@@ -65,13 +65,7 @@ Array read_output(nb::handle tensor) {
   if (tensor.is_none()) return array;
   read_layout(tensor, array);
   require(array.contiguous(), "an output must be contiguous");
-#ifdef MADV_HUGEPAGE
-  // Faulting in small pages takes longer than computing what goes in them.
-  constexpr uintptr_t kPage = 4096, kWorthwhile = 4 << 20;
-  const auto begin = reinterpret_cast<uintptr_t>(array.data);
-  const uintptr_t bytes = array.elements() * item_size(array.dtype), skipped = -begin % kPage;
-  if (bytes >= kWorthwhile) madvise(array.data + skipped, bytes - skipped, MADV_HUGEPAGE);
-#endif
+  ask_for_huge_pages(reinterpret_cast<uintptr_t>(array.data), array.elements() * item_size(array.dtype));
   return array;
 }
 

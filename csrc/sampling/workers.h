@@ -1,13 +1,12 @@
 // How the samplers use threads and scratch memory.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
 
 #include "base/array.h"
 #include "base/buffer.h"
+#include "base/pages.h"
 #include "base/team.h"
 
 namespace pairkit::sampling {
@@ -51,13 +50,9 @@ class Workers {
   int threads_;
 };
 
-// In a large fresh block, small pages cost more in faults and TLB misses than the draws do.
 template <class T>
-T* with_huge_pages(T* data, [[maybe_unused]] int64_t count) {
-#ifdef MADV_HUGEPAGE
-  const uintptr_t bytes = count * sizeof(T), skipped = -reinterpret_cast<uintptr_t>(data) % 4096;
-  if (bytes >= 4 << 20) madvise(reinterpret_cast<char*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
-#endif
+T* with_huge_pages(T* data, int64_t count) {
+  ask_for_huge_pages(reinterpret_cast<uintptr_t>(data), count * sizeof(T));
   return data;
 }
 

@@ -1,7 +1,9 @@
-"""Makes a tensor of a NumPy array, a data frame or nested lists, with no digit or gradient lost."""
+"""Makes a tensor of a NumPy array, a data frame or nested lists."""
 
+import array as array_module
 import math
 import numbers
+from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,27 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairkit import _modes
-
-# Up to here float64 holds every integer.
-EXACT_INTEGERS = 2**53
 _PYTHON_NUMBERS = {float, int}
-# Up to this many bytes, copying or reading an array is quicker than finding a way not to.
+# Up to this many bytes, copying an array is quicker than finding a way not to.
 _SMALL = 2**14
-
-
-def _too_many_digits(name: str) -> ValueError:
-    return ValueError(
-        f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"
-    )
-
-
-def check_digits(name: str, integers: Tensor) -> None:
-    """Raises unless float64 holds all these integers. It reads their values."""
-    if integers.itemsize == 8 and integers.numel():
-        least, most = integers.view(torch.int64).aminmax()
-        if least.item() < (-EXACT_INTEGERS if integers.is_signed() else 0) or most.item() > EXACT_INTEGERS:
-            raise _too_many_digits(name)
 
 
 def item_types(value: Any) -> set[type]:
@@ -56,6 +40,8 @@ def is_read_only(value: Any) -> bool:
 
 def convert(name: str, value: Any, device: torch.device | None) -> Tensor:
     """The tensor views an array's memory where it can, even if that is read-only."""
+    if isinstance(value, (array_module.array, bytearray, deque)):
+        value = list(value)
     types = item_types(value)
     if not types <= _PYTHON_NUMBERS:
         if has_subclass(types, Tensor, np.ma.MaskedArray):
@@ -72,8 +58,11 @@ def convert(name: str, value: Any, device: torch.device | None) -> Tensor:
         raise _not_an_array(name, value, error) from error
     if array.dtype.kind in "OSUT":
         array = _from_objects(name, value, array)
-    if array is not value and types != {float} and type(value) is not float:
-        _check_conversion(name, value, types, array)
+    if types == {int} and array.dtype.kind != "i":
+        raise _beyond_int64(name)
+    if array.dtype.char in "ef" and types and not has_subclass(types, np.ndarray):
+        # Listed numbers count as float64, whatever their type.
+        array = array.astype(float)
     try:
         return torch.as_tensor(array if types and array.dtype.isnative else _viewable(array), device=device)
     except TypeError as error:
@@ -94,24 +83,20 @@ def _beyond_int64(name: str) -> ValueError:
 def _stacked(name: str, items: Any, device: torch.device | None) -> Tensor:
     device = device or _first_device(items)
     tensors = [item if isinstance(item, Tensor) else convert(name, item, device) for item in items]
-    if all([isinstance(item, Tensor) and item.numel() == 1 for item in items]):  # noqa: C419
-        # As in torch.as_tensor, these are numbers.
-        tensors = [tensor.reshape(()) for tensor in tensors]
-    if {tensor.dtype.is_floating_point for tensor in tensors} == {False, True}:
-        tensors = [tensor if tensor.is_floating_point() else _widened(name, tensor) for tensor in tensors]
+    # As in torch.as_tensor, a tensor of one element is a number.
+    singles = [t.numel() == 1 and (t is item or not t.ndim) for t, item in zip(tensors, items, strict=True)]
+    are_numbers = all(singles)
+    tensors = [tensor.reshape(()) for tensor in tensors] if are_numbers else tensors
+    floats = [tensor.is_floating_point() for tensor in tensors]
+    # Listed numbers count as float64, and torch would round integers to the type of the floats beside them.
+    if any(floats) and (are_numbers or not all(floats)):
+        tensors = [tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in tensors]
     try:
         return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
     except RuntimeError as error:
         if len({tensor.shape for tensor in tensors}) == 1:
             raise
         raise _not_an_array(name, items, error) from error
-
-
-def _widened(name: str, tensor: Tensor) -> Tensor:
-    """Beside floats, torch would round integers to their type."""
-    if not tensor.is_complex() and _modes.is_readable(tensor):
-        check_digits(name, tensor)
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 def _first_device(items: Any) -> torch.device | None:
@@ -156,24 +141,6 @@ def _from_objects(name: str, value: Any, array: np.ndarray) -> np.ndarray:
         raise _beyond_int64(name) from None
     except (TypeError, ValueError) as error:
         raise _not_an_array(name, value, error) from error
-
-
-def _check_conversion(name: str, value: Any, types: set[type], array: np.ndarray) -> None:
-    """NumPy rounds large integers in silence, if they have floats beside them or do not fit int64."""
-    if types == {int}:
-        if array.dtype.kind != "i":
-            raise _beyond_int64(name)
-        return
-    if array.dtype.char not in "dD" or getattr(value, "dtype", None) is array.dtype:
-        return
-    # A frame of floats has lent its memory, which need not be read.
-    if array.nbytes > _SMALL and set(np.ravel(getattr(value, "dtypes", []))) == {array.dtype}:
-        return
-    large = np.abs(array) >= float(EXACT_INTEGERS)
-    if np.count_nonzero(large):
-        originals = np.asarray(value.astype(object) if hasattr(value, "astype") else value, dtype=object)[large]
-        if any(isinstance(item, numbers.Integral) and int(item) != float(int(item)) for item in originals):
-            raise _too_many_digits(name)
 
 
 def _viewable(array: np.ndarray) -> np.ndarray:

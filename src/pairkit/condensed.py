@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pairkit import _modes
+from pairkit import _modes, _native
 from pairkit._arguments import ArrayLike, as_tensor, warn
 from pairkit._engine.points import check_storage
 from pairkit._formulas.sinks import condensed_start
@@ -135,12 +134,10 @@ def _diagonal_block(flat: Tensor, n: int, mirror: bool, begin: int, end: int) ->
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:
-    """NumPy asks for huge pages. Faulting in torch's small ones takes longer than the copy that fills them."""
-    if not like.is_cpu:
-        return like.new_empty(shape)
-    memory = torch.from_numpy(np.empty(math.prod(shape) * like.itemsize, np.uint8))
-    # Autograd forbids editing a Function's result in place if that is a view.
-    return memory.view(like.dtype).view(shape).detach()
+    tensor = like.new_empty(shape)
+    if tensor.is_cpu:
+        _native.module.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def _unfold_panels(flat: Tensor, n: int, mirror: bool) -> Tensor:

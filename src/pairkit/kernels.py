@@ -78,7 +78,9 @@ class Kernel:
 
     def __getstate__(self) -> dict[str, Any]:
         """Names no private class, so that ``torch.load`` need only be told to trust public ones."""
-        return {**vars(self), "_terms": tuple(map(tuple, self._terms))}
+        # A subclass's own __setstate__ would not rebuild the terms.
+        rebuilds = type(self).__setstate__ is Kernel.__setstate__
+        return {**vars(self), "_terms": tuple(map(tuple, self._terms)) if rebuilds else self._terms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _terms=tuple([Term(*term) for term in state["_terms"]]))

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine.lowering import Pass, Term, add_passes, lower
-from pairkit._engine.padding import find_padding, is_harmless, without_padding
-from pairkit._engine.points import as_points, check_storage, common_batch
+from pairkit._engine.lowering import Pass, add_passes, lower
+from pairkit._engine.points import as_points
 from pairkit._formulas.job import second_points
 from pairkit._formulas.terms import decays
 from pairkit.kernels import Kernel, terms_of
@@ -54,20 +53,8 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
         if bias.ndim == 0 or bias.shape[-1] != m:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be (..., {m})")
         bias = bias.unsqueeze(-1)
-        x2 = _unpadded_columns(terms, x1, x2, bias)
     passes = lower(terms, x1, x2, {"bias": bias}, logarithm=True)
     return (_log_sum(passes[0], bias) if len(passes) == 1 else _log_sum_of_passes(passes, bias)).to(dtype)
-
-
-def _unpadded_columns(terms: tuple[Term, ...], x1: Tensor, x2: Tensor | None, bias: Tensor) -> Tensor | None:
-    """x2, fit for a bias of -inf to leave out any of its rows."""
-    columns = second_points((x1, x2))
-    if is_harmless(terms, columns):
-        return x2
-    check_storage(columns, bias)
-    common_batch({"the points": x1, "the other points": x2, "bias": bias})
-    unpadded = without_padding(columns, find_padding(terms, columns, bias == -torch.inf))
-    return x2 if unpadded is columns else unpadded
 
 
 def _log_sum(part: Pass, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,8 @@
 """Frames, object arrays, lists of rows and read-only memory."""
 
+import array
 import gc
+from collections import deque
 
 import numpy as np
 import pandas as pd
@@ -32,24 +34,36 @@ def test_tables_are_read_as_floats(table):
     np.testing.assert_array_equal(np.sort(drawn, 0), np.sort(floats, 0))
 
 
-BIG = 2**53 + 1
-LOSSY = {
-    "list": [[BIG, 0.5]],
-    "list with NaN": [[-BIG, np.nan]],
-    "rows": [np.array([BIG]), np.array([0.5])],
-    "tensors": [torch.tensor([BIG]), torch.tensor([0.5])],
-    "objects": np.array([[BIG, 1]], object),
-    "beside floats": pd.DataFrame({"id": [BIG], "size": [0.5]}),
-    "beside booleans": pd.DataFrame({"id": [BIG], "flag": [True]}),
-    "nullable": pd.Series([BIG, None], dtype="Int64"),
-    "nullable frame": pd.DataFrame({"id": pd.array([BIG, None], "Int64")}),
-}
+def test_large_integers_beside_floats_become_floats():
+    frame = pd.DataFrame({"size": [1.0, 1.0], "nanoseconds": [1700000000123456789, 1700000100123456789]})
+    assert pk.pdist(frame).item() == pk.pdist(frame.astype(object).to_numpy().tolist()).item() == pytest.approx(1e11)
+    assert pk.RBF([10**25, 1.0]) == pk.RBF([1e25, 1.0])
 
 
-@pytest.mark.parametrize("value", LOSSY.values(), ids=LOSSY)
-def test_integers_never_lose_digits(value):
-    with pytest.raises(ValueError, match=r"input holds integers above 2\*\*53.*subtract an offset"):
-        pk.choice(value)
+@pytest.mark.parametrize("number", [np.float16, np.float32, torch.tensor, lambda value: torch.tensor([value]).half()])
+def test_listed_numbers_count_as_float64(number):
+    found = pk.cdist([[number(6e4), 0]], [[number(-6e4), number(0.0)]])
+    assert (found.item(), found.dtype) == (1.2e5, torch.float64)
+    assert pk.choice([number(1.0)]).dtype is torch.float64
+
+
+def test_other_sequences_are_lists():
+    assert pk.choice(array.array("f", [1])).dtype is torch.float64
+    assert pk.choice(bytearray([1])).dtype is torch.int64
+    assert pk.choice(2, p=deque([torch.tensor(0.0), torch.tensor(1.0, requires_grad=True)])).item() == 1
+
+
+def test_a_kernel_refuses_a_list_whose_updates_it_would_miss():
+    with pytest.raises(TypeError, match=r"lengthscale is a list of tensors.*torch\.stack"):
+        pk.RBF([torch.tensor(1.0, requires_grad=True), 2.0])
+
+
+def test_a_kernel_made_from_a_list_exports():
+    class Similarity(torch.nn.Module):
+        def forward(self, x):
+            return pk.RBF([1.0, 2, 3])(x)
+
+    assert_close(torch.export.export(Similarity(), (X,)).module()(X), pk.RBF()(X / torch.tensor([1, 2, 3])))
 
 
 def test_integers_beside_float32_keep_their_digits():
@@ -70,10 +84,6 @@ CALLS = {
     "points": (lambda rows: pk.cdist(rows, X), lambda rows: torch.cdist(rows, X)),
     "v": (lambda rows: pk.kernel_matmul(X, None, rows, pk.Energy()), lambda rows: -torch.cdist(X, X) @ rows),
     "w": (lambda rows: pk.pdist(X, 1, w=list(rows[0])), lambda rows: torch.pdist(X * rows[0], 1)),
-    "lengthscale": (
-        lambda rows: pk.Laplacian(list(rows[0]))(X[:1], X[1:2]),
-        lambda rows: (-(3 / rows[0]).sum()).exp().view(1, 1),
-    ),
 }
 
 
@@ -115,8 +125,8 @@ def test_a_list_of_weights_compiles():
 def mapped(tmp_path):
     """Writing to its result would end the process."""
 
-    def load(array):
-        np.save(tmp_path / "array.npy", array)
+    def load(values):
+        np.save(tmp_path / "array.npy", values)
         return np.load(tmp_path / "array.npy", mmap_mode="r")
 
     return load
@@ -124,9 +134,9 @@ def mapped(tmp_path):
 
 def test_read_only_memory_is_not_copied():
     # A copy would take 8 TB.
-    array = np.broadcast_to(np.arange(4.0), (2**38, 4))
-    assert pk.choice(array, 2).tolist() == [[0, 1, 2, 3]] * 2
-    assert pk.choice(pd.DataFrame(array, copy=False), 2).tolist() == [[0, 1, 2, 3]] * 2
+    rows = np.broadcast_to(np.arange(4.0), (2**38, 4))
+    assert pk.choice(rows, 2).tolist() == [[0, 1, 2, 3]] * 2
+    assert pk.choice(pd.DataFrame(rows, copy=False), 2).tolist() == [[0, 1, 2, 3]] * 2
 
 
 def test_mapped_points_outlive_their_array(mapped):
@@ -187,5 +197,6 @@ def test_tensors_of_one_element_are_numbers_unless_they_must_be_rows():
     assert pk.RBF(items) == pk.RBF([1.0, 3.0])
     assert pk.choice(items, 5).shape == (5,)
     assert pk.cdist([items], [[1.0, 0.0]]).tolist() == [[3.0]]
+    assert pk.cdist(items).dtype is torch.float32
     assert pk.cdist(items).tolist() == [[0, 2], [2, 0]]
     assert pk.cdist(items, items[:1], w=[4.0]).tolist() == [[0], [4]]

@@ -6,6 +6,7 @@ from functools import partial
 import naive
 import pytest
 import torch
+from footprint import peak_mib
 from scipy.spatial.distance import pdist
 from torch.testing import assert_close
 
@@ -94,8 +95,25 @@ def test_the_few_rows_that_differ_are_found_among_those_that_count():
 
 
 def test_all_the_rows_that_count_are_equal():
-    with pytest.raises(ValueError, match="all rows of weight above zero are equal"):
-        pk.mmd2([[1.0], [5.0]], [[1.0]], x_weights=[1, 0])
+    assert pk.mmd2([[1.0], [5.0]], [[1.0]], x_weights=[1, 0]) == 0
+
+
+def test_a_distant_row_gives_its_zero_weight_a_gradient():
+    weights = torch.tensor([1.0, 0, 1], requires_grad=True)
+    pk.mmd2(
+        torch.tensor([[0.0], [3e7], [1e4]]), torch.tensor([[0.0], [2e4]]), pk.Energy(), x_weights=weights
+    ).backward()
+    assert weights.grad[1].item() == pytest.approx(-1e4, abs=64 * 2**-23 * 3e7)
+
+
+def bootstrap(count):
+    x, weights = torch.randn(500, 4), torch.poisson(torch.ones(count, 500))
+    pk.mmd2(x, x + 1, x_weights=weights[:2])
+    return lambda: pk.mmd2(x, x + 1, x_weights=weights)
+
+
+def test_a_bootstrap_holds_the_distances_of_one_resample():
+    assert peak_mib(bootstrap, 50) < 32
 
 
 @pytest.mark.parametrize("mode", ["compile", "vmap", "export"])

@@ -11,6 +11,7 @@ import pairkit as pk
 from pairkit._engine.metrics import METRICS
 
 
+@pytest.mark.filterwarnings("ignore:a latitude exceeds")
 @pytest.mark.parametrize(("name", "weighted"), CASES)
 def test_input_as_users_have_it(name, weighted):
     x, y = ((4 * random_points(name, rows, 6)).round().long() for rows in (7, 30))

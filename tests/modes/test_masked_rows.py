@@ -154,3 +154,31 @@ def test_in_every_mode(name, derivative):
     found = DERIVATIVES[derivative](loss(1))(padded(inputs, math.nan))
     expected = (func.grad if "compiled" in derivative else DERIVATIVES[derivative])(loss(0))(inputs)
     assert_same([found], [expected])
+
+
+@pytest.mark.parametrize("name", ["euclidean", "minkowski"])
+def test_an_infinite_distance_that_counts_still_shows(engine, name):
+    """Mixed precision skips a step only if its gradients are not finite."""
+    x, y, w = points(3, 20, 4)
+    for call in (MATRICES[name], BY_ROW["knn"]):
+        assert gradients(call, padded(x, INF), y, w)[0][0].isnan().all()
+
+
+def test_a_square_that_overflows_spares_the_weights(engine):
+    x, w = torch.tensor([[0], [3], [1e200]], dtype=torch.float64), torch.ones(1, requires_grad=True)
+    pk.cdist(x, metric="sqeuclidean", w=w)[0, 1].backward()
+    assert w.grad == 9
+    ignored = torch.tensor([0.0, 1], requires_grad=True)
+    assert_close(pk.pdist(torch.tensor([[1e20, 1], [0, 4]]), w=ignored), torch.tensor([3.0]))
+
+
+@pytest.mark.parametrize("name", ["cosine", "correlation", "jensenshannon"])
+def test_a_program_exported_without_gradients(name):
+    class Distances(torch.nn.Module):
+        def forward(self, x):
+            return pk.cdist(x, metric=name)
+
+    x = points(3, 0, 4)[0]
+    program = torch.export.export(Distances(), (padded(x, 1.0),)).module()
+    for padding in PADDINGS:
+        assert_same(gradients(lambda x: program(x)[1:, 1:], padded(x, padding)), gradients(Distances(), x))

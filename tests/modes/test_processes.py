@@ -1,6 +1,7 @@
 """Python threads, DataLoader workers, Ctrl-C and imports."""
 
 import faulthandler
+import gc
 import os
 import signal
 import subprocess
@@ -102,12 +103,15 @@ def test_ctrl_c(name):
     call, expected = LONG_CALLS[name](), work(0)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT])
+    # An interrupt that arrives during a collection is raised in Hypothesis's callback, where Python ignores it.
+    gc.disable()
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
             call()
     finally:
         timer.cancel()
+        gc.enable()
         signal.signal(signal.SIGINT, previous)
     assert_close(work(0), expected, rtol=0, atol=0)
 

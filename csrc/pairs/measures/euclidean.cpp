@@ -152,7 +152,8 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
   };
 
   static Bits<V> is_suspect(V value) {
-    return (value < (Root ? std::sqrt(Limits::least_sum) : Limits::least_sum)) | (value == kInfinity<T>);
+    // NaN may be a weight of 0 times a square that overflowed.
+    return ~((value >= (Root ? std::sqrt(Limits::least_sum) : Limits::least_sum)) & (value < kInfinity<T>));
   }
 
   // to = pull / 2r. Returns false if a distance or a quotient is out of range, though a gradient may not be.

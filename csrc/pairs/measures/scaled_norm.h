@@ -30,7 +30,9 @@ class ScaledNorm : public Measure<T> {
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
     T* raised = tile.plane(raised_);
     raise(tile, 1 / p_ - 1, pull, raised);
-    chain_pull(tile.size(), pull, [](V, V weight, V sum) { return keep(sum != T(0), weight); }, raised, sum_.data());
+    // An infinite distance makes the weight 0, which must not pass for a masked pair's.
+    const auto weigh = [](V, V weight, V sum) { return keep(sum != T(0), weight + (sum - sum)); };
+    chain_pull(tile.size(), pull, weigh, raised, sum_.data());
     contract(core_, tile, pull, to, unit_.data());
   }
 

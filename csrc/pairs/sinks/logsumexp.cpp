@@ -115,7 +115,10 @@ class LogSumExp : public Sink<T> {
     T bias[kMaxSide];
     call_.batch.matrix(call_.in.right, at_.entry).transposed().read(0, tile.first_row, tile.rows, bias);
     for (int r = 0; r < tile.rows; ++r) {
-      map_planes(tile.ld, plane + r * tile.ld, [shift = bias[r]](V v) { return v + shift; }, plane + r * tile.ld);
+      T* line = plane + r * tile.ld;
+      // A bias of -inf leaves out its point, even if that is NaN.
+      if (bias[r] == -kInfinity<T>) std::fill_n(line, tile.ld, T(0));
+      map_planes(tile.ld, line, [shift = bias[r]](V v) { return v + shift; }, line);
     }
   }
 

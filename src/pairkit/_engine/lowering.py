@@ -23,9 +23,9 @@ _ORDINARY = 2.0**30
 # The same for a float64 square, whose exponents reach eight times as far.
 _ORDINARY_FLOAT64 = _ORDINARY**8
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
-SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
-# Terms are added one by one, and a longer float32 sum would pass its bound.
-_LONGEST_SUM = 32
+_SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
+# Terms are added one by one, and then passes. Longer chains of float32 additions would pass the bound.
+_MOST_TERMS, _MOST_ADDITIONS = 32, 48
 # Elements below which a sum is not worth doing in place.
 _SMALL = 2**14
 _FIXED = frozenset([float, type(None)])
@@ -83,12 +83,9 @@ def lower(
     terms: Sequence[Term], x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
     """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
-    if len(terms) > _LONGEST_SUM:
-        check_storage(x1, x2)
-        x1, x2 = x1.double(), None if x2 is None else x2.double()
     passes = fixed_passes(tuple(terms), x1.shape[-1], logarithm) if is_cacheable(x1) and are_fixed(terms) else None
     if passes is None or logarithm:
-        largest = SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
+        largest = _SAFE_SCALED if logarithm else min([_largest_safe(term) for term in terms])
         if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
             x1, x2 = x1.double(), None if x2 is None else x2.double()
     if passes is None:
@@ -109,7 +106,7 @@ def _check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | Non
 def _largest_safe(term: Term) -> float:
     """An overflowed distance is as good as an infinite one, except in a heavy tail or a lengthscale's gradient."""
     if term.kind == RATIONAL_QUADRATIC:
-        return SAFE_SCALED
+        return _SAFE_SCALED
     return _SAFE_UNSCALED if isinstance(term.lengthscale, Tensor) and term.lengthscale.requires_grad else math.inf
 
 
@@ -124,11 +121,11 @@ def _exceeds(points: Tensor, largest: float) -> bool:
 
 
 def are_fixed(terms: Sequence[Term]) -> bool:
-    """Whether their passes depend on the values of no tensor, and take the points as they are."""
+    """Whether their passes depend on the values of no tensor."""
     for _, kind, _, lengthscale, gamma, shape, _, scales in terms:
         if kind == RATIONAL_QUADRATIC or not _FIXED.issuperset(map(type, (lengthscale, gamma, shape[1], *scales))):
             return False
-    return len(terms) <= _LONGEST_SUM
+    return True
 
 
 @functools.lru_cache(maxsize=256)
@@ -163,12 +160,19 @@ def _grouped(terms: Sequence[Term], points: Tensor) -> list[list[_Resolved]]:
     for term in terms:
         resolved, place = _resolve(term, points), len(groups)
         if resolved.ordinary is not False:
-            # A tensor is hashed by its identity, and a tuple by its values.
-            place = places.setdefault((term.measure, term.lengthscale if resolved.per_feature else None), place)
+            place = places.setdefault((term.measure, _key(term.lengthscale) if resolved.per_feature else None), place)
         if place == len(groups):
             groups.append([])
         groups[place].append(resolved)
-    return groups
+    return [group[first : first + _MOST_TERMS] for group in groups for first in range(0, len(group), _MOST_TERMS)]
+
+
+def _key(lengthscale: Parameter) -> Any:
+    """A tensor is hashed by its identity and a tuple by its values, unless an export has made those symbols."""
+    number = lengthscale
+    while isinstance(number, tuple) and number:
+        number = number[0]
+    return id(lengthscale) if isinstance(number, torch.SymFloat) else lengthscale
 
 
 def _may_vanish(group: list[_Resolved]) -> bool:
@@ -282,7 +286,8 @@ def add_passes(
     """The result of a sink that is linear in the kernel, rounded once. A title shows a progress bar."""
     if len(passes) == 1 and not title:
         return passes[0].run(sink, dtype, option, left, right)
-    wide = torch.promote_types(dtype, torch.float32 if len(passes) <= _LONGEST_SUM else torch.float64)
+    additions = len(passes) + max([len(part.kinds) for part in passes])
+    wide = torch.promote_types(dtype, torch.float32 if additions <= _MOST_ADDITIONS else torch.float64)
     total: list[Tensor] = []
 
     def add(part: Pass) -> None:

@@ -11,8 +11,6 @@ from pairkit._engine import whitening
 from pairkit._engine.metrics import Metric
 from pairkit._engine.parameters import checked, extremes
 from pairkit._engine.points import as_floats, as_points, as_rows, check_storage, computing_dtype
-from pairkit._engine.preparations import Preparation
-from pairkit._formulas.masking import shielded
 from pairkit._formulas.sinks import widen
 
 # Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
@@ -40,8 +38,7 @@ def metric_operands(
         return x1, x2, None, dtype
     value = _taken(metric, {"w": w, "V": V, "VI": VI}) if has_parameter else None
     # Unlike x1 and x2, these keep a width of 0.
-    first, second, dtype = as_floats(x1, None if x2 is x1 else x2, names, device_of(value))
-    first, second = as_rows(names[0], x1, first), None if second is None else as_rows(names[1], x2, second)
+    first, second, dtype = as_floats(as_rows(x1), None if x2 is x1 else as_rows(x2), names, device_of(value))
     x1, x2, _ = as_points(first, second, names)
     if metric.columns is not None and first.shape[-1] != metric.columns[0]:
         width, meaning = metric.columns
@@ -60,16 +57,9 @@ def metric_operands(
     if weights is not None:
         x1, x2, weights = _weighted(metric, x1, x2, weights)
     if metric.prepare is not None:
-        wide, prepare = computing_dtype(x1, x2), metric.prepare
-        x1, x2 = (
-            _prepared(prepare, x1.to(wide), weights),
-            None if x2 is None else _prepared(prepare, x2.to(wide), weights),
-        )
+        wide = computing_dtype(x1, x2)
+        x1, x2 = metric.prepare(x1.to(wide), weights), None if x2 is None else metric.prepare(x2.to(wide), weights)
     return x1, x2, weights, dtype
-
-
-def _prepared(prepare: Preparation, points: Tensor, weights: Tensor | None) -> Tensor:
-    return shielded(lambda rows: prepare(rows, weights), points)
 
 
 def _taken(metric: Metric, values: dict[str, ArrayLike | None]) -> ArrayLike:

@@ -1,19 +1,17 @@
 """Finds padding: rows that a sum leaves out, but that could still spoil it, as 0 times NaN or inf is NaN."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from pairkit import _modes
-from pairkit._engine.lowering import SAFE_SCALED, Term
+from pairkit._engine.lowering import Term
 from pairkit._engine.parameters import current_value, extremes
 from pairkit._engine.points import check_storage, common_batch, computing_dtype
 
-# A row within this factor of the largest one that counts is on the data's scale, however large that is.
-_NEARBY = 2.0**10
-# What a polynomial's value must leave for its scale and its slope.
+# What a value must leave for its scale and its slope.
 _HEADROOM = 2.0**16
 
 
@@ -23,15 +21,21 @@ def is_harmless(terms: Sequence[Term], points: Tensor) -> bool:
         return False
     check_storage(points)
     least, most = extremes(points) if points.numel() else (0, 0)
-    if not (least >= -SAFE_SCALED and most <= SAFE_SCALED):
+    if not (least >= -_largest_coordinate(points) and most <= _largest_coordinate(points)):
         return False
-    square = max(-least, most) ** 2 * points.shape[-1]
+    size = max(-least, most)
+    square = size * size * points.shape[-1]
     for term in terms:
         if term.measure == "dot":
             base = _highest(_gamma(term, points)) * square + _highest(current_value(*term.shape, points))
             if not base <= _largest_base(term, points):
                 return False
     return True
+
+
+def _largest_coordinate(points: Tensor) -> float:
+    """Up to this, no distance overflows."""
+    return torch.finfo(computing_dtype(points, None)).max / _HEADROOM / points.shape[-1]
 
 
 def _highest(value: float | Tensor) -> float:
@@ -49,22 +53,13 @@ def _largest_base(term: Term, points: Tensor) -> float:
     return (torch.finfo(computing_dtype(points, None)).max / _HEADROOM) ** (-1 / term.kind)
 
 
-def find_padding(
-    terms: Sequence[Term], points: Tensor, left_out: Tensor, pooled: Callable[[Tensor], Tensor] | None = None
-) -> Tensor:
-    """Those of the rows left out, (..., n, 1), that are huge or not finite. The rest give their weights a gradient.
-
-    For a shard, `pooled` turns a number for each batch entry into the largest among all the shards.
-    """
-    points = points.detach()
-    sizes = points.abs().amax(-1, keepdim=True).to(computing_dtype(points, None))
-    counted = torch.where(left_out, 0, sizes.nan_to_num(0.0, 0.0))
-    largest = torch.nn.functional.pad(counted, (0, 0, 0, 1)).amax(-2, keepdim=True)
-    limit = (_NEARBY * (largest if pooled is None else pooled(largest))).clamp(min=SAFE_SCALED)
-    ordinary = sizes.isfinite() & (sizes <= limit)
+def find_padding(terms: Sequence[Term], points: Tensor, left_out: Tensor) -> Tensor:
+    """Those of the rows left out, (..., n, 1), that are NaN or could overflow. The rest give weights a gradient."""
+    points = points.detach().to(computing_dtype(points, None))
+    ordinary = points.abs().amax(-1, keepdim=True) <= _largest_coordinate(points)
     for term in terms:
         if term.measure == "dot":
-            ordinary = ordinary & _has_finite_powers(term, points.to(sizes.dtype), left_out)
+            ordinary = ordinary & _has_finite_powers(term, points, left_out)
     return left_out & ~ordinary
 
 

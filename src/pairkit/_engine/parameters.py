@@ -33,7 +33,12 @@ def as_parameter(name: str, value: Any) -> Parameter:
         accepted = "a scalar, (d,) or (..., 1, d or 1)" if per_feature else "a scalar or (..., 1, 1)"
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {accepted}")
     check_values(name, tensor)
-    if tensor is value or (has_tensors and (tensor.requires_grad or not _modes.is_eager(tensor))):
+    if tensor is not value and tensor.requires_grad:
+        raise TypeError(
+            f"{name} is a {type(value).__name__} of tensors that need gradients, whose updates a kernel would not see; "
+            "use torch.stack, and make a new kernel at each step"
+        )
+    if tensor is value or (has_tensors and not _modes.is_eager(tensor)):
         return tensor
     return _frozen(tensor.double().tolist())
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from pairkit import _modes
 from pairkit._arguments import ArrayLike, as_tensor, broadcast, check_size, device_of
-from pairkit._conversion import EXACT_INTEGERS, check_digits
 
 _HALVES = (torch.float16, torch.bfloat16)
 _NATIVE = (torch.float32, torch.float64)
 _FLOATS = (*_NATIVE, *_HALVES)
+_EXACT_INTEGERS = 2**53
 # The back ends multiply a width by their tiles' sizes, in 64 bits.
 _WIDEST = 2**32
 
@@ -67,8 +67,10 @@ def as_points(
     shape = first.shape
     other = shape if second is None else second.shape
     if len(shape) < 2 or len(other) < 2:
-        first, second = as_rows(names[0], x1, first), None if second is None else as_rows(names[1], x2, second)
-        shape, other = first.shape, (first if second is None else second).shape
+        name, given, found = (names[0], x1, shape) if len(shape) < 2 else (names[1], x2, other)
+        if as_rows(given) is given:
+            raise ValueError(f"{name} has shape {tuple(found)}; points are rows, so it must be (..., n, d)")
+        return as_points(as_rows(x1), None if x2 is x1 else as_rows(x2), names, device)
     if shape[-1] != other[-1]:
         raise ValueError(
             f"{names[0]} has {shape[-1]} columns and {names[1]} has {other[-1]}; points must have the same width"
@@ -81,13 +83,12 @@ def as_points(
     return first, second, dtype
 
 
-def as_rows(name: str, given: ArrayLike, points: Tensor) -> Tensor:
-    """A list of tensors of one element has been read as numbers, but here they can only be rows."""
-    if points.ndim >= 2:
+def as_rows(points: ArrayLike) -> ArrayLike:
+    """Elsewhere a list of tensors of one element is a list of numbers, but here they can only be rows."""
+    if not (isinstance(points, (list, tuple)) and points and isinstance(points[0], Tensor) and points[0].ndim):
         return points
-    if isinstance(given, (list, tuple)) and given and isinstance(given[0], Tensor) and given[0].ndim:
-        return points.reshape(len(given), *given[0].shape)
-    raise ValueError(f"{name} has shape {tuple(points.shape)}; points are rows, so it must be (..., n, d)")
+    are_single = all([isinstance(row, Tensor) and row.shape == (1,) * points[0].ndim for row in points])  # noqa: C419
+    return torch.stack(list(points)) if are_single else points
 
 
 def check_extent(x1: Tensor, x2: Tensor | None, names: tuple[str, str] = ("x1", "x2")) -> None:
@@ -151,11 +152,16 @@ def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tens
     check_storage(points)
     # A broadcast is converted once, not per copy.
     distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
-    check_digits(name, distinct)
+    if points.itemsize == 8 and points.numel():
+        least, most = distinct.view(torch.int64).aminmax()
+        if least.item() < (-_EXACT_INTEGERS if points.is_signed() else 0) or most.item() > _EXACT_INTEGERS:
+            raise ValueError(
+                f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"
+            )
     floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64)
     return floats.expand(points.shape)
 
 
 def _is_inexact(integers: Tensor, floats: Tensor) -> Tensor:
     # 2**53 + 1 rounds down to the limit.
-    return (floats.abs() > EXACT_INTEGERS) | (floats.to(torch.int64) != integers.to(torch.int64))
+    return (floats.abs() > _EXACT_INTEGERS) | (floats.to(torch.int64) != integers.to(torch.int64))

@@ -1,8 +1,10 @@
 """Maps each point to the one that a metric's measure takes, in differentiable tensor code.
 
-Equal rows must stay equal, so sums run over contiguous rows, which torch adds up alike.
+Equal rows must stay equal, so sums run over contiguous rows, which torch adds up alike. A degenerate row
+becomes NaN only at the last step, so that a gradient of 0 stays 0 on its way back.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -11,39 +13,61 @@ from torch import Tensor
 
 from pairkit import _modes
 from pairkit._arguments import warn
-from pairkit._formulas.measures import corrected, exact_unit, power, total
+from pairkit._formulas.masking import finite_part, nan_unless
+from pairkit._formulas.measures import corrected, exact_unit
 from pairkit._formulas.sinks import widen
 
 # Takes points (..., n, d) in the type that is computed in, and the weights (..., 1, d) or None.
 Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
-# A length within this factor of 1 has lost nothing to overflow or underflow, at any ordinary weights.
-_ORDINARY_LENGTH = 2.0**30
+# A length within this factor of 1 has lost nothing to overflow or underflow, at any ordinary weights. Backward divides
+# by it once more than the gradient does, so then it must be nearer.
+_ORDINARY_LENGTH, _ORDINARY_IN_BACKWARD = 2.0**30, 2.0**14
+# Beyond this width torch's sum can be 9 eps off, and a cosine distance near 2 would double that.
+_WIDEST_PLAIN_SUM = 128
 # Just above π/2 in every dtype. Beyond 360, a latitude is padding.
 _POLE = 1.58
 
 
 def directions(points: Tensor, weights: Tensor | None) -> Tensor:
     points, weights = points.contiguous(), None if weights is None else weights.to(points.dtype)
-    # Scaling by a power of two changes no bit of an ordinary row, but keeps a gradient's products in range.
-    if _modes.is_readable(points) and not _modes.is_differentiated(points):
-        lengths = _lengths(points, weights)
-        if _modes.is_nowhere(lengths != lengths.clamp(1 / _ORDINARY_LENGTH, _ORDINARY_LENGTH)):
+    if _modes.is_readable(points):
+        lengths = _squared_lengths(points, weights).sqrt()
+        limit = _ORDINARY_IN_BACKWARD if lengths.requires_grad else _ORDINARY_LENGTH
+        if _modes.is_nowhere(lengths != lengths.detach().clamp(1 / limit, limit)):
             return points / lengths
+    # Scaling by a power of two changes no bit of an ordinary row.
+    points, finite = finite_part(points)
     scaled = points / exact_unit(points)
-    return scaled / _lengths(scaled, weights)
+    squared = _squared_lengths(scaled, weights)
+    has_length = squared > 0
+    return nan_unless(finite & has_length, scaled / torch.where(has_length, squared, 1).sqrt())
 
 
-def _lengths(points: Tensor, weights: Tensor | None) -> Tensor:
-    """Torch's sum can be 9 eps off, and a cosine distance near 2 would double that."""
+def _squared_lengths(points: Tensor, weights: Tensor | None) -> Tensor:
     squares = points.square() if weights is None else points.square() * weights
     rough = squares.sum(-1, keepdim=True)
+    # A compiler's sum is longer still.
+    if not _modes.is_observed() and points.shape[-1] <= _WIDEST_PLAIN_SUM:
+        return rough
     # Multiples of one ulp of the grid add up exactly, and the rest is too small for its rounding to show.
     grid = 2 * rough.detach()
     coarse = (squares.detach() + grid).sub_(grid)
-    exact = coarse.sum(-1, keepdim=True) - coarse.sub_(squares.detach()).sum(-1, keepdim=True)
-    return power(corrected(rough, exact), 0.5)
+    return corrected(rough, coarse.sum(-1, keepdim=True) - coarse.sub_(squares.detach()).sum(-1, keepdim=True))
 
 
+def _keeping_nan(prepare: Preparation) -> Preparation:
+    """Prepares zeros in place of NaN and inf, and makes those rows NaN afterwards."""
+
+    def prepared(points: Tensor, weights: Tensor | None) -> Tensor:
+        if _modes.is_readable(points) and math.isfinite(points.detach().sum()):
+            return prepare(points, weights)
+        points, finite = finite_part(points)
+        return nan_unless(finite, prepare(points, weights))
+
+    return prepared
+
+
+@_keeping_nan
 def centred_directions(points: Tensor, weights: Tensor | None) -> Tensor:
     wide = widen(points).contiguous()
     shares = 1 / wide.shape[-1] if weights is None else weights / weights.sum(-1, keepdim=True)
@@ -58,16 +82,21 @@ def centred_directions(points: Tensor, weights: Tensor | None) -> Tensor:
 
 def distributions(points: Tensor, weights: Tensor | None) -> Tensor:
     """Rows that sum to 1. One with a negative coordinate or no mass becomes -1, which is infinitely far."""
+    return torch.where((points < 0).any(-1, keepdim=True), -1, _shares(points, weights))
+
+
+@_keeping_nan
+def _shares(points: Tensor, weights: Tensor | None) -> Tensor:
     wide = widen(points).contiguous()
     # At 0 there is no derivative.
-    wide = torch.where(wide == 0, 0, wide)
+    wide = torch.where(wide <= 0, 0, wide)
     # The sum of finite values may overflow.
     scaled = wide / exact_unit(wide)
-    mass = total(scaled, None).unsqueeze(-1)
-    invalid = (mass == 0) | (wide < 0).any(-1, keepdim=True)
-    return torch.where(invalid, -1, scaled / torch.where(invalid, 1, mass)).to(points.dtype)
+    mass = scaled.sum(-1, keepdim=True)
+    return torch.where(mass == 0, -1, scaled / torch.where(mass == 0, 1, mass)).to(points.dtype)
 
 
+@_keeping_nan
 def on_the_sphere(points: Tensor, weights: Tensor | None) -> Tensor:
     """Stays in float64, where the rounding of the coordinates is far below that of a float32 angle."""
     latitude, longitude = widen(points).unbind(-1)

@@ -24,6 +24,16 @@ def spoiler(values: Tensor) -> Tensor:
     return zeros * 0 * huge * huge * huge
 
 
+def finite_part(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows with 0 for NaN and inf, and which of them were finite, (..., 1)."""
+    return rows.nan_to_num(0.0, 0.0, 0.0), rows.detach().isfinite().all(-1, keepdim=True)
+
+
+def nan_unless(valid: Tensor, rows: Tensor) -> Tensor:
+    """Unlike a `where`, a sum lets a gradient of NaN through."""
+    return rows + torch.where(valid, rows.new_zeros(()), torch.nan)
+
+
 def shielded(transform: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     """transform(rows), for a transform that takes each row alone."""
     result = transform(rows)

@@ -62,7 +62,7 @@ def _values(job: Job, operands: Operands, x: Tensor, partners: Tensor, form: For
     spoilt = ~fixed.isfinite()
     if not job.terms:
         # Between tame points, a distance that overflows still has its slope, and 0 / 0 has a slope of 0.
-        spoilt = spoilt & (_is_wild(x) | _is_wild(y) | (weights is not None and _is_wild(weights)))
+        spoilt = spoilt & _are_wild(x, y, weights)
         frozen = spoilt | fixed.isnan()
     elif form == "centred":
         # Infinitely far away, k - k(0) still has a derivative in the scales.
@@ -73,8 +73,11 @@ def _values(job: Job, operands: Operands, x: Tensor, partners: Tensor, form: For
     return torch.where(frozen, fixed + torch.where(spoilt, spoiler(clean), 0), clean)
 
 
-def _is_wild(points: Tensor) -> Tensor:
-    return ~(points.detach().abs() < torch.finfo(points.dtype).max / 4).all(-1)
+def _are_wild(x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+    """For each pair, whether a slope could be NaN or overflow. A weight's slope may be a square."""
+    limit = torch.finfo(x.dtype).max ** (1 if weights is None else 0.5) / 4
+    tame = (x.detach().abs() < limit).all(-1) & (y.detach().abs() < limit).all(-1)
+    return ~(tame if weights is None else tame & weights.detach().isfinite().all(-1))
 
 
 def row_values(job: Job, operands: Operands, begin: int, end: int, form: Form = "value") -> Tensor:
@@ -132,7 +135,8 @@ def _logsumexp(job: Job, operands: Operands, begin: int, end: int) -> Tensor:
     """
     logs = row_values(job, operands, begin, end, "log")
     if operands[5] is not None:
-        logs = logs + widen(operands[5]).mT
+        bias = widen(operands[5]).mT
+        logs = torch.where(bias == -torch.inf, -torch.inf, logs + bias)
     peak = pad(logs.detach(), (0, 1), value=torch.finfo(logs.dtype).min).amax(-1, keepdim=True)
     is_empty = (logs == -torch.inf).all(-1, keepdim=True)
 

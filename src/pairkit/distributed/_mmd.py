@@ -59,7 +59,7 @@ def mmd2(
         agreement.fact = sizes, any(given is not None and not given.all() for given in weights.values())
     ring, (shards, has_zeros), sides = agreement.ring, zip(*agreement.facts, strict=True), []
     if any(has_zeros):
-        pooled, weights = _unpadded(ring, terms, pooled, sizes, weights)
+        pooled, weights = _unpadded(terms, pooled, sizes, weights)
     for side, (name, given) in enumerate(weights.items()):
         rows = sum(shard[side] for shard in shards)
         if rows <= unbiased:
@@ -96,11 +96,11 @@ def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tenso
 
 
 def _unpadded(
-    ring: Ring, terms: tuple[Term, ...], pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
+    terms: tuple[Term, ...], pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
 ) -> tuple[Tensor, dict[str, Tensor | None]]:
     """The points with a stand-in for their padding, and the weights with no gradient from it."""
     x, y = (pooled.new_ones(size) if w is None else w for w, size in zip(weights.values(), sizes, strict=True))
-    padding = find_padding(terms, pooled, joined(x == 0, y == 0).unsqueeze(-1), lambda own: ring.gather(own).amax(-1))
+    padding = find_padding(terms, pooled, joined(x == 0, y == 0).unsqueeze(-1))
     sides = zip(weights.items(), padding[..., 0].split(list(sizes), -1), strict=True)
     detached = {name: None if given is None else detached_at(side, given) for (name, given), side in sides}
     # Shards travel, so every rank's must have the same batch shape.

@@ -6,6 +6,7 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
+from pairkit._formulas.masking import shielded
 from pairkit.kernels import Matern
 
 
@@ -41,6 +42,6 @@ def arguments(x1: Tensor, x2: Tensor, lengthscale: Tensor, last_dim_is_batch: bo
 
 def row_by_row(x1: Tensor, x2: Tensor, lengthscale: Tensor, nu: float) -> Tensor:
     """The kernel between matching rows of (..., d) tensors. Subtracting first keeps it exact at any offset."""
-    scaled = (x1 - x2) / lengthscale
+    scaled = shielded(lambda differences: differences / lengthscale, x1 - x2)
     origin = scaled.new_zeros(1, scaled.shape[-1])
     return Matern(nu=nu)(origin, scaled.reshape(-1, scaled.shape[-1])).reshape(scaled.shape[:-1])

@@ -28,12 +28,11 @@ class PackedSymmetric:
 
     _data: Tensor | None
     _n: int
-    # Whether the data views a read-only array.
-    _borrowed = False
 
     def __init__(self, data: ArrayLike) -> None:
         given, data = data, as_tensor("data", data)
-        self._data, self._n, self._borrowed = data, _order(data), data is not given and is_read_only(given)
+        data = data.clone() if is_read_only(given) else data
+        self._data, self._n = data, _order(data)
         if data.ndim == 0 or layout.length(self._n) != data.shape[-1]:
             raise ValueError(f"data has shape {tuple(data.shape)}; it must be (..., n(n+1)/2) for some n")
 
@@ -107,11 +106,6 @@ class PackedSymmetric:
         >>> pk.PackedSymmetric.from_dense(torch.eye(3)).data
         tensor([1., 0., 0., 1., 1., 0.])
         """
-        if self._borrowed:
-            self._data, self._borrowed = self._stored().clone(), False
-        return self._stored()
-
-    def _stored(self) -> Tensor:
         if self._data is None:
             raise ValueError(
                 "this matrix was given up to cholesky(overwrite=True); use the factor, or do not overwrite"
@@ -124,7 +118,7 @@ class PackedSymmetric:
         >>> pk.PackedSymmetric(torch.tensor([5.0])).to_dense()
         tensor([[5.]])
         """
-        return operations.run("to_dense", self._n, self._stored())
+        return operations.run("to_dense", self._n, self.data)
 
     def __matmul__(self, b: ArrayLike) -> Tensor:
         """The product with ``b``: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
@@ -146,8 +140,7 @@ class PackedSymmetric:
                 [1., 3.]])
         """
         data, dtype = self._floats()
-        is_ours = data is not self._data or (overwrite and not self._borrowed)
-        in_place = is_ours and _modes.is_eager(data) and data.is_contiguous()
+        in_place = (overwrite or data is not self._data) and _modes.is_eager(data) and data.is_contiguous()
         if in_place and _modes.is_tracked_leaf(data):
             raise ValueError("overwrite is True, but data is a leaf that requires grad, which would lose its values")
         if overwrite:
@@ -161,7 +154,7 @@ class PackedSymmetric:
 
     def _floats(self) -> tuple[Tensor, torch.dtype]:
         """The data in the type that is computed in, and the results' dtype."""
-        data, _, dtype = as_floats(self._stored(), None, ("data", ""))
+        data, _, dtype = as_floats(self.data, None, ("data", ""))
         return data.to(computing_dtype(data, None)), dtype
 
     def __repr__(self) -> str:

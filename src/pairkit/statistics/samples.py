@@ -1,5 +1,6 @@
 """Pools two samples, and finds their median distance."""
 
+import itertools
 import math
 
 import torch
@@ -14,6 +15,8 @@ from pairkit.kernels import RBF, Kernel, terms_of
 
 # Above this many pooled rows, the median is that of a subsample.
 _MEDIAN_ROWS = 2048
+# From this many rows on, batch entries are worth a call each.
+_MANY_ROWS = 192
 # From this many distances on, it pays to bracket their median by that of some of them.
 _MANY, _SOME = 2**15, 2**12
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -75,10 +78,12 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
 
 
 def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tensor:
-    which, count = "rows" if counted is None else "rows of weight above zero", None
+    count = None
     if counted is not None:
-        checks = checks and _modes.is_plain(counted)
-        pooled, count = _counted_first(pooled, counted)
+        if counted.ndim > 1 and _modes.is_readable(counted) and counted.numel() and counted.shape[-1] >= _MANY_ROWS:
+            return _median_by_entry(pooled, counted)
+        # Where the rows that count are equal, the statistic is 0 at any lengthscale.
+        (pooled, count), checks = _counted_first(pooled, counted), False
     pooled, rows = pooled.to(computing_dtype(pooled, None)), pooled.shape[-2]
     if rows < 2:
         raise ValueError(f"the pooled samples have {rows} rows; a median distance needs at least 2")
@@ -94,8 +99,17 @@ def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tens
         median = torch.where(median.isnan(), _non_zero_median(from_first), median)
     has_nan = pooled.isnan().any((-2, -1))
     if checks and (median.isnan() & ~has_nan).any():
-        raise ValueError(f"all {which} are equal, so there is no median distance; pass a kernel with a lengthscale")
+        raise ValueError("all rows are equal, so there is no median distance; pass a kernel with a lengthscale")
     return torch.where(has_nan, torch.nan, median)
+
+
+def _median_by_entry(points: Tensor, counted: Tensor) -> Tensor:
+    """A bootstrap has many weights for one set of points, and must not hold the distances of them all."""
+    batch = common_batch({"the points": points, "the weights": counted.unsqueeze(-1)})
+    points, counted = points.expand(*batch, -1, -1), counted.expand(*batch, -1)
+    entries = itertools.product(*map(range, batch))
+    medians = [_median(points[entry], False, counted[entry]) for entry in entries]
+    return torch.stack(medians).view(batch) if medians else points.new_empty(batch)
 
 
 def _counted_first(points: Tensor, counted: Tensor) -> tuple[Tensor, Tensor | None]:

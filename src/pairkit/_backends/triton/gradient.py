@@ -13,7 +13,7 @@ from torch import Tensor
 from pairkit._arguments import broadcast
 from pairkit._backends.triton.launch import Batch, Inputs, add_up, specify
 from pairkit._backends.triton.measures import measure, slopes
-from pairkit._backends.triton.numerics import accumulate, at_most, rounding_error
+from pairkit._backends.triton.numerics import accumulate, at_most, biased, rounding_error
 from pairkit._backends.triton.profiles import scaled_sum, term, with_offsets
 from pairkit._backends.triton.reductions import SIZES, Walk, stratum_ranges
 from pairkit._backends.triton.tiles import (
@@ -113,7 +113,7 @@ def _gradient(
         elif S.sink == "logsumexp":
             logs = peak + tl.log(total)
             if len(given) > 2:
-                logs += tl.load(lines(given[2], inputs.batch, entry, j, count_j)).to(S.dtype)
+                logs = biased(logs, tl.load(lines(given[2], inputs.batch, entry, j, count_j)).to(S.dtype))
             logs -= tl.load(lines(given[1], inputs.batch, entry, i, count_i)).to(S.dtype)
             pull = tl.load(lines(given[0], inputs.batch, entry, i, count_i)).to(S.dtype)
             pull = tl.where(pull == 0, 0.0, pull * tl.exp(at_most(logs, 0.0)))

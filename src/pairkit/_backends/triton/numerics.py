@@ -40,6 +40,12 @@ def at_most(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def biased(logs: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """A bias of -inf leaves out its term, even if that is NaN."""
+    return tl.where(bias == -INF, -INF, logs + bias)
+
+
+@triton.jit
 def largest_finite(DTYPE: tl.constexpr) -> tl.tensor:
     return tl.full([], 3.4028234663852886e38 if tl.float32 == DTYPE else 1.7976931348623157e308, DTYPE)
 

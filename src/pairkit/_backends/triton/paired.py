@@ -132,7 +132,9 @@ def _pair_gradient(
             if S.measure == "similarity":
                 x, y, _difference, _weight = read(pairs, k, S)
                 turn = y * partner[1] / partner[0] - tl.where(own[2], 0.0, cosine * (x * own[1] / own[0]))
-                of_feature = tl.where(pull == 0, 0.0, turn * (own[1] / own[0]) * pull)
+                # With half of the unit on each side of the pull, no product leaves the range early.
+                half = root(own[1])
+                of_feature = tl.where(pull == 0, 0.0, turn * (half / own[0]) * pull * half)
             else:
                 of_feature, of_weight = slopes(pairs, k, pull, outer, unit, S)
             if of_points is not None:

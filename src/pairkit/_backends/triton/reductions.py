@@ -20,7 +20,7 @@ from pairkit._backends.triton.launch import (
     new_totals,
     specify,
 )
-from pairkit._backends.triton.numerics import INF, accumulate, largest_finite, rounding_error
+from pairkit._backends.triton.numerics import INF, accumulate, biased, largest_finite, rounding_error
 from pairkit._backends.triton.profiles import with_offsets
 from pairkit._backends.triton.tiles import Sizes, claim, contrast_weights, lines, partner_range, tile_values, wide
 from pairkit._formulas.job import Job, Operands, second_points
@@ -74,7 +74,7 @@ def _logsumexp(
         rows = wide(tile) * S.rows + tl.arange(0, S.rows)[:, None]
         logs = tile_values(inputs, sizes, entry, rows, columns[None, :], S)
         if bias is not None:
-            logs += tl.load(lines(bias, inputs.batch, entry, rows, m)).to(S.dtype)
+            logs = biased(logs, tl.load(lines(bias, inputs.batch, entry, rows, m)).to(S.dtype))
         logs = tl.where(rows < m, logs, -INF)
         # NaN stays out of the peak, and reaches the result through the mass. Infinity does the opposite.
         higher = tl.maximum(peak, tl.max(tl.where(logs == logs, logs, -INF), 0))
