@@ -130,6 +130,11 @@ class Walker {
     sink_->supply(tile_, kernel, pull);
     tile_.trim(pull, T(0.5) * traits_.diagonal);
     if (profile_) {
+      // A pair whose pull is 0 must add 0, so it is moved to where every term is finite.
+      if (!profile_.decays() || tile_.layout != Layout::kAcross || tile_.has_wild_points()) {
+        map_planes(
+            tile_.size(), measured, [](Vec<T> weight, Vec<T> s) { return if_pulled<true>(weight, s); }, pull, measured);
+      }
       const int64_t count = 3 * call_.terms.size();
       double* sums = outputs_.params ? params_sums_.reserve(count) : nullptr;
       profile_.chain(tile_.size(), measured, kernel, pull, tile_.plane(chained_), sums);

@@ -73,7 +73,8 @@ struct Largest : Core {
   // As integers, magnitudes keep their order and NaN is above them all, so it propagates for free.
   template <class V>
   static V combine(V a, V b) {
-    return V(greater(Bits<V>(a), Bits<V>(b)));
+    // Without the pin, GCC keeps each total twice: as integers and as floats.
+    return in_register(V(greater(Bits<V>(a), Bits<V>(b))));
   }
   auto term(auto x, auto y, auto) const { return magnitude(x - y); }
 };

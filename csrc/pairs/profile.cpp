@@ -85,8 +85,7 @@ __attribute__((noinline)) void chain_term(const F term, const typename Profile<T
   PlaneSum<T> by_scale, by_rate, by_shape;
   for (int begin = 0; begin < size; begin += kChainLength) {
     for (int i = begin, end = std::min(begin + kChainLength, size); i < end; i += kLanes<T>) {
-      // A pair whose pull is 0 must add 0, so it is moved to where every term is finite.
-      const V weight = load(pull + i), s = keep(weight != T(0), load(measured + i)), u = s * setting.rate;
+      const V s = load(measured + i), u = s * setting.rate, weight = load(pull + i);
       const Parts<V> parts = form == Form::kLog ? log_parts(term, u) : term.parts(u);
       V base = weight;
       if constexpr (form == Form::kLog) {
@@ -121,6 +120,7 @@ Profile<T>::Profile(const std::vector<int>& kinds, Form form) : form_(form) {
   for (const int kind : kinds) {
     require(kind <= kMatern + kHighestMaternOrder, "unknown kernel term");
     terms_.push_back({kind, 0, 0, 0});
+    decays_ &= kind >= 0 && kind != kNegated;
   }
 }
 

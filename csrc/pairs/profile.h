@@ -22,6 +22,9 @@ class Profile {
   // False for a plain distance.
   explicit operator bool() const { return !terms_.empty(); }
 
+  // Whether its derivatives are finite at every value of the measure but NaN.
+  bool decays() const { return decays_; }
+
   // One row per term: scale, rate and shape.
   void load(const Matrix& params);
 
@@ -41,6 +44,7 @@ class Profile {
  private:
   std::vector<Setting> terms_;
   Form form_;
+  bool decays_ = true;
 };
 
 }  // namespace pairkit

@@ -169,9 +169,8 @@ struct Tile {
 
   // Whether a coordinate is NaN, or so large that a product of differences could overflow.
   bool has_wild_points() {
-    if (std::exchange(inspected_panel_, panel) != panel) wild_panel_ = any_wild(by_feature(), ld * d);
-    if (wild_panel_ || x.gapless()) return wild_panel_ || any_wild(x[0], rows * d);
-    return std::any_of(x.data(), x.data() + rows, [&](const T* point) { return any_wild(point, d); });
+    if (std::exchange(inspected_panel_, panel) != panel) wild_panel_ = any_wild(y, columns);
+    return wild_panel_ || any_wild(x, rows);
   }
 
   // The columns packed for register tiles, and packed as one line per feature.
@@ -179,6 +178,10 @@ struct Tile {
   const T* by_feature() { return packed(by_feature_, ld); }
 
  private:
+  bool any_wild(const Points<T>& points, int count) const {
+    if (points.gapless()) return any_wild(points[0], count * d);
+    return std::any_of(points.data(), points.data() + count, [&](const T* point) { return any_wild(point, d); });
+  }
   static bool any_wild(const T* values, int64_t count) {
     constexpr T limit = sizeof(T) == 4 ? T(0x1p62) : T(0x1p510);
     Bits<Vec<T>> tame = magnitude(load_first(values + count - count % kLanes<T>, int(count % kLanes<T>))) < limit;

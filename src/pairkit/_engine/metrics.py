@@ -63,6 +63,8 @@ _BY_ANY_NAME = {name: metric for metric in METRICS.values() for name in (metric.
 
 
 def find_metric(p: Any, name: Any = None) -> Metric:
+    if name is None and type(p) is float and p == 2:
+        return METRICS["euclidean"]  # small calls notice the checks
     if isinstance(p, str):
         raise TypeError(f"p is {p!r}; it must be a number. To name a metric, write metric={p!r}")
     p = as_number("p", p)
