@@ -104,12 +104,15 @@ WORKLOADS = [
         partial(padded, torch.nan),
         partial(padded, 1),
     ),
-    TimeRatio(
-        f"backward of {SQUAREFORM}, 5000 rows, d = 16",
-        "cdist(x)",
-        3,
-        partial(square_backward, square_by_pdist),
-        partial(square_backward, pk.cdist),
+    *(
+        TimeRatio(
+            f"backward of {SQUAREFORM}, 5000 rows, d = {d}",
+            "cdist(x)",
+            3,
+            partial(square_backward, square_by_pdist, d=d),
+            partial(square_backward, pk.cdist, d=d),
+        )
+        for d in (3, 16)
     ),
     TimeRatio(
         "choice 1,000 of 1,000,000 without replacement, weights rising geometrically",

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "pairs/drivers.h"
+#include "pairs/fold.h"
 
 namespace pairkit {
 namespace {
@@ -73,11 +74,19 @@ void backward(const nb::tuple& job, const nb::tuple& operands, nb::handle result
   run(call, threads, nb::handle(Py_None));
 }
 
+void fold_square(nb::handle square, nb::handle flat, bool mirror, int threads) {
+  const Array from = read_tensor(square), to = read_output(flat);
+  Team team = make_team(threads);
+  nb::gil_scoped_release released;
+  from.dtype == Dtype::kFloat64 ? fold<double>(from, to, mirror, team) : fold<float>(from, to, mirror, team);
+}
+
 }  // namespace
 
 void bind_pairs(nb::module_& module) {
   using namespace nb::literals;
   module.def("forward", forward, "job"_a, "operands"_a, "result"_a, "threads"_a, "progress"_a.none());
+  module.def("fold", fold_square);
   module.def("backward", backward, "job"_a, "operands"_a, "result"_a.none(), "upstream"_a, "gradients"_a, "threads"_a);
 }
 

@@ -157,6 +157,9 @@ def _unfold_panels(flat: Tensor, n: int, mirror: bool) -> Tensor:
 
 def _fold_panels(matrix: Tensor, n: int, mirror: bool) -> Tensor:
     flat = _empty(matrix, *matrix.shape[:-2], condensed_start(n, n))
+    if matrix.is_cpu and matrix.dtype in (torch.float32, torch.float64):
+        _native.module.fold(matrix, flat.unsqueeze(-2), mirror, torch.get_num_threads())
+        return flat
     for begin, end in _panels(n, matrix.shape[:-2]):
         panel = matrix[..., begin:end, begin:]
         if mirror:
