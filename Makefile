@@ -30,7 +30,9 @@ chart: $(VENV)/.bench $(VENV)/.built
 # The tests that drive the native code hardest.
 NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_accuracy.py \
 	distances/test_expanded_gradient.py neighbours/test_knn.py metrics/test_metric_values.py \
-	kernels/test_kernel_reductions.py kernels/test_mmd_test.py packed/test_packed_lapack.py)
+	kernels/test_kernel_reductions.py kernels/test_mmd_test.py packed/test_packed_lapack.py \
+	distances/test_gradient_properties.py distances/test_condensed_gradients.py metrics/test_sklearn_metrics.py \
+	sampling/test_sampling_skewed.py)
 # Emulation is slow, and its long double oracle slower still.
 ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_accuracy.py::test_euclidean_gradient \
 	distances/test_accuracy.py::test_other_norms distances/test_accuracy.py::test_half_types \
