@@ -187,7 +187,7 @@ def test_kernels_made_on_the_meta_device():
 
 def test_int64_points_take_one_copy():
     points = torch.randint(100, (1000, 64))
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         pk.cdist(points, torch.zeros(1, 64))
     assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1.05 * points.nbytes
 
