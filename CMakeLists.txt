@@ -9,7 +9,6 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-find_package(OpenMP REQUIRED)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(PAIRKIT_ISAS baseline avx2 avx512 CACHE STRING "Instruction sets to build")
@@ -21,7 +20,7 @@ set(flags_avx512 ${flags_avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 
 # Each module compiles as two units of similar size: one file at a time, most of the work is repeated.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB core_users CONFIGURE_DEPENDS csrc/pairs/measures/*.cpp csrc/pairs/sinks/matmul.cpp)
+file(GLOB core_users CONFIGURE_DEPENDS csrc/pairs/measures/*.cpp csrc/pairs/reductions/matmul.cpp)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP drivers)
 set_source_files_properties(${core_users} PROPERTIES UNITY_GROUP cores)
 
@@ -34,8 +33,17 @@ foreach(isa IN LISTS PAIRKIT_ISAS)
   target_compile_definitions(${isa} PRIVATE PAIRKIT_ISA=${isa})
   # Contraction is off: compensated sums and exact symmetry rely on each operation rounding as written.
   target_compile_options(${isa} PRIVATE ${flags_${isa}} -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+  # Otherwise a change in one file moves the speed of a loop in another by several percent.
+  target_compile_options(${isa} PRIVATE -falign-loops=32)
   # GCC takes the files of a unit for headers.
   target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-  target_link_libraries(${isa} PRIVATE OpenMP::OpenMP_CXX)
+  # Stages meet once per tile, so guessing at their virtual calls would only add build time.
+  target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devirtualize-speculatively>)
+  # This only honours `#pragma omp simd`, and links no runtime: threads come from torch.
+  target_compile_options(${isa} PRIVATE -fopenmp-simd)
   install(TARGETS ${isa} LIBRARY DESTINATION pairkit/_native)
 endforeach()
+# Most of the time for nanobind's own files goes to their headers, too.
+if(TARGET nanobind-static)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()

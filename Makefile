@@ -17,6 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 # All groups, or some: make bench ARGS="distances kernels"
@@ -29,15 +30,16 @@ chart: $(VENV)/.bench $(VENV)/.built
 
 # The tests that drive the native code hardest.
 NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_accuracy.py \
-	distances/test_expanded_gradient.py neighbours/test_knn.py metrics/test_metric_values.py \
+	distances/test_expanded_gradient.py neighbors/test_knn.py metrics/test_metric_values.py \
 	kernels/test_kernel_reductions.py kernels/test_mmd_test.py packed/test_packed_lapack.py \
 	distances/test_gradient_properties.py distances/test_condensed_gradients.py metrics/test_sklearn_metrics.py \
-	sampling/test_sampling_skewed.py)
+	sampling/test_sampling_skewed.py native/test_plans.py native/test_ownership.py)
 # Emulation is slow, and its long double oracle slower still.
 ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_accuracy.py::test_euclidean_gradient \
 	distances/test_accuracy.py::test_other_norms distances/test_accuracy.py::test_half_types \
 	distances/test_expanded_gradient.py::test_measures_of_the_squared_distance \
-	kernels/test_elementary.py kernels/test_kernel_hard_cases.py sampling/test_sampling_uniform.py)
+	kernels/test_elementary.py kernels/test_kernel_hard_cases.py sampling/test_sampling_uniform.py \
+	native/test_plans.py)
 
 sanitize:
 	SKBUILD_CMAKE_BUILD_TYPE=None CXXFLAGS="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \

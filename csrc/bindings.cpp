@@ -10,6 +10,7 @@
 PK_MODULE(PAIRKIT_ISA, module) {
   module.doc() = "pairkit's CPU kernels";
   pairkit::look_up_torch();
+  module.def("borrow_threads", pairkit::Team::borrow_threads);
   module.def("ask_for_huge_pages", pairkit::ask_for_huge_pages);
   pairkit::bind_pairs(module);
   pairkit::bind_sampling(module);

@@ -21,7 +21,7 @@ def compare(title: str, x: Tensor, y: Tensor) -> None:
     sample = slice(200)
     truth = (x[sample, None].double() - y.double()).norm(dim=-1)
     print(f"\n{title}: {len(x)} × {len(y)} pairs, d = {x.shape[1]}")
-    print(f"{'':26}{'time':>10}{'worst relative error':>23}{'wrong nearest neighbours':>27}")
+    print(f"{'':26}{'time':>10}{'worst relative error':>23}{'wrong nearest neighbors':>27}")
     for name, cdist in CONTENDERS.items():
         found = cdist(x, y)[sample]
         error = ((found - truth).abs() / truth).nan_to_num().max()

@@ -41,8 +41,8 @@ def main() -> None:
 
     with torch.no_grad():
         embeddings = encoder(inputs)
-    neighbours = pk.distributed.knn(embeddings, k=5)
-    report(f"neighbours of row 0, from all ranks: {neighbours.indices[0].tolist()}")
+    neighbors = pk.distributed.knn(embeddings, k=5)
+    report(f"neighbors of row 0, from all ranks: {neighbors.indices[0].tolist()}")
     density = pk.distributed.kernel_matmul(embeddings, None, torch.ones_like(embeddings[:, 0]), pk.RBF(0.5))
     report(f"rows from sparse regions: {pk.distributed.choice(1 / density, 5, replace=False).tolist()}")
     dist.destroy_process_group()

@@ -1,6 +1,6 @@
 """Every differentiable operation beside its naive formula. An operation joins tests/modes with a line here.
 
-Each takes x (5, 3), y (4, 3) and positive w (3,), and uses whichever of them it needs.
+Each takes x (5 or more, 3), y (4 or more, 3) and positive w (3,), and uses whichever of them it needs.
 """
 
 from collections.abc import Callable
@@ -21,8 +21,8 @@ class Operation(NamedTuple):
     traceable: bool = True
 
 
-def inputs(dtype=torch.float64, requires_grad=False, n=5):
-    tensors = torch.randn(n, 3, dtype=dtype), torch.randn(4, 3, dtype=dtype), torch.rand(3, dtype=dtype) + 0.7
+def inputs(dtype=torch.float64, requires_grad=False, n=5, m=4):
+    tensors = torch.randn(n, 3, dtype=dtype), torch.randn(m, 3, dtype=dtype), torch.rand(3, dtype=dtype) + 0.7
     return tuple(tensor.requires_grad_(requires_grad) for tensor in tensors)
 
 
@@ -114,8 +114,8 @@ OPERATIONS = {
     ),
     # torch.compile breaks its graph at `@` between a Python object and a tensor.
     "from_dense": Operation(
-        lambda x, y, w: pk.PackedSymmetric.from_dense(x[:4, :1] + 0 * y[:, 0]).__matmul__(y),
-        lambda x, y, w: (x[:4, :1].expand(4, 4).tril() + x[:4, :1].expand(4, 4).tril(-1).mT) @ y,
+        lambda x, y, w: pk.PackedSymmetric.from_dense(x[:4, :1] + 0 * y[:4, 0]).__matmul__(y[:4]),
+        lambda x, y, w: (x[:4, :1].expand(4, 4).tril() + x[:4, :1].expand(4, 4).tril(-1).mT) @ y[:4],
     ),
     "from_condensed": Operation(
         lambda x, y, w: pk.PackedSymmetric.from_condensed(pk.pdist(x), x[:, 0]).__matmul__(x),

@@ -21,6 +21,15 @@ struct Array {
   int64_t shape[kMaxDims];
   int64_t strides[kMaxDims];  // in elements
 
+  Array() = default;
+  // Small calls would notice a copy of all the dimensions that are not in use.
+  Array(const Array& other) { *this = other; }
+  Array& operator=(const Array& other) {
+    data = other.data, dtype = other.dtype, dims = other.dims;
+    for (int dim = 0; dim < dims; ++dim) shape[dim] = other.shape[dim], strides[dim] = other.strides[dim];
+    return *this;
+  }
+
   explicit operator bool() const { return dims >= 0; }
   // Negative dimensions count from the end, as in Python.
   int64_t size(int dim) const { return shape[dim < 0 ? dim + dims : dim]; }
@@ -44,8 +53,12 @@ struct Array {
 };
 
 // Becomes a ValueError.
+[[noreturn]] __attribute__((noinline, cold)) inline void refuse(const char* message) {
+  throw std::invalid_argument(message);
+}
+
 inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+  if (!condition) refuse(message);
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,46 +1,54 @@
 #include "base/python.h"
 
 #include <algorithm>
-#include <utility>
 
+#include "base/dlpack.h"
 #include "base/pages.h"
 
 namespace pairkit {
 namespace {
 
+const dlpack::Exchange* exchange_of(nb::handle tensor_type) {
+  const nb::capsule capsule = tensor_type.attr("__dlpack_c_exchange_api__");
+  auto* exchange = static_cast<const dlpack::Exchange*>(capsule.data());
+  while (exchange && exchange->major_version != dlpack::kMajorVersion) exchange = exchange->earlier;
+  require(exchange && exchange->describe, "this torch does not offer version 1 of DLPack; upgrade pairkit");
+  return exchange;
+}
+
 // Looked up once, and never released: they must outlive the interpreter's shutdown.
 struct Torch {
   static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
-  static nb::handle member(const char* text) { return nb::object(nb::module_::import_("torch").attr(text)).release(); }
 
-  nb::handle shape = name("shape"), stride = name("stride"), dtype = name("dtype"), is_cpu = name("is_cpu"),
-             data_ptr = name("data_ptr"), storage = name("untyped_storage"), nbytes = name("nbytes"),
-             storage_offset = name("storage_offset");
-  std::pair<nb::handle, Dtype> dtypes[5] = {{member("float32"), Dtype::kFloat32},
-                                            {member("float64"), Dtype::kFloat64},
-                                            {member("float16"), Dtype::kFloat16},
-                                            {member("bfloat16"), Dtype::kBFloat16},
-                                            {member("int64"), Dtype::kInt64}};
+  nb::handle storage = name("untyped_storage"), nbytes = name("nbytes"), storage_offset = name("storage_offset");
+  nb::handle tensor_type = nb::object(nb::module_::import_("torch").attr("Tensor")).release();
+  const dlpack::Exchange* exchange = exchange_of(tensor_type);
 };
 
 const Torch* torch;
 
+Dtype dtype_of(const dlpack::Tensor& tensor) {
+  if (tensor.code == dlpack::kFloat && tensor.bits == 32) return Dtype::kFloat32;
+  if (tensor.code == dlpack::kFloat && tensor.bits == 64) return Dtype::kFloat64;
+  if (tensor.code == dlpack::kFloat && tensor.bits == 16) return Dtype::kFloat16;
+  if (tensor.code == dlpack::kBrainFloat && tensor.bits == 16) return Dtype::kBFloat16;
+  if (tensor.code == dlpack::kInteger && tensor.bits == 64) return Dtype::kInt64;
+  refuse("the native kernels do not take this dtype");
+}
+
 void read_layout(nb::handle tensor, Array& array) {
-  const nb::object dtype = tensor.attr(torch->dtype);
-  const auto* known = std::ranges::find_if(torch->dtypes, [&](auto& entry) { return entry.first.is(dtype); });
-  require(known != std::end(torch->dtypes), "the native kernels do not take this dtype");
-  require(tensor.attr(torch->is_cpu).is(nb::handle(Py_True)), "the native kernels take CPU tensors only");
-  const auto shape = nb::cast<nb::tuple>(tensor.attr(torch->shape));
-  const auto strides = nb::cast<nb::tuple>(tensor.attr(torch->stride)());
-  require(shape.size() <= Array::kMaxDims, "tensors may have at most 64 dimensions");
-  array.dtype = known->second;
-  array.dims = int(shape.size());
-  for (int dim = 0; dim < array.dims; ++dim) {
-    array.shape[dim] = nb::cast<int64_t>(shape[dim]);
-    array.strides[dim] = nb::cast<int64_t>(strides[dim]);
-  }
-  array.data = reinterpret_cast<char*>(nb::cast<uintptr_t>(tensor.attr(torch->data_ptr)()));
-  require(array.data || array.elements() == 0, "a tensor has no memory: its storage was freed");
+  require(nb::isinstance(tensor, torch->tensor_type), "the native kernels take tensors only");
+  dlpack::Tensor described;
+  if (torch->exchange->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+  require(described.device == dlpack::kCpu || described.device == dlpack::kPinnedCpu,
+          "the native kernels take CPU tensors only");
+  require(described.dims <= Array::kMaxDims, "tensors may have at most 64 dimensions");
+  array.dtype = dtype_of(described);
+  array.dims = described.dims;
+  std::copy_n(described.shape, array.dims, array.shape);
+  std::copy_n(described.strides, array.dims, array.strides);
+  require(described.data || array.elements() == 0, "a tensor has no memory: its storage was freed");
+  array.data = described.data + described.byte_offset;
 }
 
 }  // namespace

@@ -1,77 +1,56 @@
 #include "pairs/bind.h"
 
-#include <nanobind/stl/string_view.h>
+#include <optional>
 
-#include "pairs/drivers.h"
+#include "pairs/describe.h"
 #include "pairs/fold.h"
+#include "pairs/operation.h"
 
 namespace pairkit {
 namespace {
 
-void read_operands(const nb::tuple& tensors, Array (*read)(nb::handle), Operands& to) {
-  require(tensors.size() == 6, "expected six operands");
-  for (size_t i = 0; i < 6; ++i) {
-    if (!tensors[i].is_none()) *to.all()[i] = read(tensors[i]);
+// Reads the operation, in the type that its points ask for, and gives it to `use`.
+template <class Use>
+auto with_operation(nb::handle described, nb::handle result, nb::handle upstream, nb::handle gradients, Team& team,
+                    Use use) {
+  const Fields fields(described.inc_ref().ptr()), second = fields.record("x2");
+  const Arguments arguments{fields.record("x1").tensor("data"),
+                            second ? second.tensor("data") : read_tensor(Py_None),
+                            upstream.is_none() ? read_output(result) : read_tensor(result),
+                            read_tensor(upstream),
+                            Outputs(gradients.ptr()),
+                            team};
+  if (arguments.x1.dtype == Dtype::kFloat64 || arguments.second.dtype == Dtype::kFloat64) {
+    Operation<double> operation(fields, arguments);
+    return use(operation);
   }
+  Operation<float> operation(fields, arguments);
+  return use(operation);
 }
 
-void read_job(const nb::tuple& job, const nb::tuple& operands, Call& call) {
-  require(job.size() >= 5, "expected a job");
-  call.sink = nb::cast<std::string_view>(job[0]);
-  call.measure = nb::cast<std::string_view>(job[1]);
-  call.p = nb::cast<double>(job[2]);
-  for (nb::handle kind : job[3]) call.terms.push_back(nb::cast<int>(kind));
-  call.option = nb::cast<double>(job[4]);
-  read_operands(operands, read_tensor, call.in);
-}
+constexpr auto compute = [](auto& operation) {
+  const Plan plan = make_plan(operation);
+  // The shortest calls would notice giving up the GIL, and nobody notices that they keep it.
+  const double polls = plan.entry_cost * operation.batch.entries() / std::max<int64_t>(plan.work_per_poll, 1);
+  std::optional<nb::gil_scoped_release> released;
+  if (polls > 0.01) released.emplace();
+  Scheduler(operation, plan, [&](Scheduler& scheduler) { return operation.pairs->walker(operation, scheduler); }).run();
+};
 
-// The checks that hold for every sink.
-void check(Call& call) {
-  const auto include = [&](const Array& array) {
-    if (!array) return;
-    require(array.dims >= 2 && array.elements() > 0, "operands must be non-empty matrices");
-    call.batch.include(array);
-  };
-  require(call.in.x1 && (call.result || call.upstream), "points and a result are required");
-  for (const Array* operand : call.in.all()) include(*operand);
-  include(call.result);
-  include(call.upstream);
-  Call::expect(call.x2(), call.m(), call.d());
-  if (call.in.weights) Call::expect(call.in.weights, 1, call.d());
-  if (!call.terms.empty()) Call::expect(call.in.params, call.terms.size(), 3);
-  for (size_t i = 0; i < 6; ++i) {
-    const Array &gradient = *call.gradients.all()[i], *operand = call.in.all()[i];
-    const bool matches = gradient.dims == operand->dims &&
-                         std::equal(gradient.shape, gradient.shape + std::max(gradient.dims, 0), operand->shape);
-    require(!gradient || matches, "a gradient's shape differs from its operand's");
-  }
-}
-
-void run(Call& call, int threads, nb::handle progress) {
-  check(call);
+void forward(nb::handle operation, nb::handle result, int threads, nb::handle progress) {
   Team team = make_team(threads, progress);
-  const bool wide = call.in.x1.dtype == Dtype::kFloat64 || call.x2().dtype == Dtype::kFloat64;
-  nb::gil_scoped_release released;
-  if (call.sink == "rowwise") return wide ? walk_row_by_row<double>(call, team) : walk_row_by_row<float>(call, team);
-  if (call.sink == "indexed") return wide ? walk_indexed<double>(call, team) : walk_indexed<float>(call, team);
-  wide ? walk_all_pairs<double>(call, team) : walk_all_pairs<float>(call, team);
+  with_operation(operation, result, Py_None, {}, team, compute);
 }
 
-void forward(const nb::tuple& job, const nb::tuple& operands, nb::handle result, int threads, nb::handle progress) {
-  Call call;
-  read_job(job, operands, call);
-  call.result = read_output(result);
-  run(call, threads, progress);
+void backward(nb::handle operation, nb::handle result, nb::handle upstream, const nb::dict& gradients, int threads) {
+  Team team = make_team(threads);
+  with_operation(operation, result, upstream, gradients, team, compute);
 }
 
-void backward(const nb::tuple& job, const nb::tuple& operands, nb::handle result, nb::handle upstream,
-              const nb::tuple& gradients, int threads) {
-  Call call;
-  read_job(job, operands, call);
-  call.result = read_tensor(result);
-  call.upstream = read_tensor(upstream);
-  read_operands(gradients, read_output, call.gradients);
-  run(call, threads, nb::handle(Py_None));
+nb::dict plan_of(nb::handle operation, nb::handle result, nb::handle upstream, const nb::dict& gradients, int threads) {
+  Team team = make_team(threads);
+  return with_operation(operation, result, upstream, gradients, team,
+                        [](const Call& call) { return describe(call, make_plan(call)); });
 }
 
 void fold_square(nb::handle square, nb::handle flat, bool mirror, int threads) {
@@ -85,9 +64,12 @@ void fold_square(nb::handle square, nb::handle flat, bool mirror, int threads) {
 
 void bind_pairs(nb::module_& module) {
   using namespace nb::literals;
-  module.def("forward", forward, "job"_a, "operands"_a, "result"_a, "threads"_a, "progress"_a.none());
+  module.def("forward", forward, "operation"_a, "result"_a, "threads"_a, "progress"_a.none());
+  module.def("backward", backward, "operation"_a, "result"_a.none(), "upstream"_a, "gradients"_a, "threads"_a);
+  module.def("plan", plan_of, "operation"_a, "result"_a.none(), "upstream"_a.none(), "gradients"_a, "threads"_a,
+             "What `backward` would do with these arguments, or `forward` if there is no upstream.");
   module.def("fold", fold_square);
-  module.def("backward", backward, "job"_a, "operands"_a, "result"_a.none(), "upstream"_a, "gradients"_a, "threads"_a);
+  describe_tables(module);
 }
 
 }  // namespace pairkit

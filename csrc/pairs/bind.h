@@ -4,7 +4,7 @@
 
 namespace pairkit {
 
-// Adds `forward` and `backward`, which take a job and its operands as _formulas/job.py lays them out.
+// Adds `forward`, `backward` and `plan`, which take an operation as _pairs/operation.py describes it, and `fold`.
 void bind_pairs(nb::module_& module);
 
 }  // namespace pairkit

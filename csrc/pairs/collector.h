@@ -7,12 +7,6 @@
 
 namespace pairkit {
 
-// The shard at work and the batch entry that it is on.
-struct Place {
-  int shard;
-  int64_t entry;
-};
-
 template <class T>
 class Collector {
   // Additions to a column's plain sum: up to 16 eps, of the 64 that a gradient may lose.
@@ -36,8 +30,8 @@ class Collector {
   }
 
   void end_tile(const Tile<T>& tile, Place at) {
-    if (rows_) rows_->add(at.shard, at.entry, tile.first_row * tile.d, row_sums_.data(), tile.rows * tile.d);
-    if (weights_) weights_->add(at.shard, at.entry, 0, weight_sums_.data(), tile.d);
+    if (rows_) rows_->add(at, tile.first_row * tile.d, row_sums_.data(), tile.rows * tile.d);
+    if (weights_) weights_->add(at, 0, weight_sums_.data(), tile.d);
   }
 
   void end_panel(const Tile<T>& tile, Place at) {
@@ -46,10 +40,10 @@ class Collector {
     const T* sums = carried_.sums() ? carried_.sums() : column_sums_.data();
     if (tile.layout == Layout::kAcross && tile.d > 1) {
       T* by_column = by_column_.reserve(tile.columns * tile.d);
-      copy_transposed<T>(lines(sums, tile.ld), tile.d, tile.columns, lines(by_column, tile.d));
+      transpose_block<T>(sums, tile.ld, tile.d, tile.columns, by_column, tile.d);
       sums = by_column;
     }
-    columns_->add(at.shard, at.entry, tile.first_column * tile.d, sums, tile.columns * tile.d);
+    columns_->add(at, tile.first_column * tile.d, sums, tile.columns * tile.d);
     carried_.drop();
     chain_ = 0;
   }

@@ -19,7 +19,7 @@ void fold_band(const Matrix& square, const Matrix& flat, int64_t n, int64_t top,
     const int columns = int(std::min<int64_t>(kFoldSide, n - left));
     if (mirror) {
       for (int c = 0; c < columns; ++c) square.read(left + c, top, rows, below + c * kFoldSide);
-      copy_transposed<T>(lines<const T>(below, kFoldSide), columns, rows, lines(turned, kFoldSide));
+      transpose_block<T>(below, kFoldSide, columns, rows, turned, kFoldSide);
     }
     for (int r = 0; r < rows; ++r) {
       const int64_t i = top + r, skipped = left == top ? r + 1 : 0;

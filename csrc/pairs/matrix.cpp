@@ -90,6 +90,13 @@ void write_converted(const T* from, int64_t count, char* to, Dtype dtype, int64_
   });
 }
 
+template <class T>
+void transpose_block(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride) {
+  copy_transposed<T>(lines(from, from_stride), rows, columns, lines(to, to_stride));
+}
+
+template void transpose_block(const float*, int64_t, int64_t, int64_t, float*, int64_t);
+template void transpose_block(const double*, int64_t, int64_t, int64_t, double*, int64_t);
 template void read_converted(const char*, Dtype, int64_t, int64_t, float*);
 template void read_converted(const char*, Dtype, int64_t, int64_t, double*);
 template void write_converted(const float*, int64_t, char*, Dtype, int64_t);

@@ -104,4 +104,8 @@ auto lines(T* first, int64_t stride) {
   return [=](int64_t line) { return first + line * stride; };
 }
 
+// copy_transposed() between two such blocks, compiled only once.
+template <class T>
+void transpose_block(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride);
+
 }  // namespace pairkit

@@ -2,7 +2,8 @@
 // stands in the tile, so equal pairs give equal bits.
 #pragma once
 
-#include "pairs/measure.h"
+#include "pairs/call.h"
+#include "pairs/measures/measure.h"
 
 namespace pairkit {
 
@@ -10,23 +11,26 @@ struct Pair {
   int64_t i, j;  // rows of x1 and x2
 };
 
+inline constexpr int kMostPaired = 64;
+
+// The pairs in one tile. Several passes read their points, so they should stay in L1.
+inline int paired_width(const Call& call) {
+  return int(std::clamp<int64_t>(4096 / (call.d() * call.item_bytes) / 4 * 4, 4, kMostPaired));
+}
+
 template <class T>
 class Paired {
  public:
-  explicit Paired(const Call& call)
-      : call_(call), tile_(Layout::kPaired, call.d()), measure_(make_measure<T>(call, false)) {
-    require(call.terms.empty(), "picked pairs take no kernel");
+  Paired(const Call& call, const Measure<T>& measure)
+      : call_(call), tile_(Layout::kPaired, call.d()), measure_(measure.copy()) {
     tile_.rows = 1;
   }
 
-  // The most pairs in one tile. Several passes read their points, so they should stay in L1.
-  static int width(int64_t d) { return int(std::clamp<int64_t>(4096 / (d * sizeof(T)) / 4 * 4, 4, 64)); }
-
   void load_entry(int64_t entry) {
-    x1_ = call_.batch.matrix(call_.in.x1, entry);
+    x1_ = call_.batch.matrix(call_.x1, entry);
     x2_ = call_.batch.matrix(call_.x2(), entry);
-    if (!call_.in.weights) return;
-    call_.batch.matrix(call_.in.weights, entry).read(0, 0, tile_.d, weights_.reserve(tile_.d));
+    if (!call_.weights) return;
+    call_.batch.matrix(call_.weights, entry).read(0, 0, tile_.d, weights_.reserve(tile_.d));
     tile_.weights = weights_.data();
   }
 

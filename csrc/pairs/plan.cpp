@@ -1,139 +1,167 @@
+// Deals a call to shards, so that it takes at most 4 times its sums and 8 MiB a thread.
 #include "pairs/plan.h"
+
+#include "pairs/pairsets/pairset.h"
 
 namespace pairkit {
 namespace {
 
-// A packed panel is read once per tile, so it should stay in L2 where it can, and must stay modest per
-// thread.
-constexpr int64_t kPanelBytes = 1 << 19;
-// What a sink may hold for a panel, unless one strip takes more.
-constexpr int64_t kSinkBytes = 1 << 25;
-// Below this width and this many rows and columns, centring and guarding cost more than the expansion saves.
-constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
-// Up to this width, storing a result takes longer than computing it.
-constexpr int64_t kStoreBoundWidth = 32;
-// What a batch entry costs, however small, in the units of tile_work().
-constexpr double kEntryWork = 4000;
-// What a kernel's term costs for each pair.
-constexpr int64_t kTermWork = 16;
+constexpr int64_t kThreadBytes = 8 << 20;
+// The work, in the units of tile_work(), that repays a shard for each byte of a copy that it clears and merges.
+constexpr double kWorkPerCopiedByte = 64;
 
-template <class T>
-Layout choose_layout(int64_t rows, int64_t columns, int64_t d) {
-  constexpr int lanes = kLanes<T>;
-  if (d * kStrip<T> * int64_t{sizeof(T)} > 8 * kPanelBytes) return Layout::kAlong;
-  // Rough cycles per column. Along the features each pair loads both points and ends with a horizontal sum.
-  const double padding = double(round_up(columns, kStrip<T>)) / columns;
-  const double across = padding * d * (4.0 + 0.6 * rows) / lanes, along = rows * (1.2 * ceil_div(d, lanes) + 12);
-  return across <= along ? Layout::kAcross : Layout::kAlong;
+int64_t output_bytes(const Call& call) {
+  int64_t bytes = 0;
+  for (const Sum* sum : call.sums) bytes += sum->out.elements() * item_size(sum->out.dtype);
+  return bytes;
 }
 
-template <class T>
-void choose_tile(const Call& call, const SinkTraits& sink, int64_t columns, Plan& plan) {
-  const int64_t d = call.d(), fitting = kPanelBytes / (d * sizeof(T));
-  if (plan.layout == Layout::kAlong) {
-    // 32 is the longest plain chain of additions in backward.
-    plan.height = plan.width = int(std::clamp<int64_t>(fitting, 4, 32));
-    return;
-  }
-  // A row's sum over the panel is a plain chain in each lane, which must not pass 32 additions.
-  int64_t width = std::min(32 * kLanes<T>, 256);
-  // Several planes must fit in L1 together, unless the core dwarfs the passes over them.
-  plan.height = (d > kStoreBoundWidth || plan.triangle) && !call.backward() ? 48 : 24;
-  if (!call.backward() && sink.output == SinkTraits::Output::kPerPair && d <= kStoreBoundWidth && !plan.triangle) {
-    // Long lines let the hardware prefetch the result.
-    width = 2048 / sizeof(T), plan.height = 12;
-  }
-  // The expanded gradient moves several copies of each point, which only a larger tile repays.
-  if (plan.expand_gradient) plan.height = 48;
-  const int64_t most = call.backward() && !plan.expand_gradient ? fitting / 2 : fitting;
-  if (sink.column_bytes) width = std::min(width, kSinkBytes / sink.column_bytes);
-  width = std::max<int64_t>(std::min(width, most) / kStrip<T>, 1) * kStrip<T>;
-  // Equal panels, so that the last is not a sliver.
-  plan.width = int(round_up(ceil_div(columns, ceil_div(columns, width)), kStrip<T>));
+int64_t summed_bytes(const Sum& sum, const Plan& plan) { return plan.summed_at_once(sum) * sum.item_bytes; }
+
+// Copies are also harmless beside a far larger sum, or beside the scratch for points that are very wide.
+bool is_large(const Call& call, const Sum& sum, const Plan& plan) {
+  const int64_t bytes = summed_bytes(sum, plan);
+  return bytes > plan.small_sum + output_bytes(call) / (4 * plan.shards) && bytes > plan.scratch / 8;
 }
 
-// Cuts the rectangle into about `pieces` spans.
-void cut(const Span& whole, int64_t pieces, bool may_cut_rows, bool rows_first, Plan& plan) {
-  const int64_t rows = whole.row_end - whole.row_begin,
-                panels = ceil_div(whole.column_end - whole.column_begin, plan.width);
-  // Each band of rows packs the panels again.
-  const int64_t most_bands = may_cut_rows ? ceil_div(rows, 4 * plan.height) : 1;
-  int64_t bands = std::min(rows_first ? pieces : ceil_div(pieces, panels), most_bands);
-  if (rows_first) bands = std::max(bands, ceil_div(rows, 512));
-  if (!rows_first && 2 * panels >= pieces) bands = 1;
-  const int64_t height = round_up(ceil_div(rows, bands), plan.height);
-  const int64_t width = std::max<int64_t>(panels / ceil_div(pieces, bands), 1) * plan.width;
-  plan.whole_panels &= height >= rows;
-  for (int64_t r = whole.row_begin; r < whole.row_end; r += height) {
-    for (int64_t c = whole.column_begin; c < whole.column_end; c += width) {
-      const Span span{r, std::min(r + height, whole.row_end), c, std::min(c + width, whole.column_end)};
-      if (!plan.triangle || r < span.column_end) plan.spans.push_back(span);
+bool follows_rows(const Sum& sum, const Plan& plan) {
+  return sum.side == Side::kBoth || sum.side == (plan.transposed ? Side::kX2 : Side::kX1);
+}
+bool follows_columns(const Sum& sum, const Plan& plan) {
+  return sum.side == Side::kBoth || sum.side == (plan.transposed ? Side::kX1 : Side::kX2);
+}
+bool follows_owned_dims(const Sum& sum, const Plan& plan) {
+  return std::ranges::any_of(plan.owned_dims, [&](int dim) { return Batch::varies(sum.out, dim); });
+}
+
+// The dimension of the batch whose blocks best divide a sum, or -1. Outer ones give longer runs of entries.
+int dividing_dim(const Batch& batch, const Sum& sum, int shards) {
+  int longest = -1;
+  for (int dim = batch.dims() - 1; dim >= 0; --dim) {
+    if (!Batch::varies(sum.out, dim)) continue;
+    if (deals_evenly(batch.size(dim), shards)) return dim;
+    if (longest < 0 || batch.size(dim) > batch.size(longest)) longest = dim;
+  }
+  return longest;
+}
+
+// Finds owners for the large sums that entries share: by blocks of the batch, or else within each entry.
+void own_shared_sums(const Call& call, bool worth_dividing, Plan& plan) {
+  int64_t blocks = plan.shards;
+  for (size_t i = 0; i < call.sums.size(); ++i) {
+    const Sum& sum = *call.sums[i];
+    if (plan.keeping[i] != Keeping::kOwned || !sum.shared || follows_owned_dims(sum, plan)) continue;
+    const int dim = dividing_dim(call.batch, sum, plan.shards);
+    const bool prefers_spans = dim < 0 || (worth_dividing && !deals_evenly(call.batch.size(dim), plan.shards));
+    if (prefers_spans && plan.divisible && sum.side != Side::kNeither) {
+      plan.by_entry = false;
+      return plan.owned_dims.clear();
     }
+    if (dim < 0) continue;
+    plan.owned_dims.push_back(dim);
+    blocks = std::min(blocks, call.batch.size(dim));
   }
+  plan.shards = int(blocks);
 }
 
-std::vector<Span> rectangles(const SinkTraits& sink, int64_t rows, int64_t columns) {
-  if (!sink.segments) return {{0, rows, 0, columns}};
-  const Array& bounds = *sink.segments;
-  require(bounds.dtype == Dtype::kInt64 && bounds.contiguous() && bounds.elements() == bounds.size(-2), "bad segments");
-  std::vector<Span> squares;
-  for (const int64_t* bound = bounds.as<int64_t>(); bound + 1 < bounds.as<int64_t>() + bounds.elements(); ++bound) {
-    require(0 <= bound[0] && bound[0] <= bound[1] && bound[1] <= rows, "bad segments");
-    if (bound[0] < bound[1]) squares.push_back({bound[0], bound[1], bound[0], bound[1]});
+Claims claims_of(const Call& call, const Plan& plan) {
+  Claims claims;
+  for (size_t i = 0; i < call.sums.size() && !plan.by_entry; ++i) {
+    const Sum& sum = *call.sums[i];
+    if (plan.keeping[i] != Keeping::kOwned) continue;
+    const auto claim = sum.shared ? Claims::kAlways : Claims::kUnlessOnce;
+    if (follows_rows(sum, plan)) claims.rows = std::max(claims.rows, claim);
+    if (follows_columns(sum, plan)) claims.columns = std::max(claims.columns, claim);
+    claims.together |= sum.side == Side::kBoth;
   }
-  return squares;
+  return claims;
 }
 
-}  // namespace
+// What the spans make of the wish to keep a sum in some way.
+Keeping granted(const Sum& sum, Keeping wish, const Plan& plan) {
+  const bool rows = follows_rows(sum, plan), columns = follows_columns(sum, plan);
+  if (!sum.shared && rows != columns && (rows ? plan.rows_once : plan.columns_once)) return Keeping::kWritten;
+  const bool has_owners = plan.by_entry
+                              ? !sum.shared || plan.shards == 1 || follows_owned_dims(sum, plan)
+                              : (rows || columns) && (!rows || plan.owns_rows) && (!columns || plan.owns_columns);
+  return has_owners ? wish : Keeping::kCopied;
+}
 
-template <class T>
-Plan make_plan(const Call& call, const SinkTraits& sink, int threads) {
-  using Output = SinkTraits::Output;
-  const int64_t rows = sink.transposed ? call.m() : call.n(), columns = sink.transposed ? call.n() : call.m();
-  const int64_t d = call.d(), entries = call.batch.entries();
-  Plan plan{};
-  plan.triangle = call.symmetric() && sink.uses_symmetry;
-  plan.layout = choose_layout<T>(rows, columns, d);
-  plan.expand = plan.layout == Layout::kAcross && !sink.repeatable && d >= kExpansionWidth &&
-                std::min(rows, columns) >= kExpansionSide;
-  plan.expand_gradient = call.backward() && plan.expand && d >= kExpandedGradientWidth;
-  choose_tile<T>(call, sink, columns, plan);
+// Sums of up to `copied` bytes are copied, however large that is.
+Plan plan_for(const Call& call, int threads, int64_t copied) {
+  Plan plan;
+  call.pairs->choose_tiles(call, plan);
+  plan.small_sum = std::max(plan.small_sum, copied);
+  const int64_t entries = call.batch.entries(), runs = ceil_div(entries, plan.depth);
+  plan.shards = plan.entry_cost * entries < kSerialWork ? 1 : threads;
+  if (!plan.divisible) plan.shards = int(std::min<int64_t>(plan.shards, runs));
+  const bool worth_dividing = plan.divisible && plan.entry_cost * plan.depth >= kSerialWork / 4;
+  plan.by_entry = deals_evenly(runs, plan.shards) || !worth_dividing;
 
-  const std::vector<Span> wholes = rectangles(sink, rows, columns);
-  const auto work_in = [&](const Span& span) {
-    return double(span.row_end - span.row_begin) * tile_work(span.column_end - span.column_begin, d) /
-           (plan.triangle ? 2 : 1);
-  };
-  for (const Span& whole : wholes) plan.entry_work += work_in(whole);
-  plan.work_per_poll =
-      kWorkPerPoll * tile_work(1, d) / tile_work(1, d + kTermWork * std::ssize(call.terms) + sink.pair_work);
-  // Loading the points, and backward's three passes, count too.
-  const double loading = kEntryWork + 6.0 * (rows + columns) * (d + 8);
-  const double cost = (plan.entry_work * (plan.layout == Layout::kAlong ? 2 : 1) + loading) * (call.backward() ? 3 : 1);
-  plan.shards = cost * entries < kSerialWork ? 1 : threads;
-  plan.by_entry = entries % plan.shards == 0 || entries >= 4 * plan.shards || cost < kSerialWork / 4;
-
-  const bool stores = sink.output == Output::kPerPair && !call.backward();
-  const bool may_cut_rows = sink.output != Output::kPerColumn || call.backward();
-  // A triangle's spans differ in size, so it takes more of them to balance.
-  const int64_t pieces = plan.by_entry ? 1 : (plan.triangle ? 16 : 8) * plan.shards;
-  if (!plan.by_entry && plan.layout == Layout::kAcross && (!may_cut_rows || rows < 4 * plan.height)) {
-    plan.width = int(std::min<int64_t>(plan.width, round_up(ceil_div(columns, plan.shards), kStrip<T>)));
+  plan.keeping.reserve(call.sums.size());
+  for (const Sum* sum : call.sums) {
+    plan.keeping.push_back(is_large(call, *sum, plan) ? Keeping::kOwned : Keeping::kCopied);
   }
-  if (!plan.by_entry && plan.layout == Layout::kAlong && rows < 4 * plan.height) {
-    plan.width = int(std::min<int64_t>(plan.width, round_up(ceil_div(columns, 2 * plan.shards), 4)));
-  }
-  plan.one_panel = columns <= plan.width;
-  plan.whole_panels = true;
-  for (const Span& whole : wholes) {
-    // Threads that store to different rows do not fault in the same pages.
-    cut(whole, int64_t(std::ceil(pieces * (work_in(whole) / plan.entry_work))), may_cut_rows,
-        stores && d <= kStoreBoundWidth, plan);
+  if (plan.by_entry && plan.shards > 1) own_shared_sums(call, worth_dividing, plan);
+  plan.lot = std::max<int64_t>(runs / (32 * plan.shards), 1) * plan.depth;
+  call.pairs->cut(call, claims_of(call, plan), plan);
+
+  for (size_t i = 0; i < call.sums.size(); ++i) {
+    plan.keeping[i] = granted(*call.sums[i], plan.keeping[i], plan);
+    plan.ordered |= plan.keeping[i] == Keeping::kCopied && (!plan.by_entry || call.sums[i]->shared);
   }
   return plan;
 }
 
-template Plan make_plan<float>(const Call&, const SinkTraits&, int);
-template Plan make_plan<double>(const Call&, const SinkTraits&, int);
+// How many shards the memory allows. That matters only for points of many thousands of features.
+int64_t affordable_shards(const Call& call, const Plan& plan) {
+  int64_t available = 3 * output_bytes(call) + kThreadBytes * call.team.threads(), each = plan.scratch + 1;
+  for (size_t i = 0; i < call.sums.size(); ++i) {
+    const Sum& sum = *call.sums[i];
+    if (plan.keeping[i] == Keeping::kCopied) each += 2 * summed_bytes(sum, plan);
+    if (plan.keeping[i] == Keeping::kOwned) available -= sum.out.elements() * sum.item_bytes;
+  }
+  // Halving the speed would be too high a price for one shard's memory.
+  return std::max<int64_t>(available / each, 2);
+}
+
+Plan affordable_plan(const Call& call, int threads, int64_t copied) {
+  Plan plan = plan_for(call, threads, copied);
+  if (plan.shards <= 2) return plan;
+  const int64_t affordable = affordable_shards(call, plan);
+  return affordable < plan.shards ? plan_for(call, int(affordable), copied) : plan;
+}
+
+// The bytes of the smallest sum that is not copied, or 0.
+int64_t smallest_uncopied(const Call& call, const Plan& plan) {
+  int64_t smallest = 0;
+  for (size_t i = 0; i < call.sums.size(); ++i) {
+    const int64_t bytes = summed_bytes(*call.sums[i], plan);
+    if (plan.keeping[i] != Keeping::kCopied && (smallest == 0 || bytes < smallest)) smallest = bytes;
+  }
+  return smallest;
+}
+
+int64_t busy_shards(const Call& call, const Plan& plan) {
+  return std::min<int64_t>(plan.shards, plan.by_entry ? call.batch.entries() : std::ssize(plan.spans));
+}
+
+}  // namespace
+
+Plan make_plan(const Call& call) {
+  const int threads = call.team.threads();
+  Plan plan = affordable_plan(call, threads, 0);
+  // A sum of a few wide rows, such as centroids, has few owners. Copying it may give far more shards work.
+  const double wanted = std::max(1.5 * plan.shards, 3.0);
+  const int64_t bytes = threads < wanted ? 0 : smallest_uncopied(call, plan);
+  if (bytes == 0) return plan;
+  const double cost = plan.entry_cost * (plan.by_entry ? call.batch.entries() : plan.depth);
+  const double fitting = double(kThreadBytes) * threads / (2 * bytes + plan.reduction_scratch);
+  const double repaid = std::min({cost / (kWorkPerCopiedByte * bytes), fitting, double(threads)});
+  if (cost < kSerialWork || repaid < wanted) return plan;
+  Plan copying = affordable_plan(call, int(repaid), bytes);
+  if (busy_shards(call, copying) >= wanted) return copying;
+  return plan;
+}
 
 }  // namespace pairkit

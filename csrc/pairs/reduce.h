@@ -107,10 +107,9 @@ PK_INLINE void reduce_block(const C& core, const Tile<T>& tile, const Packed<T>&
   }
 }
 
-// Whether reduce_fused() can do this tile.
-template <class T>
-bool fuses(const Tile<T>& tile) {
-  return tile.layout == Layout::kAcross && tile.d <= kChain && !tile.weights;
+// Whether reduce_fused() can do such tiles.
+constexpr bool fuses(Layout layout, int64_t d, bool weighted) {
+  return layout == Layout::kAcross && d <= kChain && !weighted;
 }
 
 // With one chain of features, a pass over a plane costs as much as the core. So this finishes each total in its

@@ -116,6 +116,7 @@ template <class T>
 struct Tile {
   Layout layout;
   bool triangle = false;  // only pairs with row <= column count
+  bool expands = false;   // squared distances may take the guarded expansion
   int64_t d;
   int64_t first_row = 0, first_column = 0;
   int rows = 0, columns = 0, ld = 0;

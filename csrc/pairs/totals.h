@@ -1,113 +1,47 @@
-// An output that many tiles add to, such as a gradient. Each shard keeps its own compensated copy, and the
-// copies are merged in a fixed order, so the bits do not depend on timing.
+// The memory behind a Sum. However it is kept, each element's terms are added in an order that the plan fixes, so
+// the bits do not depend on timing.
 #pragma once
 
 #include <vector>
 
-#include "base/buffer.h"
-#include "base/team.h"
 #include "pairs/call.h"
+#include "pairs/compensated.h"
 
 namespace pairkit {
 
-// Calls work(first, count) over a range, which may span gigabytes, and lets a team see Ctrl-C in between.
-template <class Work>
-void in_pieces(int64_t size, Team* team, Work work) {
-  constexpr int64_t kPiece = 1 << 20;
-  for (int64_t first = 0; first < size; first += kPiece) {
-    if (team && first > 0) team->advance(0);
-    work(first, std::min(kPiece, size - first));
-  }
-}
-
 template <class T>
-class CompensatedArray {
+class Totals final : public Sum {
  public:
-  void reset(int64_t size, Team* team = nullptr) {
-    const int64_t padded = size + kLanes<T>;
-    sums_ = buffer_.reserve(2 * padded);
-    carries_ = sums_ + padded;
-    in_pieces(2 * padded, team,
-              [&](int64_t first, int64_t count) { std::memset(sums_ + first, 0, count * sizeof(T)); });
-  }
-  void drop() { sums_ = nullptr; }
-  // Null before reset() and after drop().
-  T* sums() const { return sums_; }
+  Totals() : Sum(sizeof(T)) {}
 
-  void add(int64_t first, const T* terms, int64_t count) {
-    const auto step = [sums = sums_ + first, carries = carries_ + first](int64_t i, Vec<T> term) {
-      Vec<T> sum = load(sums + i), carry = load(carries + i);
-      add_compensated(sum, carry, term);
-      store(sums + i, sum);
-      store(carries + i, carry);
-    };
-    int64_t i = 0;
-    for (; i + kLanes<T> <= count; i += kLanes<T>) step(i, load(terms + i));
-    if (i < count) step(i, load_first(terms + i, int(count - i)));
-  }
+  void open(const Call& call, const Plan& plan, Keeping keeping) override;
+  void begin(Place at) override;
+  void end(Place at) override;
+
+  // Adds to the entry's elements from `first` on, counted row by row. A shard may add to a point's row only once for
+  // each panel or tile, as `Plan::rows_once` and `columns_once` assume: a written sum keeps the last term.
+  void add(Place at, int64_t first, const T* terms, int64_t count);
 
  private:
-  Buffer<T> buffer_;
-  T *sums_ = nullptr, *carries_ = nullptr;
-};
+  // Padded, so that shards do not write to the same cache line.
+  struct Copy : CompensatedArray<T> {
+    char padding[64];
+  };
 
-template <class T>
-class Totals {
- public:
-  // `once` promises that, within a batch entry, every element is added to exactly once.
-  void open(const Array& out, const Batch& batch, Team& team, int shards, bool once) {
-    if (!out) return;
-    team_ = &team;
-    out_ = &out;
-    batch_ = &batch;
-    shared_ = batch.shares(out);
-    size_ = shared_ ? out.elements() : out.size(-2) * out.size(-1);
-    if (shared_ || !once) copies_.resize(shards);
-  }
+  Matrix entry_of_output(int64_t entry) const;
+  InPlaceArray<T> owned(Place at) const;
+  void merge(Place at);
+  template <class Work>
+  void for_own_part(int shard, Work work) const;
 
-  explicit operator bool() const { return out_; }
-  // Whether the result depends on which shard does which tile.
-  bool is_ordered() const { return !copies_.empty(); }
-
-  // Adds to the entry's elements from `first` on, counted row by row.
-  void add(int shard, int64_t entry, int64_t first, const T* terms, int64_t count) {
-    if (copies_.empty()) return write(batch_->offset(*out_, entry) + first, terms, count);
-    CompensatedArray<T>& copy = copies_[shard];
-    if (!copy.sums()) copy.reset(size_, team_);
-    copy.add(shared_ ? batch_->offset(*out_, entry) + first : first, terms, count);
-  }
-
-  // Called once shards [begin, end), and no others, have finished the entry.
-  void close_entry(int64_t entry, int begin, int end) {
-    if (is_ordered() && !shared_) merge(batch_->offset(*out_, entry), begin, end);
-  }
-  void close() {
-    if (is_ordered() && shared_) merge(0, 0, int(copies_.size()));
-  }
-
- private:
-  void write(int64_t first, const T* values, int64_t count) {
-    Matrix{out_->data, out_->dtype, 0, 1}.write(0, first, count, values);
-  }
-
-  void merge(int64_t first, int begin, int end) {
-    CompensatedArray<T>& total = copies_[begin];
-    if (!total.sums()) total.reset(size_, team_);
-    in_pieces(size_, team_, [&](int64_t at, int64_t count) {
-      for (int shard = begin + 1; shard < end; ++shard) {
-        if (copies_[shard].sums()) total.add(at, copies_[shard].sums() + at, count);
-      }
-      write(first + at, total.sums() + at, count);
-    });
-    for (int shard = begin; shard < end; ++shard) copies_[shard].drop();
-  }
-
-  const Array* out_ = nullptr;
-  const Batch* batch_ = nullptr;
-  Team* team_ = nullptr;
-  bool shared_ = false;
+  const Call* call_ = nullptr;
+  Keeping keeping_ = Keeping::kWritten;
+  int shards_ = 1;
+  bool whole_ = false;    // all entries are summed at once
+  bool private_ = false;  // only one shard adds to an entry
   int64_t size_ = 0;
-  std::vector<CompensatedArray<T>> copies_;
+  std::vector<Copy> copies_;
+  std::vector<Buffer<T>> beside_;
 };
 
 }  // namespace pairkit

@@ -11,13 +11,13 @@ namespace {
 
 using namespace sampling;
 
-// Runs the job, without the GIL unless it has so little to do that taking the GIL back would cost more.
-template <class Job>
-auto run(int threads, int64_t work, const Job& job) {
+// Runs the routine, without the GIL unless it has so little to do that taking the GIL back would cost more.
+template <class Routine>
+auto run(int threads, int64_t work, const Routine& routine) {
   Team team = make_team(threads);
-  if (work < 4096) return job(Workers(team).alone());
+  if (work < 4096) return routine(Workers(team).alone());
   nb::gil_scoped_release released;
-  return job(Workers(team));
+  return routine(Workers(team));
 }
 
 template <class T = int64_t>

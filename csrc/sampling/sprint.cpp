@@ -189,7 +189,7 @@ int64_t Sprint::run(Stream stream, const T* weights, int64_t size, const SeenBit
   const int shards = workers.shards(blocks, 2 * kLegBlocks);
   arrivals_.resize(shards);
   workers.run(shards, [&](int shard) {
-    // Moved out, as neighbouring vectors share a cache line.
+    // Moved out, as neighboring vectors share a cache line.
     std::vector<Arrival> found = std::move(arrivals_[shard]);
     found.clear();
     found.reserve((count + count / 2 + 64) / (shard ? shards : 1));

@@ -1,19 +1,20 @@
 """Exact and fast pairwise distances, kernels, MMD and sampling for PyTorch."""
 
+from pairkit import _compat  # noqa: F401
 from pairkit._backends import backend
 from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
 from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
 from pairkit.neighbors import Neighbors, knn
-from pairkit.packed.likelihood import gp_log_likelihood
-from pairkit.packed.matrices import PackedCholesky, PackedSymmetric
+from pairkit.packed._likelihood import gp_log_likelihood
+from pairkit.packed._matrices import PackedCholesky, PackedSymmetric
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
 from pairkit.sampling import AliasTable, WeightedRandomSampler, choice, multinomial
-from pairkit.statistics.mmd import grouped_mmd2, mmd2
-from pairkit.statistics.permutation import MMDTestResult, mmd_test
-from pairkit.statistics.samples import median_distance
+from pairkit.statistics._mmd import grouped_mmd2, mmd2
+from pairkit.statistics._permutation import MMDTestResult, mmd_test
+from pairkit.statistics._samples import median_distance
 
 __version__ = VERSION
 __all__ = [

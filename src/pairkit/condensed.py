@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pairkit import _modes, _native
-from pairkit._arguments import ArrayLike, as_tensor, warn
-from pairkit._engine.points import check_storage
-from pairkit._formulas.sinks import condensed_start
+from pairkit import _native
+from pairkit._dispatch import modes
+from pairkit._inputs.arguments import ArrayLike, as_tensor, warn
+from pairkit._inputs.points import check_storage
+from pairkit._pairs.shapes import condensed_start
 
 # Elements copied at a time. Indices for all of them would outweigh the result.
 _CHUNK = 2**18
@@ -33,7 +34,7 @@ def squareform(condensed: ArrayLike) -> Tensor:
         raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n{hint}")
     if length == 0:
         return torch.nn.functional.pad(flat, (0, 1)).unsqueeze(-1)
-    if flat.ndim > 1 and _modes.is_readable(flat) and _holds_distance_matrices(flat):
+    if flat.ndim > 1 and modes.is_readable(flat) and _holds_distance_matrices(flat):
         warn(
             f"condensed has shape {tuple(flat.shape)} and is symmetric with a zero diagonal, but each of its rows is "
             f"read as the condensed distances of {n} points. To turn a square matrix into that form, call condense"
@@ -97,7 +98,7 @@ def _fold(matrix: Tensor, n: int, mirror: bool) -> Tensor:
 
 def _goes_by_panels(source: Tensor, n: int, batch: torch.Size) -> bool:
     # A tracer would unroll the loop, and the transforms differentiate indexing as it is.
-    return not _modes.is_observed() and n > 1 and n * n * batch.numel() > _CHUNK and _modes.is_eager(source)
+    return not modes.is_observed() and n > 1 and n * n * batch.numel() > _CHUNK and modes.is_eager(source)
 
 
 class _ByPanels(torch.autograd.Function):

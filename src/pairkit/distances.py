@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
-from pairkit._arguments import ArrayLike
-from pairkit._engine.metrics import find_metric
-from pairkit._engine.operands import metric_operands
-from pairkit._engine.routing import run
-from pairkit._formulas.job import Job
+from pairkit._engine.request import run
+from pairkit._inputs.arguments import ArrayLike
+from pairkit._metrics.catalogue import find_metric
+from pairkit._metrics.comparison import compared
+from pairkit._pairs.operation import Operation
+from pairkit._pairs.pairsets import ABOVE_DIAGONAL, ALL
+from pairkit._pairs.reductions import CONDENSED, DENSE
 
 _COMPUTE_MODES = (
     "use_mm_for_euclid_dist_if_necessary",
@@ -43,9 +45,8 @@ def cdist(
     """
     if compute_mode is not None and compute_mode not in _COMPUTE_MODES:
         raise ValueError(f"compute_mode is {compute_mode!r}; it must be one of {', '.join(_COMPUTE_MODES)}")
-    found = find_metric(p, metric)
-    x1, x2, weights, dtype = metric_operands(found, x1, x2, w, V, VI)
-    return run(Job("dense", found.measure, found.p, (), 0.0, dtype), x1, x2, weights)
+    first, second, measure, dtype = compared(find_metric(p, metric), x1, x2, w, V, VI)
+    return run(Operation(first, second, ALL, measure, None, DENSE, dtype))
 
 
 def pdist(
@@ -64,6 +65,5 @@ def pdist(
     >>> pk.pdist(torch.tensor([[0.0], [1.0], [3.0]]))
     tensor([1., 3., 2.])
     """
-    found = find_metric(p, metric)
-    points, _, weights, dtype = metric_operands(found, input, None, w, V, VI, one_set=True)
-    return run(Job("condensed", found.measure, found.p, (), 0.0, dtype), points, None, weights).squeeze(-2)
+    points, _, measure, dtype = compared(find_metric(p, metric), input, None, w, V, VI, one_set=True)
+    return run(Operation(points, None, ABOVE_DIAGONAL, measure, None, CONDENSED, dtype)).squeeze(-2)

@@ -6,13 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_number
-from pairkit._engine.lowering import Term, add_passes, lower
-from pairkit._engine.parameters import as_parameter
-from pairkit._engine.points import as_points
-from pairkit._formulas import terms
+from pairkit._dispatch.modes import is_compiling
+from pairkit._inputs.arguments import ArrayLike, as_integer, as_number
+from pairkit._inputs.parameters import as_parameter
+from pairkit._inputs.points import as_points
+from pairkit._kernels.prepared import PreparedKernel, prepare
+from pairkit._kernels.summands import Summand, restored
+from pairkit._pairs import measures, terms
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import DENSE
 
 _HIGHEST_DEGREE = 1024
+_EXPONENTIAL = terms.Exponential()
 
 
 class Kernel:
@@ -27,23 +32,25 @@ class Kernel:
     """
 
     # The default is for torch.compile 2.11, which hashes a kernel before its __init__ has run.
-    _terms: tuple[Term, ...] = ()
+    _terms: tuple[Summand, ...] = ()
     # What it was made from, for repr: named arguments, or for a plain Kernel its summands or (scale, kernel).
     _origin: tuple[Any, ...]
+    # From its first eager call on: the summands, and what was prepared from them.
+    _prepared: tuple[Any, PreparedKernel | None] = (None, None)
     # Makes NumPy hand `array * kernel` over.
     __array_ufunc__ = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Kernel is for annotations; make an RBF, Matern or another of its subclasses")
 
-    def _define(self, origin: tuple[Any, ...], *parts: Term) -> None:
+    def _define(self, origin: tuple[Any, ...], *parts: Summand) -> None:
         object.__setattr__(self, "_terms", parts)
         object.__setattr__(self, "_origin", origin)
 
     def __call__(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Tensor:
         """The kernel between the rows of ``x1`` (..., n, d) and ``x2`` (..., m, d), as (..., n, m)."""
         x1, x2, dtype = as_points(x1, x2)
-        return add_passes(lower(self._terms, x1, x2, {}), "dense", dtype)
+        return prepared(self).reduce(x1, x2, ALL, DENSE, dtype)
 
     def __add__(self, other: Any) -> "Kernel":
         if isinstance(other, Kernel):
@@ -78,12 +85,15 @@ class Kernel:
 
     def __getstate__(self) -> dict[str, Any]:
         """Names no private class, so that ``torch.load`` need only be told to trust public ones."""
-        # A subclass's own __setstate__ would not rebuild the terms.
-        rebuilds = type(self).__setstate__ is Kernel.__setstate__
-        return {**vars(self), "_terms": tuple(map(tuple, self._terms)) if rebuilds else self._terms}
+        state = {name: value for name, value in vars(self).items() if name != "_prepared"}
+        # A subclass's own __setstate__ would not rebuild the summands.
+        if type(self).__setstate__ is Kernel.__setstate__:
+            state["_terms"] = tuple([summand.stored() for summand in self._terms])
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _terms=tuple([Term(*term) for term in state["_terms"]]))
+        summands = [restored(*(item if type(item) is tuple else item.stored())) for item in state["_terms"]]
+        vars(self).update(state, _terms=tuple(summands))
 
     def __repr__(self) -> str:
         if _is_sum(self):
@@ -115,7 +125,7 @@ def _sum(first: Kernel, second: Kernel) -> Kernel:
 
 def _scaled(scale: ArrayLike, kernel: Kernel) -> Kernel:
     scale, result = as_parameter("scale", scale), object.__new__(Kernel)
-    result._define((scale, kernel), *[Term(*term[:-1], (*term.scales, scale)) for term in kernel._terms])
+    result._define((scale, kernel), *[summand.scaled(scale) for summand in kernel._terms])
     return result
 
 
@@ -148,8 +158,8 @@ class RBF(Kernel):
             gamma = as_parameter("gamma", gamma)
         else:
             raise ValueError("lengthscale and gamma were both given; give one, as gamma = 1 / (2 lengthscale²)")
-        term = Term("squared", terms.EXPONENTIAL, 0.5 if gamma is None else 1.0, lengthscale, gamma)
-        self._define((("lengthscale", lengthscale), ("gamma", gamma)), term)
+        summand = Summand(measures.Squared, _EXPONENTIAL, 0.5 if gamma is None else 1.0, lengthscale, gamma)
+        self._define((("lengthscale", lengthscale), ("gamma", gamma)), summand)
 
 
 class Matern(Kernel):
@@ -164,12 +174,12 @@ class Matern(Kernel):
     def __init__(self, lengthscale: ArrayLike = 1.0, *, nu: float = 2.5) -> None:
         lengthscale, nu = as_parameter("lengthscale", lengthscale), as_number("nu", nu)
         if nu == math.inf:
-            term = Term("squared", terms.EXPONENTIAL, 0.5, lengthscale)
+            summand = Summand(measures.Squared, _EXPONENTIAL, 0.5, lengthscale)
         elif 0 < nu < terms.HIGHEST_MATERN_ORDER + 1 and int(nu) + 0.5 == nu:
-            term = Term("squared", terms.MATERN + int(nu), 2 * nu, lengthscale)
+            summand = Summand(measures.Squared, terms.Matern(int(nu)), 2 * nu, lengthscale)
         else:
             raise ValueError(f"nu is {nu}; it must be one of 0.5, 1.5, ..., 20.5, or inf")
-        self._define((("lengthscale", lengthscale), ("nu", nu)), term)
+        self._define((("lengthscale", lengthscale), ("nu", nu)), summand)
 
 
 class RationalQuadratic(Kernel):
@@ -183,8 +193,8 @@ class RationalQuadratic(Kernel):
 
     def __init__(self, lengthscale: ArrayLike = 1.0, *, alpha: ArrayLike = 1.0) -> None:
         lengthscale, alpha = as_parameter("lengthscale", lengthscale), as_parameter("alpha", alpha)
-        term = Term("squared", terms.RATIONAL_QUADRATIC, 0.5, lengthscale, None, ("alpha", alpha))
-        self._define((("lengthscale", lengthscale), ("alpha", alpha)), term)
+        summand = Summand(measures.Squared, terms.RationalQuadratic(), 0.5, lengthscale, None, ("alpha", alpha))
+        self._define((("lengthscale", lengthscale), ("alpha", alpha)), summand)
 
 
 class Laplacian(Kernel):
@@ -196,7 +206,8 @@ class Laplacian(Kernel):
 
     def __init__(self, lengthscale: ArrayLike = 1.0) -> None:
         lengthscale = as_parameter("lengthscale", lengthscale)
-        self._define((("lengthscale", lengthscale),), Term("cityblock", terms.EXPONENTIAL, 1.0, lengthscale))
+        summand = Summand(measures.Cityblock, _EXPONENTIAL, 1.0, lengthscale)
+        self._define((("lengthscale", lengthscale),), summand)
 
 
 class Polynomial(Kernel):
@@ -214,8 +225,8 @@ class Polynomial(Kernel):
         if not 1 <= degree <= _HIGHEST_DEGREE:
             raise ValueError(f"degree is {degree}; it must be an integer from 1 to {_HIGHEST_DEGREE}")
         gamma, coef0 = None if gamma is None else as_parameter("gamma", gamma), as_parameter("coef0", coef0)
-        term = Term("dot", -degree, 1.0, None, gamma, ("coef0", coef0), gamma is None)
-        self._define((("degree", degree), ("gamma", gamma), ("coef0", coef0)), term)
+        summand = Summand(measures.Dot, terms.Power(degree), 1.0, None, gamma, ("coef0", coef0), gamma is None)
+        self._define((("degree", degree), ("gamma", gamma), ("coef0", coef0)), summand)
 
 
 class Energy(Kernel):
@@ -226,10 +237,17 @@ class Energy(Kernel):
     """
 
     def __init__(self) -> None:
-        self._define((), Term("euclidean", terms.NEGATED))
+        self._define((), Summand(measures.Euclidean, terms.Negated()))
 
 
-def terms_of(kernel: Any) -> tuple[Term, ...]:
+def prepared(kernel: Any) -> PreparedKernel:
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel is {kernel!r}; it must be a pairkit kernel, such as RBF(1.0)")
-    return kernel._terms
+    if is_compiling():
+        return PreparedKernel(kernel._terms)
+    summands, ready = kernel._prepared
+    # A subclass may have defined itself anew.
+    if summands is not kernel._terms or not ready:
+        ready = prepare(kernel._terms)
+        object.__setattr__(kernel, "_prepared", (kernel._terms, ready))
+    return ready

@@ -1,16 +1,18 @@
-"""Exact nearest neighbours."""
+"""Exact nearest neighbors."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pairkit._arguments import ArrayLike, as_integer
 from pairkit._backends.progress import each
-from pairkit._engine.metrics import find_metric
-from pairkit._engine.operands import metric_operands
-from pairkit._engine.routing import run
-from pairkit._formulas.job import Job, second_points
+from pairkit._engine.request import run
+from pairkit._inputs.arguments import ArrayLike, as_integer
+from pairkit._metrics.catalogue import find_metric
+from pairkit._metrics.comparison import compared
+from pairkit._pairs.operation import Operation, Points
+from pairkit._pairs.pairsets import ALL, Listed
+from pairkit._pairs.reductions import DENSE, Nearest
 
 
 class Neighbors(NamedTuple):
@@ -40,7 +42,7 @@ def knn(
 
     Returns ``(distances, indices)``, each (..., n, k) and sorted by distance. Equal rows tie, ties go to the lower
     index, and NaN sorts last. Gradients flow through the chosen pairs. Without ``x2``, the rows of ``x1`` are
-    searched and none is its own neighbour. ``p``, ``metric``, ``w``, ``V`` and ``VI`` are as in :func:`cdist`.
+    searched and none is its own neighbor. ``p``, ``metric``, ``w``, ``V`` and ``VI`` are as in :func:`cdist`.
     ``progress`` shows a bar on long calls.
 
     >>> pk.knn(torch.tensor([[0.0], [1.0], [3.0]]), k=2).indices
@@ -50,15 +52,14 @@ def knn(
     """
     if isinstance(x2, int):
         raise TypeError(f"x2 is {x2}; it must be points or None. To search within x1, write k={x2}")
-    found, with_itself = find_metric(p, metric), x2 is None
-    x1, x2, weights, dtype = metric_operands(found, x1, x2, w, V, VI)
-    k = _count(k, second_points((x1, x2)).shape[-2], with_itself)
-    search = Job("nearest", found.measure, found.p, (), float(k), torch.int64)
-    candidates = None if with_itself else second_points((x1, x2)).detach()
-    fixed_weights = None if weights is None else weights.detach()
-    (indices,) = each("knn" if progress else "", [search], lambda job: run(job, x1.detach(), candidates, fixed_weights))
-    chosen = Job("indexed", found.measure, found.p, (), 0.0, dtype)
-    return Neighbors(run(chosen, x1, x2, weights, right=indices), indices)
+    first, second, measure, dtype = compared(find_metric(p, metric), x1, x2, w, V, VI)
+    database = first if second is None else second
+    nearest = Nearest(_count(k, database.count, with_itself=x2 is None))
+    candidates = None if x2 is None else Points(database.data.detach())
+    fixed = measure if measure.weights is None else measure.holding({"weights": measure.weights.detach()})
+    search = Operation(Points(first.data.detach()), candidates, ALL, fixed, None, nearest, torch.int64)
+    (indices,) = each("knn", [search], run) if progress else [run(search)]
+    return Neighbors(run(Operation(first, second, Listed(indices), measure, None, DENSE, dtype)), indices)
 
 
 def _count(k: int, rows: int, with_itself: bool) -> int:

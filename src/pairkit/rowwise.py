@@ -5,11 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_number, broadcast
-from pairkit._engine.metrics import find_norm
-from pairkit._engine.points import as_floats, check_extent, with_a_feature
-from pairkit._engine.routing import run
-from pairkit._formulas.job import Job
+from pairkit._engine.request import run
+from pairkit._inputs.arguments import ArrayLike, as_integer, as_number
+from pairkit._inputs.points import as_floats, check_extent, with_a_feature
+from pairkit._metrics.catalogue import find_norm
+from pairkit._pairs.measures import Cityblock, Measure, Similarity
+from pairkit._pairs.operation import Operation, Points
+from pairkit._pairs.pairsets import Rowwise
+from pairkit._pairs.reductions import DENSE
+from pairkit._pairs.shapes import broadcast
 
 
 def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
@@ -20,14 +24,15 @@ def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float =
     >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
     tensor([5., 1.])
     """
-    metric, eps = find_norm(p), as_number("eps", eps)
+    p = as_number("p", p)
+    measure, eps = find_norm(p), as_number("eps", eps)
     if not -math.inf < eps < math.inf:
         raise ValueError(f"eps is {eps}; it must be finite")
     x1, x2, dtype, rank = _aligned(x1, x2)
-    if metric.p < 0 and x1.shape[-1] * x2.shape[-1] == 0:
-        raise ValueError(f"p is {metric.p}, and the points have no features; p below 0 needs at least one")
-    result = _row_by_row(Job("rowwise", metric.measure, metric.p, (), eps, dtype), x1, x2)
-    return result.squeeze(-1) if keepdim and rank else result.squeeze((-2, -1))
+    if p < 0 and x1.shape[-1] * x2.shape[-1] == 0:
+        raise ValueError(f"p is {p}, and the points have no features; p below 0 needs at least one")
+    result = _row_by_row(x1, x2, eps, measure, dtype)
+    return result.squeeze(-1) if keepdim and rank else result.squeeze(-2, -1)
 
 
 def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
@@ -46,7 +51,7 @@ def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1
         raise ValueError(f"dim is {dim}; for these inputs it must be between {-x1.ndim} and {x1.ndim - 1}")
     if dim % x1.ndim != x1.ndim - 1:
         x1, x2 = x1.movedim(dim, -1), x2.movedim(dim, -1)
-    return _row_by_row(Job("rowwise", "similarity", 0.0, (), eps, dtype), x1, x2).squeeze((-2, -1))
+    return _row_by_row(x1, x2, 0.0, Similarity(eps), dtype).squeeze(-2, -1)
 
 
 def _aligned(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor, torch.dtype, int]:
@@ -62,7 +67,7 @@ def _aligned(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor, torch.dtype,
     return first, second, dtype, rank
 
 
-def _row_by_row(job: Job, x1: Tensor, x2: Tensor) -> Tensor:
+def _row_by_row(x1: Tensor, x2: Tensor, shift: float, measure: Measure, dtype: torch.dtype) -> Tensor:
     width, other = x1.shape[-1], x2.shape[-1]
     if width != other:
         width = other if width == 1 else width
@@ -70,7 +75,7 @@ def _row_by_row(job: Job, x1: Tensor, x2: Tensor) -> Tensor:
     if width == 0:
         # There is no difference to shift, and no norm to divide by.
         x1, x2 = with_a_feature(x1), with_a_feature(x2)
-        job = Job(job.sink, "cityblock", 0.0, (), 0.0, job.dtype)
+        shift, measure = 0.0, Cityblock()
     x1, x2 = x1.unsqueeze(-2), x2.unsqueeze(-2)
     check_extent(x1, x2)
-    return run(job, x1, x2)
+    return run(Operation(Points(x1), Points(x2), Rowwise(shift), measure, None, DENSE, dtype))

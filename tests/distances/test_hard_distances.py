@@ -61,7 +61,7 @@ def test_self_distances_are_symmetric_with_a_zero_diagonal(engine, shape):
 
 
 @pytest.mark.parametrize(("dtype", "start"), [(torch.float32, 20000), (torch.float64, 1.7e9)])
-def test_neighbours_at_an_offset(engine, size, dtype, start):
+def test_neighbors_at_an_offset(engine, size, dtype, start):
     x = along_a_line(start + torch.arange(size[0], dtype=dtype), size[1])
     assert_all_near(pk.cdist(x).diagonal(1), 1)
     assert_all_near(pk.cdist(x[:-1], x[1:]).diagonal(), 1)
@@ -82,7 +82,7 @@ def test_close_pair_has_a_unit_gradient(engine, size):
 
 
 @pytest.mark.parametrize("shape", [(20, 2), (500, 2), (140, 72)])
-def test_nearest_neighbours_in_a_city(engine, shape):
+def test_nearest_neighbors_in_a_city(engine, shape):
     x = torch.tensor([48.85, 2.35]).repeat(shape[1] // 2) + 0.1 * torch.rand(shape)
     expected = torch.from_numpy(oracle.distances(x, x).astype(float)).fill_diagonal_(INF)
     found = pk.cdist(x).fill_diagonal_(INF).argmin(1, keepdim=True).cpu()
@@ -90,7 +90,7 @@ def test_nearest_neighbours_in_a_city(engine, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_neighbours_at_an_offset(engine, size, dtype):
+def test_half_neighbors_at_an_offset(engine, size, dtype):
     # bfloat16 holds even numbers up to 512, so the line starts again after 100 rows.
     x = along_a_line((300 + 2 * (torch.arange(size[0]) % 100)).to(dtype), size[1])
     assert_all_near(pk.cdist(x).diagonal(1)[:99], 2, 0)

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import pairkit as pk
 import pairkit.distributed
-from pairkit._engine.lowering import lower
-from pairkit.kernels import terms_of
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import Matmul
+from pairkit.kernels import prepared
 
 # How the rows of two sets are dealt.
 SPLITS = {
@@ -160,9 +161,9 @@ def test_mmd2_of_a_wide_kernel_does_not_cancel(ranks, split, backend):
 def test_every_back_end_centres_a_product(engine):
     """The blocks between ranks rely on it."""
     (x, y), v = points(([20], [30]), dtype=torch.float32), torch.rand(30, 2)
-    (part,) = lower(terms_of(pk.RBF(gamma=1e-6)), x, y, {})
+    product = prepared(pk.RBF(gamma=1e-6)).reduce(x, y, ALL, Matmul(v, centred=True), torch.float64)
     expected = (-1e-6 * (x[:, None].double() - y).square().sum(-1)).expm1() @ v.double()
-    assert_close(part.run("matmul", torch.float64, 1.0, right=v), expected, rtol=1e-5, atol=0)
+    assert_close(product, expected, rtol=1e-5, atol=0)
 
 
 def test_biased_mmd2_is_never_negative(ranks):

@@ -14,12 +14,12 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch.testing import assert_close
 
 from pairkit.gpytorch import ExactMarginalLogLikelihood, accelerate
-from pairkit.packed import layout
+from pairkit.packed import _layout
 
 
-@pytest.fixture(autouse=True, params=[layout.PANEL, 1], ids=["one panel", "several panels"])
+@pytest.fixture(autouse=True, params=[_layout.PANEL, 1], ids=["one panel", "several panels"])
 def _panels(request, monkeypatch):
-    monkeypatch.setattr(layout, "PANEL", request.param)
+    monkeypatch.setattr(_layout, "PANEL", request.param)
 
 
 TWO = torch.Size([2])

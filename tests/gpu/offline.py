@@ -21,13 +21,15 @@ class Compiled(NamedTuple):
     stack: int  # bytes per thread, where spilled registers go
     shared: int
     ptx: str
+    disk_key: str
 
 
 def _inspect(kernel):
     cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
     usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
-    return Compiled(kernel.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared, kernel.asm["ptx"])
+    registers, stack = int(usage["REG"]), int(usage["STACK"])
+    return Compiled(kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], kernel.hash)
 
 
 @contextmanager

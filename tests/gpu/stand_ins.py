@@ -20,17 +20,22 @@ class OnDevice:
         elements = torch.empty(0, dtype=tensor.dtype, device=self.device).set_(storage.untyped_storage())
         return elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def forward(self, job, operands, result):
+    def mirrored(self, operation):
+        return operation.holding({name: self.mirror(tensor) for name, tensor in operation.tensors().items()})
+
+    def supports(self, operation):
+        return self.kernels.supports(operation)
+
+    def forward(self, operation, result):
         there = self.mirror(result)
-        self.kernels.forward(job, tuple(map(self.mirror, operands)), there)
+        self.kernels.forward(self.mirrored(operation), there)
         result.copy_(there)
 
-    def backward(self, job, operands, result, upstream, gradients):
-        there = tuple(map(self.mirror, gradients))
-        self.kernels.backward(job, tuple(map(self.mirror, operands)), self.mirror(result), self.mirror(upstream), there)
-        for gradient, values in zip(gradients, there, strict=True):
-            if gradient is not None:
-                gradient.copy_(values)
+    def backward(self, operation, result, upstream, gradients):
+        there = {name: self.mirror(gradient) for name, gradient in gradients.items()}
+        self.kernels.backward(self.mirrored(operation), self.mirror(result), self.mirror(upstream), there)
+        for name, gradient in gradients.items():
+            gradient.copy_(there[name])
 
 
 def serve_cpu_tensors(monkeypatch):

@@ -12,8 +12,10 @@ from gpu.stand_ins import OnDevice
 
 import pairkit as pk
 from pairkit import _backends
-from pairkit._engine.metrics import METRICS
-from pairkit._formulas.job import Job
+from pairkit._metrics.catalogue import METRICS
+from pairkit._pairs.operation import Operation, Points
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import DENSE
 
 ON_CUDA = SimpleNamespace(is_cpu=False, is_cuda=True, is_meta=False, device="cuda:0")
 needs_triton = pytest.mark.skipif(not _backends.HAS_TRITON, reason="needs Triton")
@@ -55,9 +57,11 @@ def test_triton_refuses_cpu_tensors(monkeypatch):
 def test_the_docs_list_the_metrics_that_have_no_kernel():
     page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
     listed = set(re.findall(r"`(\w+)`", re.search(r"^\| The metrics (.*?) \|", page, re.M)[1]))
-    has_kernel = _backends.load("triton").has_kernel
-    jobs = {name: Job("dense", metric.measure, 0.0, (), 0.0, torch.float32) for name, metric in METRICS.items()}
-    assert listed == {name for name, job in jobs.items() if not has_kernel(job)}
+    supports, x = _backends.load("triton").supports, Points(torch.ones(2, 2))
+    calls = {
+        name: Operation(x, None, ALL, metric.measure, None, DENSE, torch.float32) for name, metric in METRICS.items()
+    }
+    assert listed == {name for name, operation in calls.items() if not supports(operation)}
 
 
 def test_the_mirror_that_takes_shared_tests_to_a_gpu(monkeypatch):

@@ -3,6 +3,8 @@
 These run on a GPU if there is one, and in the process that test_interpreter.py starts.
 """
 
+from unittest import mock
+
 import numpy as np
 import oracle
 import pytest
@@ -13,6 +15,11 @@ from oracle import INF
 from torch.testing import assert_close
 
 import pairkit as pk
+from pairkit import _backends
+from pairkit._pairs.measures import Cosine
+from pairkit._pairs.operation import Operation, Points
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import DENSE
 
 pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine", ["triton"], indirect=True)]
 if not TRITON_RUNS:
@@ -31,7 +38,8 @@ def with_gradients(function, args):
 def assert_like_the_formulas(function, *args, **tolerances):
     with pk.backend("torch"):
         expected = with_gradients(function, args)
-    assert_close(with_gradients(function, args), expected, **tolerances)
+    with mock.patch.object(_backends.reference, "evaluate", side_effect=AssertionError("no kernel took it")):
+        assert_close(with_gradients(function, args), expected, **tolerances)
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -46,7 +54,7 @@ def packed(x, w):
     return pk.PackedSymmetric.from_kernel(x, pk.Matern(w, nu=1.5) + pk.RBF(w)).data
 
 
-SINKS = {
+REDUCTIONS = {
     "dense": lambda x, y, w: pk.Matern(w)(x, y),
     "mirrored": lambda x, y, w: pk.cdist(y, p=1),
     "condensed": lambda x, y, w: pk.pdist(y),
@@ -70,18 +78,18 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(launch, "LARGEST_GRID", 3)
 
 
-@pytest.mark.parametrize("name", SINKS)
+@pytest.mark.parametrize("name", REDUCTIONS)
 def test_several_tiles_and_splits(small_tiles, monkeypatch, name):
     monkeypatch.setattr(launch, "WARPS", 4 * launch.TILES["nearest"].warps if "nearest" in name else 4)
     x, y = torch.randn(2, 7).double().T, torch.randn(22, 4).double()[::2, ::2]
-    assert_like_the_formulas(SINKS[name], x, y, torch.rand(1, 2).double() + 1)
+    assert_like_the_formulas(REDUCTIONS[name], x, y, torch.rand(1, 2).double() + 1)
 
 
-@pytest.mark.parametrize("name", SINKS)
+@pytest.mark.parametrize("name", REDUCTIONS)
 def test_batches_that_broadcast(monkeypatch, name):
     monkeypatch.setattr(launch, "WARPS", 1)
     x, y, w = torch.randn(2, 1, 3, 2), torch.randn(2, 5, 2), torch.rand(2, 1, 1, 2) + 1
-    assert_like_the_formulas(SINKS[name], x, y, w, rtol=1e-5, atol=1e-5)
+    assert_like_the_formulas(REDUCTIONS[name], x, y, w, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +116,13 @@ def test_lanes_along_the_features(d, dtype):
 def test_blocks_keep_a_wide_sum_exact(dtype):
     x, y = oracle.sample("one large feature", 2, 3, 400, dtype)
     oracle.assert_relative(pk.cdist(x.square(), -y.square(), 1), oracle.distances(x.square(), -y.square(), 1))
+
+
+def test_the_cosine_floor_is_the_records():
+    x, result = torch.tensor([[1.0, 0.0], [0.8, 0.6], [0.0, 1.0]]), torch.empty(1, 3)
+    operation = Operation(Points(x[:1]), Points(x), ALL, Cosine(floor=0.25), None, DENSE, torch.float32)
+    _backends.load("triton").forward(operation, result)
+    assert result.tolist() == [[0, 0, 1]]
 
 
 def test_the_gradient_of_a_scale_outside_float32():
@@ -148,16 +163,16 @@ def test_the_guarded_expansion(kind):
     oracle.assert_relative(pk.cdist(x, y), oracle.distances(x, y))
 
 
-def test_the_expansion_serves_every_sink_that_may_use_it():
+def test_the_expansion_serves_every_reduction_that_may_use_it():
     x, y, w = torch.randn(5, 64), torch.randn(7, 64), torch.rand(1, 64) + 8
     for name in ("dense", "condensed", "matmul", "nearest"):
         with pk.backend("torch"):
-            expected = SINKS[name](x, y, w)
-        assert_close(SINKS[name](x, y, w), expected)
+            expected = REDUCTIONS[name](x, y, w)
+        assert_close(REDUCTIONS[name](x, y, w), expected)
 
 
 @pytest.mark.parametrize("k", [1, 5, 32, 33])
-def test_neighbours_on_a_lattice(small_tiles, monkeypatch, k):
+def test_neighbors_on_a_lattice(small_tiles, monkeypatch, k):
     monkeypatch.setattr(launch, "WARPS", 8)
     x, y = (torch.randint(3, (rows, 2)).float() for rows in (3, 37))
     y[[0, 20], 0] = torch.nan

@@ -148,11 +148,11 @@ def test_kernels_are_immutable_values():
 
 
 def test_terms_that_share_a_distance_share_a_pass(monkeypatch):
-    jobs, forward, ard = [], cpu.forward, torch.tensor([1.0, 2.0])
-    monkeypatch.setattr(cpu, "forward", lambda job, *rest: jobs.append(job) or forward(job, *rest))
+    operations, forward, ard = [], cpu.forward, torch.tensor([1.0, 2.0])
+    monkeypatch.setattr(cpu, "forward", lambda first, *rest: operations.append(first) or forward(first, *rest))
     pk.mmd2(X, Y, sum(pk.RBF(gamma=10.0**power) for power in range(-3, 4)))
     (pk.RBF(ard) + pk.Laplacian() + 2 * pk.Matern(ard) + pk.Matern(ard[0]) + pk.RationalQuadratic())(X)
-    assert [len(job.terms) for job in jobs] == [7, 2, 1, 2]
+    assert [len(operation.profile.terms) for operation in operations] == [7, 2, 1, 2]
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 2), (3, 1, 1), (3, 1, 2), (2, 1, 1, 2)])

@@ -9,13 +9,13 @@ import torch
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._engine import lowering
-from pairkit.kernels import terms_of
+from pairkit._kernels import passes
+from pairkit.kernels import prepared
 
 
 @pytest.mark.parametrize("tracked", [False, True])
 def test_thirty_passes_take_two_matrices(monkeypatch, tracked):
-    storages, alive, run = [], [], lowering.run
+    storages, alive, run = [], [], passes.run
 
     def watched(*arguments):
         values = run(*arguments)
@@ -23,7 +23,7 @@ def test_thirty_passes_take_two_matrices(monkeypatch, tracked):
         alive.append(sum(storage() is not None for storage in storages))
         return values
 
-    monkeypatch.setattr(lowering, "run", watched)
+    monkeypatch.setattr(passes, "run", watched)
     x, lengthscales = torch.randn(100, 3).double(), (1 + torch.rand(30, 3).double()).requires_grad_(tracked)
     ours = sum(map(pk.RBF, lengthscales))(x)
     assert (len(alive), max(alive)) == (30, 2)
@@ -68,7 +68,7 @@ def test_which_terms_share_a_pass(compiled):
 
     def sizes(x, first, twin):
         kernels = [pk.RBF(first), pk.RBF(twin), pk.Laplacian(first), pk.RBF(), pk.Matern(first), pk.Matern(2.0)]
-        return x + 1, [len(part.kinds) for part in lowering.lower(terms_of(sum(kernels + fixed)), x, None, {})]
+        return x + 1, [len(part.profile.terms) for part in prepared(sum(kernels + fixed)).passes(x, None, {})]
 
     function = torch.compile(sizes, backend="eager", fullgraph=True) if compiled else sizes
     for stance in ("default", "fail_on_recompile"):

@@ -16,8 +16,8 @@ from scipy.spatial.distance import pdist
 from scipy.stats import energy_distance
 
 import pairkit as pk
-from pairkit import _modes
-from pairkit.statistics import samples
+from pairkit._dispatch import modes
+from pairkit.statistics import _samples
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 estimates = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
@@ -236,7 +236,7 @@ def test_the_subsample_may_miss_the_only_row_that_differs():
 @given(st.lists(st.sampled_from([0.0, 1.0, 2.0, 3.0, math.inf, math.nan]), min_size=1, max_size=30))
 def test_the_median_that_devices_use(values):
     distances = torch.tensor([values, [0.0] * len(values)], requires_grad=True)
-    median = samples._sorted_median(distances)
+    median = _samples._sorted_median(distances)
     ranked = sorted((value, place) for place, value in enumerate(values) if value > 0)
     value, place = ranked[(len(ranked) - 1) // 2] if ranked else (math.nan, None)
     torch.testing.assert_close(median, torch.tensor([value, math.nan]), rtol=0, atol=0, equal_nan=True)
@@ -249,7 +249,7 @@ def test_equal_rows_on_a_device_and_while_tracing(monkeypatch):
     x = torch.ones(3, 2)
     assert torch.compile(pk.mmd2, backend="eager", fullgraph=True)(x, x.clone()) == 0
     assert torch.vmap(pk.mmd2)(x[None], x[None]) == 0
-    monkeypatch.setattr(_modes, "is_readable", lambda tensor: False)  # as on a device
+    monkeypatch.setattr(modes, "is_readable", lambda tensor: False)  # as on a device
     assert pk.median_distance(x).isnan()
     with pytest.raises(ValueError, match="all rows are equal"):
         pk.mmd2(x, x)

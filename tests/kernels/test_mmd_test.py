@@ -11,13 +11,13 @@ from kernel_oracle import FAMILIES, Exact, assert_mmd, mmd_weights
 from scipy.stats import binomtest, kstest
 
 import pairkit as pk
-from pairkit.statistics import permutation
+from pairkit.statistics import _permutation
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     for name, size in (("_HEIGHT", 8), ("_WIDTH", 16), ("_LOT", 24)):
-        monkeypatch.setattr(permutation, name, size)
+        monkeypatch.setattr(_permutation, name, size)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
@@ -106,13 +106,13 @@ def test_autocast_and_a_lowered_matmul_precision_leave_the_statistic_exact():
 
 
 def test_tf32_does_not_reach_the_products(monkeypatch):
-    seen, products = set(), permutation._products
+    seen, products = set(), _permutation._products
 
     def watched(*arguments):
         seen.add(torch.backends.mkldnn.matmul.fp32_precision)
         return products(*arguments)
 
-    monkeypatch.setattr(permutation, "_products", watched)
+    monkeypatch.setattr(_permutation, "_products", watched)
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
     pk.mmd_test(*torch.randn(2, 30, 2).half(), permutations=9)
     assert seen == {"ieee"}
@@ -124,14 +124,14 @@ def test_huge_distances_keep_their_pvalue():
 
 
 def test_each_kernel_value_is_computed_once_in_small_blocks(small_blocks, monkeypatch):
-    sizes, add_passes = [], permutation.add_passes
+    sizes, add_passes = [], _permutation.add_passes
 
     def counted(*arguments):
         values = add_passes(*arguments)
         sizes.append(values.numel())
         return values
 
-    monkeypatch.setattr(permutation, "add_passes", counted)
+    monkeypatch.setattr(_permutation, "add_passes", counted)
     pk.mmd_test(*torch.randn(2, 48, 2), pk.RBF(), permutations=99)
     # The first two calls look at a corner, to choose an offset.
     assert max(sizes[2:]) == 8 * 16

@@ -11,7 +11,7 @@ from scipy.spatial.distance import pdist
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit import _modes
+from pairkit._dispatch import modes
 
 KERNELS = {
     "default": lambda size: None,
@@ -27,7 +27,7 @@ fillers = pytest.mark.parametrize("filler", [math.nan, math.inf, -3e38])
 @pytest.fixture(params=["inspected", "uninspected"])
 def inspection(request, monkeypatch):
     if request.param == "uninspected":  # as on a device
-        monkeypatch.setattr(_modes, "is_readable", lambda tensor: False)
+        monkeypatch.setattr(modes, "is_readable", lambda tensor: False)
 
 
 def with_gradients(function, *inputs):

@@ -8,7 +8,7 @@ from scipy.spatial import distance
 from sklearn import datasets
 from sklearn.metrics.pairwise import haversine_distances
 
-from pairkit._engine.metrics import METRICS
+from pairkit._metrics.catalogue import METRICS
 
 BOOLEAN = ["dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule"]
 WEIGHTED = [name for name, metric in METRICS.items() if metric.takes == "w"]

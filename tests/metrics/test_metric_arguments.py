@@ -8,7 +8,7 @@ from metric_cases import CASES, WEIGHTED, options, random_points
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._engine.metrics import METRICS
+from pairkit._metrics.catalogue import METRICS
 
 
 @pytest.mark.filterwarnings("ignore:a latitude exceeds")

@@ -11,7 +11,7 @@ from metric_oracle import parameter_terms, point_terms
 from oracle import FLOATS, wide
 
 import pairkit as pk
-from pairkit._engine.metrics import METRICS
+from pairkit._metrics.catalogue import METRICS
 
 COUNTS = [*BOOLEAN, "hamming"]
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)

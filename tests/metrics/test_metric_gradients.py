@@ -6,7 +6,7 @@ from metric_cases import BOOLEAN, options, random_points
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._engine.metrics import METRICS
+from pairkit._metrics.catalogue import METRICS
 
 
 def pdist(x, y, **arguments):

@@ -16,7 +16,7 @@ from sklearn import datasets
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._engine.metrics import METRICS, find_metric
+from pairkit._metrics.catalogue import METRICS, find_metric
 
 
 def test_every_name_that_scipy_knows():

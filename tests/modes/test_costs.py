@@ -8,7 +8,7 @@ from torch import func
 from torch.autograd import forward_ad
 
 import pairkit as pk
-from pairkit._engine import transparent
+from pairkit._backends import transparent
 
 # Each with the native calls that it should come to, however many samples there are.
 REVERSE_MODES = {

@@ -9,7 +9,7 @@ from torch import func
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._engine.metrics import METRICS
+from pairkit._metrics.catalogue import METRICS
 
 KERNELS = {
     "RBF": lambda w: w[0] * pk.RBF(w),

@@ -1,4 +1,4 @@
-"""Each piece of torch's private state that `_modes.py` reads. A new torch that changes one fails here."""
+"""Each piece of torch's private state that `_dispatch/modes.py` reads. A new torch that changes one fails here."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from pairkit import _modes
+from pairkit._dispatch import modes
 
 X = torch.ones(2, 3)
 
@@ -54,18 +54,19 @@ TRANSFORMS = {"vmap", "grad", "vmap of grad", "jvp", "jvp of vmap", "functionali
 FORWARD = {"jvp", "jvp of vmap", "dual"}
 # Each question, and the contexts in which its answer is yes.
 QUESTIONS = {
-    "in_transform": (lambda x: _modes.in_transform(), TRANSFORMS),
-    "in_forward_mode": (lambda x: _modes.in_forward_mode(), FORWARD),
-    "may_have_tangents": (lambda x: _modes.in_forward_mode() and _modes.may_have_tangents([None, x]), FORWARD),
+    "in_transform": (lambda x: modes.in_transform(), TRANSFORMS),
+    "in_forward_mode": (lambda x: modes.in_forward_mode(), FORWARD),
+    "may_have_tangents": (lambda x: modes.in_forward_mode() and modes.may_have_tangents([None, x]), FORWARD),
     "transforms_take_rules": (
-        lambda x: _modes.in_transform() and _modes.transforms_take_rules(),
+        lambda x: modes.in_transform() and modes.transforms_take_rules(),
         {"vmap", "grad", "vmap of grad"},
     ),
-    "is_observed": (lambda x: _modes.is_observed(), {"dispatch mode", "jit trace"}),
-    "is_batched_cotangent": (_modes.is_batched_cotangent, {"batched cotangents"}),
-    "saved_tensors_are_hooked": (lambda x: _modes.saved_tensors_are_hooked(), {"checkpoint", "offloading"}),
+    "is_observed": (lambda x: modes.is_observed(), {"dispatch mode", "jit trace"}),
+    "not is_unwatched": (lambda x: not modes.is_unwatched(), TRANSFORMS | FORWARD | {"dispatch mode", "jit trace"}),
+    "is_batched_cotangent": (modes.is_batched_cotangent, {"batched cotangents"}),
+    "saved_tensors_are_hooked": (lambda x: modes.saved_tensors_are_hooked(), {"checkpoint", "offloading"}),
     # A functional wrapper has a storage, so routing asks about transforms first.
-    "not is_plain": (lambda x: not _modes.is_plain(x), TRANSFORMS - {"functionalize"} | {"batched cotangents"}),
+    "not is_plain": (lambda x: not modes.is_plain(x), TRANSFORMS - {"functionalize"} | {"batched cotangents"}),
 }
 
 
@@ -85,14 +86,14 @@ def test_question(name):
 
 
 def test_tensors_whose_memory_is_not_their_values():
-    assert _modes.is_plain(torch.nn.Parameter(X))
+    assert modes.is_plain(torch.nn.Parameter(X))
     unusual = [X.to("meta"), torch._neg_view(X), torch._efficientzerotensor(3), FakeTensorMode().from_tensor(X)]
-    assert not any(map(_modes.is_plain, unusual))
+    assert not any(map(modes.is_plain, unusual))
 
 
 def test_below_autograd():
     x = X.clone().requires_grad_()
-    with _modes.below_autograd():
+    with modes.below_autograd():
         assert not (x * 2).requires_grad
     assert (x * 2).requires_grad
 
@@ -100,9 +101,17 @@ def test_below_autograd():
 def test_edit_count_sees_views_and_detached_aliases():
     x = torch.empty(3)
     alias = x.detach()
-    assert _modes.edit_count(alias) == 0
+    assert modes.edit_count(alias) == 0
     x[1:].zero_()
-    assert _modes.edit_count(alias) == 1
+    assert modes.edit_count(alias) == 1
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_is_graph_retained(retained):
+    y, seen = X.clone().requires_grad_() * 2, []
+    y.register_hook(lambda _: seen.append(modes.is_graph_retained()))
+    y.sum().backward(retain_graph=retained)
+    assert seen == [retained]
 
 
 def test_apply_outside_transforms():
@@ -111,7 +120,7 @@ def test_apply_outside_transforms():
         backward = staticmethod(lambda ctx, upstream: 2 * upstream)
 
     x = X.clone().requires_grad_()
-    _modes.apply_outside_transforms(Doubled)(x).sum().backward()
+    modes.apply_outside_transforms(Doubled)(x).sum().backward()
     assert torch.equal(x.grad, 2 * X)
 
 
@@ -119,10 +128,10 @@ def test_a_mask_is_read_through_every_transform():
     seen = []
 
     def look(x):
-        seen.append((_modes.is_nowhere(x > 1), _modes.is_pulled_back(x)))
+        seen.append((modes.is_nowhere(x > 1), modes.is_pulled_back(x)))
         return x.sum()
 
     torch.func.vmap(torch.func.grad(look))(torch.tensor([0.0, 1.0]))
     torch.func.vmap(look)(torch.tensor([0.0, 2.0]))
     assert seen == [(True, True), (False, False)]
-    assert not _modes.is_nowhere(torch.zeros(1, dtype=torch.bool, device="meta"))
+    assert not modes.is_nowhere(torch.zeros(1, dtype=torch.bool, device="meta"))

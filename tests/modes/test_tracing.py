@@ -142,11 +142,12 @@ def test_opcheck(operation, traced_kinds):
     for op, (*settings, tensors) in recorder.calls:
         leaves = [tensor.detach().clone().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
         # Tracing a derivative's own backward is covered by the forward operator's, and is slow.
-        is_derivative = op is torch.ops.pairkit.pairs.default and settings[7]
+        is_derivative = op is torch.ops.pairkit.operation.default and settings[-1]
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-        # test_compile traces every operation, so here once for each sink or routine is enough.
-        if not is_derivative and (op, settings[0]) not in traced_kinds:
-            traced_kinds.add((op, settings[0]))
+        # test_compile traces every operation, so here once for each pair set and reduction, or routine, is enough.
+        kind = op, *settings[0].split("; ")[:3:2]
+        if not is_derivative and kind not in traced_kinds:
+            traced_kinds.add(kind)
             checks.append("test_aot_dispatch_dynamic")
         results = torch.library.opcheck(op, (*settings, leaves), test_utils=checks)
         assert set(results.values()) == {"SUCCESS"}

@@ -11,12 +11,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pairkit as pk
-from pairkit.packed import layout
+from pairkit.packed import _layout
 
 
-@pytest.fixture(params=[layout.PANEL, 3], ids=["one panel", "several panels"])
+@pytest.fixture(params=[_layout.PANEL, 3], ids=["one panel", "several panels"])
 def panels(request, monkeypatch):
-    monkeypatch.setattr(layout, "PANEL", request.param)
+    monkeypatch.setattr(_layout, "PANEL", request.param)
 
 
 def ours(x, y, noise, lengthscale, scale, alpha):

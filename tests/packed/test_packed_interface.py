@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pairkit as pk
 from pairkit import PackedSymmetric
-from pairkit.packed import layout
+from pairkit.packed import _layout
 
 A = [[4, 2, 0], [2, 5, 1], [0, 1, 6]]
 
@@ -46,7 +46,7 @@ def dense_results(a, b):
     ],
 )
 def test_batches_and_their_gradients(shape, b_shape, backend, monkeypatch):
-    monkeypatch.setattr(layout, "PANEL", 4)
+    monkeypatch.setattr(_layout, "PANEL", 4)
     a, b = covariance(*shape).requires_grad_(), torch.randn(b_shape, dtype=torch.float64, requires_grad=True)
     with pk.backend(backend):
         for ours, expected in zip(results(PackedSymmetric.from_dense(a), b), dense_results(a, b), strict=True):

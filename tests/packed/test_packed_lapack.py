@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit.packed import layout, routines
+from pairkit.packed import _layout, _routines
 
 RFP = {"transr": "N", "uplo": "L"}
 
@@ -64,7 +64,7 @@ def test_against_lapack(engine, n, dtype):
 @given(st.integers(1, 40), st.integers(1, 9), st.sampled_from(oracle.FLOATS))
 def test_any_order_and_panel_width(engine, n, width, dtype):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "PANEL", width)
+        patch.setattr(_layout, "PANEL", width)
         check_against_lapack(n, dtype)
 
 
@@ -87,7 +87,7 @@ def test_from_condensed(n):
 
 @pytest.mark.parametrize("order", [1, 4, 5, 6, 11])
 def test_failing_minor(order, monkeypatch):
-    monkeypatch.setattr(layout, "PANEL", 4)
+    monkeypatch.setattr(_layout, "PANEL", 4)
     dense = positive_definite(2, 3, 11)
     dense[1, 2, order - 1, order - 1] = -1
     assert lapack.dpftrf(11, lapack_packed(dense[1, 2]), **RFP)[1] == order
@@ -123,10 +123,10 @@ def test_an_inherited_matmul_precision_stays_inherited(request):
 
 
 def test_the_condensed_order_is_read_without_looking_at_values():
-    n = 2 * layout.PANEL + 3
+    n = 2 * _layout.PANEL + 3
     i, j = np.triu_indices(n, 1)
     square = torch.randn(2, n, n)
     data = pk.PackedSymmetric.from_dense(square).data
-    assert np.array_equal(routines.to_condensed(n, data), square.mT.numpy()[:, i, j])
+    assert np.array_equal(_routines.to_condensed(n, data), square.mT.numpy()[:, i, j])
     # A meta tensor refuses whatever would make a device synchronise.
-    assert routines.to_condensed(n, data.to("meta")).shape == (2, n * (n - 1) // 2)
+    assert _routines.to_condensed(n, data.to("meta")).shape == (2, n * (n - 1) // 2)

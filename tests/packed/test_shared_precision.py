@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from pairkit._engine.precision import full_precision
+from pairkit._dispatch.precision import full_precision
 
 
 @pytest.mark.parametrize("first_to_leave", [0, 1])

@@ -1,11 +1,11 @@
-"""The programs that are exported, which between them hold every job and routine that a graph can."""
+"""The programs that are exported, which between them hold every record and routine that a graph can."""
 
 import torch
 from released_objects import X, Y
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pairkit as pk
-from pairkit._engine.metrics import METRICS
+from pairkit._metrics.catalogue import METRICS
 
 W = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64)
 
@@ -42,7 +42,7 @@ def _kernels(x, y, w):
     }
 
 
-def _sinks_and_routines(x, y, w):
+def _reductions_and_routines(x, y, w):
     matrix = pk.PackedSymmetric.from_kernel(x, pk.RBF(), w[0])
     factor = matrix.cholesky()
     return {
@@ -90,12 +90,15 @@ def _gradient(results, inputs, **options):
 
 def _backward(*inputs):
     first = _gradient([pk.cdist(*inputs[:2], w=inputs[2])], inputs, create_graph=True)
-    return {"first": _gradient(_sinks_and_routines(*inputs).values(), inputs), "second": _gradient([first], inputs)}
+    return {
+        "first": _gradient(_reductions_and_routines(*inputs).values(), inputs),
+        "second": _gradient([first], inputs),
+    }
 
 
 class _Forward(torch.nn.Module):
     def forward(self, x, y, w):
-        return _distances(x, y, w) | _kernels(x, y, w) | _sinks_and_routines(x, y, w) | _draws(w)
+        return _distances(x, y, w) | _kernels(x, y, w) | _reductions_and_routines(x, y, w) | _draws(w)
 
 
 class _AnyRows(torch.nn.Module):

@@ -14,6 +14,8 @@ import torch
 from released_interface import MODULES, breaks, interface, parameters
 from torch.testing import assert_close
 
+import pairkit as pk
+
 LOADERS = {
     "pickle": lambda path: pickle.loads(path.read_bytes()),
     "pt": lambda path: torch.load(path, weights_only=False),
@@ -60,6 +62,43 @@ def test_exported_programs(release, name):
         pytest.skip("torch does not promise to open the programs of a later torch")
     program = torch.export.load(release / f"{name}.pt2")
     assert_as_stored(released_programs.behaviour(name, program), expected[name], name)
+
+
+def test_a_kernel_in_the_oldest_pickle_protocol():
+    """As version 0.1 wrote `Matern(2.0, nu=1.5)`."""
+    written = (
+        b"ccopy_reg\n_reconstructor\n(cpairkit.kernels\nMatern\nc__builtin__\nobject\nNtR(dV_terms\n"
+        b"(ccopy_reg\n_reconstructor\n(cpairkit._engine.lowering\nTerm\nc__builtin__\ntuple\n"
+        b"(Vsquared\nI4\nF3.0\nF2.0\nN(V\nF0.0\ntI00\n(tttRtsV_origin\n((Vlengthscale\nF2.0\nt(Vnu\nF1.5\nttsb."
+    )
+    assert pickle.loads(written) == pk.Matern(2.0, nu=1.5)
+
+
+IN_MODES = {
+    "vmap": lambda f, x: torch.func.vmap(f)(torch.stack([x, 2 * x])),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
+    "hessian": lambda f, x: torch.func.hessian(lambda x: f(x).sum())(x),
+    "compile": lambda f, x: torch.compile(f, backend="aot_eager", fullgraph=True)(x),
+}
+
+
+@pytest.mark.parametrize("mode", IN_MODES)
+def test_the_first_operator_in_every_mode(mode):
+    x, y, w = torch.randn(4, 3).double(), torch.randn(5, 3).double(), torch.rand(1, 3).double()
+
+    def as_exported(x):
+        return torch.ops.pairkit.pairs("dense", "minkowski", 3.0, [], 0.0, x.dtype, "", [], [0, 1, 2], [x, y, w])[0]
+
+    expected = IN_MODES[mode](lambda x: ((x[:, None] - y).abs() ** 3 * w).sum(-1) ** (1 / 3), x)
+    assert_close(IN_MODES[mode](as_exported, x), expected)
+
+
+def test_classes_keep_the_names_by_which_torch_load_trusts_them(release):
+    stored_names = torch.serialization.get_unsafe_globals_in_checkpoint(release / "objects.pt")
+    public = {name: value for name in pk.__all__ if isinstance(value := getattr(pk, name), type)}
+    named = [name for name in stored_names if name.rpartition(".")[2] in public]
+    assert len(named) >= 12
+    assert set(named) <= {f"{value.__module__}.{name}" for name, value in public.items()}
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import pairkit as pk
-from pairkit._backends import sampling_torch as tensor_path
+from pairkit.sampling import _tensor_draws as tensor_path
 
 CALLS = {
     "uniform": lambda w, k, **g: pk.choice(w, k, **g),

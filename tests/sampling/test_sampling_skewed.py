@@ -77,7 +77,7 @@ def test_draws_cross_the_whole_float64_range(isa):
     ids=str,
 )
 def test_ordered_tuples_after_a_giant(isa, giant, weights):
-    # Neighbours of the giant, both sides of a block's edge, and the end of an incomplete block.
+    # Neighbors of the giant, both sides of a block's edge, and the end of an incomplete block.
     padded, places = torch.zeros(N, dtype=torch.float64), torch.tensor([0, 2, 31, 32, N - 1])
     padded[places], padded[1] = torch.tensor(weights, dtype=torch.float64), giant
     rows = pk.multinomial(padded.expand(8000, -1), 5)

@@ -6,7 +6,7 @@ from sampling_oracles import SIGNIFICANCE, assert_follows, assert_successive, as
 
 import pairkit as pk
 from pairkit import _native
-from pairkit._backends import sampling_torch
+from pairkit.sampling import _tensor_draws
 
 # The counter, key and result of the three "philox4x32 10" lines in Random123's kat_vectors.
 PUBLISHED = [
@@ -36,7 +36,7 @@ def test_the_oracles_catch_a_bias():
 
 
 @pytest.mark.parametrize("n", [2, 7, 64, 1000])
-def test_frequencies_and_neighbours(engine, n):
+def test_frequencies_and_neighbors(engine, n):
     draws = pk.choice(n, 400_000)
     assert_follows(draws, [1] * n)
     # The lags at which draws share a word, a counter, a batch or a thread's range.
@@ -74,7 +74,7 @@ def test_half_words_are_rejected(isa):
 
 @pytest.mark.parametrize("n", [1, 10, 2**31, 2**31 + 1, 10**18 + 9, 2**63 - 1])
 def test_tensor_arithmetic_is_exact(n):
-    draws = sampling_torch._integers(torch.Generator().manual_seed(1), n, 500, torch.empty(0))
+    draws = _tensor_draws._integers(torch.Generator().manual_seed(1), n, 500, torch.empty(0))
     generator = torch.Generator().manual_seed(1)
     if n <= 2**31:
         words = torch.randint(2**62, (2, 500), generator=generator).T.tolist()

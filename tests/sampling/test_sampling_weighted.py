@@ -47,7 +47,7 @@ def test_frequencies_at_each_block_size(engine, k, rows):
 
 
 @with_replacement
-def test_neighbouring_draws_are_independent(engine, draw):
+def test_neighboring_draws_are_independent(engine, draw):
     weights = doubles(1, 2, 5)
     first, second = draw(weights, 100_000).view(-1, 2).T
     assert_follows(first * 3 + second, weights.outer(weights).flatten())

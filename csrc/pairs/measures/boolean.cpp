@@ -1,9 +1,9 @@
 // The measures of points whose coordinates are all 0 or 1. Each is a quotient of the pair's table: the weights of
 // the features that are 1 in both points, in x only, in y only and in neither.
-#include <optional>
+#include <array>
 
-#include "pairs/measure.h"
 #include "pairs/measures/further_pass.h"
+#include "pairs/measures/measure.h"
 
 namespace pairkit {
 namespace {
@@ -31,21 +31,11 @@ struct Factors {
 };
 
 struct Quotient {
-  Factors top, bottom;
+  Factors top{}, bottom{};
   bool zero_by_zero_is_zero = false;
   // 2 (x only)(y only) / ((both)(neither) + (x only)(y only)), in place of the factors.
   bool is_yule = false;
 };
-
-std::optional<Quotient> find_quotient(std::string_view name) {
-  if (name == "dice") return Quotient{{0, 1, 0}, {2, 1, 0}};
-  if (name == "jaccard") return Quotient{{0, 1, 0}, {1, 1, 0}, true};
-  if (name == "rogerstanimoto") return Quotient{{0, 2, 0}, {1, 2, 1}};
-  if (name == "russellrao") return Quotient{{0, 1, 1}, {1, 1, 1}};
-  if (name == "sokalsneath") return Quotient{{0, 2, 0}, {1, 2, 0}};
-  if (name == "yule") return Quotient{{}, {}, true, true};
-  return {};
-}
 
 template <class T>
 class Boolean : public Measure<T> {
@@ -108,7 +98,7 @@ class Boolean : public Measure<T> {
 
   // Counts are exact, so one dot product and each point's number of ones give the whole table.
   void evaluate_by_counts(Tile<T>& tile, T* value) {
-    dot_->evaluate(tile, value);
+    dot_.evaluate(tile, value);
     if (counted_panel_ != tile.panel) count_ones(tile.y.data(), tile.columns, tile, y_ones_);
     counted_panel_ = tile.panel;
     const T* x_ones = count_ones(tile.x.data(), tile.x_count(), tile, x_ones_);
@@ -138,7 +128,7 @@ class Boolean : public Measure<T> {
   }
 
   const Quotient quotient_;
-  const MeasurePointer<T> dot_ = make_product<T>("dot", {});
+  Plain<T, Dot> dot_;
   int64_t counted_panel_ = -1;
   Buffer<T> cells_[kCells], share_, x_ones_, y_ones_;
   FurtherPass<T> further_;
@@ -146,11 +136,11 @@ class Boolean : public Measure<T> {
 
 }  // namespace
 
-template <class T>
-MeasurePointer<T> make_boolean(std::string_view name, const MeasureOptions&) {
-  const std::optional<Quotient> quotient = find_quotient(name);
-  return quotient ? std::make_unique<Boolean<T>>(*quotient) : nullptr;
-}
-PK_INSTANTIATE_MEASURES(make_boolean);
+PK_MEASURE(dice, Boolean<T>({.top = {0, 1, 0}, .bottom = {2, 1, 0}}));
+PK_MEASURE(jaccard, Boolean<T>({.top = {0, 1, 0}, .bottom = {1, 1, 0}, .zero_by_zero_is_zero = true}));
+PK_MEASURE(rogerstanimoto, Boolean<T>({.top = {0, 2, 0}, .bottom = {1, 2, 1}}));
+PK_MEASURE(russellrao, Boolean<T>({.top = {0, 1, 1}, .bottom = {1, 1, 1}}));
+PK_MEASURE(sokalsneath, Boolean<T>({.top = {0, 2, 0}, .bottom = {1, 2, 0}}));
+PK_MEASURE(yule, Boolean<T>({.zero_by_zero_is_zero = true, .is_yule = true}));
 
 }  // namespace pairkit

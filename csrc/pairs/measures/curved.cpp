@@ -1,7 +1,7 @@
 // The measures of points that lie on a simplex or a sphere.
 #include <numbers>
 
-#include "pairs/measure.h"
+#include "pairs/measures/squared_sum.h"
 
 namespace pairkit {
 namespace {
@@ -71,28 +71,25 @@ class Arc : public Measure<T> {
     return wide ? std::numbers::pi_v<T> - 4 * arcsine : 2 * arcsine;
   }
 
+  MeasurePointer<T> screen(bool) const override { return Measure<T>::boxed(new SquaredSum<T>()); }
+
   void evaluate(Tile<T>& tile, T* value) override {
-    squared_->evaluate(tile, tile.plane(chords_));
+    squared_.evaluate(tile, tile.plane(chords_));
     map_planes(tile.size(), value, angle, chords_.data());
   }
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
     const auto chain = [](V weight, V s) { return keep(~((s == T(0)) | (s >= T(4))), weight / root(s * (4 - s))); };
     chain_pull(tile.size(), pull, chain, chords_.data());
-    squared_->differentiate(tile, chords_.data(), pull, to);
+    squared_.differentiate(tile, chords_.data(), pull, to);
   }
 
-  const MeasurePointer<T> squared_ = make_euclidean<T>("squared", {});
+  SquaredSum<T> squared_{false};
   Buffer<T> chords_;
 };
 
 }  // namespace
 
-template <class T>
-MeasurePointer<T> make_curved(std::string_view name, const MeasureOptions&) {
-  if (name == "jensenshannon") return std::make_unique<JensenShannon<T>>();
-  if (name == "arc") return std::make_unique<Arc<T>>();
-  return nullptr;
-}
-PK_INSTANTIATE_MEASURES(make_curved);
+PK_MEASURE(jensenshannon, JensenShannon<T>());
+PK_MEASURE(arc, Arc<T>());
 
 }  // namespace pairkit

@@ -1,55 +1,11 @@
 // The measures that are functions of the squared Euclidean distance.
 #include <functional>
 
-#include "pairs/measures/expansion.h"
 #include "pairs/measures/scaled_norm.h"
+#include "pairs/measures/squared_sum.h"
 
 namespace pairkit {
 namespace {
-
-template <class T>
-struct Range;
-// Coordinates and weights within these limits, or zero, give squares that neither overflow nor underflow. A
-// sum above `least_sum` cannot have lost digits to underflow, nor a distance within `quotient` of 1.
-template <>
-struct Range<float> {
-  static constexpr float least = 0x1p-28f, most = 0x1p40f, weight = 0x1p16f, least_sum = 0x1p-90f, quotient = 0x1p50f;
-};
-template <>
-struct Range<double> {
-  static constexpr double least = 0x1p-400, most = 0x1p440, weight = 0x1p100, least_sum = 0x1p-950, quotient = 0x1p400;
-};
-
-// sum w (x - y)^2, where overflow and underflow do no harm: inside kernels, and between unit vectors.
-template <class T, class C = Squared>
-class SquaredSum : public Measure<T> {
- public:
-  using Needs = typename Measure<T>::Needs;
-  // By default the expansion takes any point with which it cannot overflow.
-  explicit SquaredSum(bool expand, T largest_norm = std::numeric_limits<T>::max() / 8)
-      : expand_(expand), expansion_(Range<T>::least_sum, largest_norm) {}
-
-  void evaluate(Tile<T>& tile, T* value) override {
-    if (expand(tile, tile.lines_of(value), false)) return;
-    this->reducer_.reduce(C{}, tile, value);
-  }
-  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
-    contract_squares(tile, value, 1, false, pull, to);
-  }
-  Needs needs() const override { return Needs::kNothing; }
-
- protected:
-  bool expand(Tile<T>& tile, const Lines<T>& to, bool rooted) {
-    return expand_ && to.columns == tile.ld && expansion_.evaluate(tile, this->reducer_, to, rooted);
-  }
-  void contract_squares(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, const Partials<T>& to) {
-    if (expand_ && value && expansion_.differentiate(tile, value, scale, rooted, pull, to)) return;
-    contract(C{}, tile, pull, to);
-  }
-
-  bool expand_;
-  Expansion<T> expansion_;
-};
 
 // 1 - x.y for unit vectors, as half their squared distance: that does not cancel for close pairs.
 template <class T>
@@ -58,18 +14,23 @@ class Cosine : public SquaredSum<T> {
 
  public:
   // The bound is absolute. Centred norms reach 4, but only a dot product below 2 rounds finely enough: 19 eps.
-  explicit Cosine(bool expand) : SquaredSum<T>(expand, 2) {}
+  explicit Cosine(double floor) : SquaredSum<T>(true, 2), floor_(floor) {}
+
+  MeasureTraits traits() const override { return {.is_stationary = true, .expands = true, .floor = floor_}; }
 
   void evaluate(Tile<T>& tile, T* value) override {
     SquaredSum<T>::evaluate(tile, value);
     // Equal rows may have been normalised by sums in different orders, and must still be at distance 0.
-    constexpr T noise = 64 * std::numeric_limits<T>::epsilon() * std::numeric_limits<T>::epsilon();
-    map_planes(tile.size(), value, [](V s) { return keep(~(s < noise), lesser(splat(T(2)), s / 2)); }, value);
+    const T noise = T(2 * floor_);
+    map_planes(tile.size(), value, [=](V s) { return keep(~(s < noise), lesser(splat(T(2)), s / 2)); }, value);
   }
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
     map_planes(tile.size(), pull, [](V weight) { return weight / 2; }, pull);
     this->contract_squares(tile, value, 2, false, pull, to);
   }
+
+ private:
+  double floor_;
 };
 
 // Tracks whether any number is non-zero and below `least`, or above `most`.
@@ -106,12 +67,19 @@ using Whole = C;
 template <class T, bool Root, template <class> class Over = Whole>
 class Euclidean : public SquaredSum<T, Over<Squared>> {
   using V = Vec<T>;
-  using Sum = SquaredSum<T, Over<Squared>>;
+  using Squares = SquaredSum<T, Over<Squared>>;
   using Needs = typename Measure<T>::Needs;
   using Limits = Range<T>;
 
  public:
-  using Sum::Sum;
+  using Squares::Squares;
+
+  MeasureTraits traits() const override { return {.is_stationary = true, .fuses = true, .expands = this->may_expand_}; }
+
+  // Squares that overflow or underflow tie. A weight could bring them back into range.
+  MeasurePointer<T> screen(bool weighted) const override {
+    return weighted ? Measure<T>::boxed(new Euclidean<T, false>()) : Measure<T>::boxed(new SquaredSum<T>());
+  }
 
   bool evaluate_into(Tile<T>& tile, const Lines<T>& to) override {
     Finish finish;
@@ -132,7 +100,7 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
   }
 
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
-    if constexpr (!Root) return Sum::differentiate(tile, value, pull, to);
+    if constexpr (!Root) return Squares::differentiate(tile, value, pull, to);
     T* quotient = tile.plane(quotient_);
     if (divide(tile.size(), pull, value, quotient)) return this->contract_squares(tile, value, 1, true, quotient, to);
     scaled_.evaluate(tile, quotient);
@@ -185,7 +153,7 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
       for (const T sum : this->expansion_.repaired()) finish.see(splat(sum));
       return true;
     }
-    if (!fuses(tile)) return false;
+    if (!fuses(tile.layout, tile.d, tile.weights)) return false;
     finish = reduce_fused(Over<Squared>{}, tile, finish, to);
     return true;
   }
@@ -268,15 +236,10 @@ class NanEuclidean : public Measure<T> {
 
 }  // namespace
 
-template <class T>
-MeasurePointer<T> make_euclidean(std::string_view name, const MeasureOptions& options) {
-  if (name == "euclidean") return std::make_unique<Euclidean<T, true>>(options.expand);
-  if (name == "sqeuclidean") return std::make_unique<Euclidean<T, false>>(options.expand);
-  if (name == "nan_euclidean") return std::make_unique<NanEuclidean<T>>();
-  if (name == "squared") return std::make_unique<SquaredSum<T>>(options.expand);
-  if (name == "cosine") return std::make_unique<Cosine<T>>(options.expand);
-  return nullptr;
-}
-PK_INSTANTIATE_MEASURES(make_euclidean);
+PK_MEASURE(euclidean, Euclidean<T, true>());
+PK_MEASURE(sqeuclidean, Euclidean<T, false>());
+PK_MEASURE(nan_euclidean, NanEuclidean<T>());
+PK_MEASURE(squared, SquaredSum<T>());
+PK_MEASURE(cosine, Cosine<T>(fields.number("floor")));
 
 }  // namespace pairkit

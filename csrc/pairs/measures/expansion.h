@@ -20,7 +20,7 @@ class Expansion {
   // Beyond one repair in this many pairs the direct tile is faster. Backward's repairs add to a column one feature
   // at a time.
   static constexpr int kRepairShare = 16, kBackwardRepairShare = 128;
-  // Requests left to the direct path after such a failure: neighbouring tiles usually fail too.
+  // Requests left to the direct path after such a failure: neighboring tiles usually fail too.
   static constexpr int kRest = 31;
 
  public:

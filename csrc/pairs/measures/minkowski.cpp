@@ -9,6 +9,8 @@ class Chebyshev : public Measure<T> {
   using V = Vec<T>;
   using Needs = typename Measure<T>::Needs;
 
+  MeasureTraits traits() const override { return {.is_stationary = true}; }
+
   void evaluate(Tile<T>& tile, T* value) override { this->reducer_.reduce(Largest{}, tile, value); }
 
   // Ties share the gradient equally.
@@ -22,6 +24,15 @@ class Chebyshev : public Measure<T> {
   Needs needs() const override { return Needs::kValue; }
 
   Buffer<T> ties_;
+};
+
+// p > 0
+template <class T>
+class Minkowski : public ScaledNorm<T, ScaledPower<T>> {
+ public:
+  explicit Minkowski(double p) : ScaledNorm<T, ScaledPower<T>>(ScaledPower<T>(p), p) {}
+
+  MeasureTraits traits() const override { return {.is_stationary = true, .error_gain = 1 / std::min(this->p_, 1.0)}; }
 };
 
 // Each pair's least |x - y|. No core can find it, as a tail's padding would win.
@@ -65,6 +76,8 @@ class InverseNorm : public ScaledNorm<T, ScaledInversePower<T>> {
  public:
   explicit InverseNorm(double p) : ScaledNorm<T, ScaledInversePower<T>>(ScaledInversePower<T>(p), p) {}
 
+  MeasureTraits traits() const override { return {.is_stationary = true}; }
+
   void evaluate(Tile<T>& tile, T* value) override {
     T *unit = tile.plane(this->unit_), *sum = tile.plane(this->sum_);
     find_least(tile, unit);
@@ -80,16 +93,11 @@ class InverseNorm : public ScaledNorm<T, ScaledInversePower<T>> {
 
 }  // namespace
 
-template <class T>
-MeasurePointer<T> make_minkowski(std::string_view name, const MeasureOptions& options) {
-  if (name == "cityblock") return std::make_unique<Plain<T, Absolute>>();
-  if (name == "differing") return std::make_unique<Plain<T, Differs>>();
-  if (name == "chebyshev") return std::make_unique<Chebyshev<T>>();
-  if (name == "minkowski") return std::make_unique<ScaledNorm<T, ScaledPower<T>>>(ScaledPower<T>(options.p), options.p);
-  if (name == "inverse_minkowski") return std::make_unique<InverseNorm<T>>(options.p);
-  if (name == "least") return std::make_unique<Least<T>>();
-  return nullptr;
-}
-PK_INSTANTIATE_MEASURES(make_minkowski);
+PK_MEASURE(cityblock, PlainNorm<T, Absolute>());
+PK_MEASURE(differing, PlainNorm<T, Differs>());
+PK_MEASURE(chebyshev, Chebyshev<T>());
+PK_MEASURE(minkowski, Minkowski<T>(fields.number("p")));
+PK_MEASURE(inverse_minkowski, InverseNorm<T>(fields.number("p")));
+PK_MEASURE(least, Least<T>());
 
 }  // namespace pairkit

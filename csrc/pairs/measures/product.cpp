@@ -1,8 +1,13 @@
 // The measures that are built on x.y.
-#include "pairs/measure.h"
+#include "pairs/measures/measure.h"
 
 namespace pairkit {
 namespace {
+
+template <class T>
+struct DotProduct : Plain<T, Dot> {
+  static constexpr bool kIsSigned = true;
+};
 
 struct LeftSquared : Core {
   auto term(auto x, auto, auto) const { return x * x; }
@@ -11,7 +16,7 @@ struct RightSquared : Core {
   auto term(auto, auto y, auto) const { return y * y; }
 };
 
-// x.y / (max(|x|, floor) max(|y|, floor)), in Layout::kPaired only.
+// x.y / (max(|x|, floor) max(|y|, floor))
 template <class T>
 class CosineSimilarity : public Measure<T> {
   // Norms within this factor of 1 keep every product below in range.
@@ -43,10 +48,13 @@ class CosineSimilarity : public Measure<T> {
   };
 
  public:
+  static constexpr bool kIsSigned = true, kNeedsPickedPairs = true;
+
   explicit CosineSimilarity(double floor) : floor_(floor) {}
 
+  MeasureTraits traits() const override { return {.overwrites_columns = true}; }
+
   void evaluate(Tile<T>& tile, T* value) override {
-    require(tile.layout == Layout::kPaired, "cosine similarity is computed row by row only");
     this->reducer_.reduce(Dot{}, tile, tile.plane(dots_));
     this->reducer_.reduce(LeftSquared{}, tile, tile.plane(x_squares_));
     this->reducer_.reduce(RightSquared{}, tile, tile.plane(y_squares_));
@@ -89,12 +97,7 @@ class CosineSimilarity : public Measure<T> {
 
 }  // namespace
 
-template <class T>
-MeasurePointer<T> make_product(std::string_view name, const MeasureOptions& options) {
-  if (name == "dot") return std::make_unique<Plain<T, Dot>>();
-  if (name == "similarity") return std::make_unique<CosineSimilarity<T>>(options.option);
-  return nullptr;
-}
-PK_INSTANTIATE_MEASURES(make_product);
+PK_MEASURE(dot, DotProduct<T>());
+PK_MEASURE(similarity, CosineSimilarity<T>(fields.number("floor")));
 
 }  // namespace pairkit

@@ -1,6 +1,6 @@
 // The measures that take a difference relative to a total.
-#include "pairs/measure.h"
 #include "pairs/measures/further_pass.h"
+#include "pairs/measures/measure.h"
 
 namespace pairkit {
 namespace {
@@ -11,7 +11,7 @@ class Hamming : public Measure<T> {
   using V = Vec<T>;
 
   void evaluate(Tile<T>& tile, T* value) override {
-    differing_->evaluate(tile, value);
+    differing_.evaluate(tile, value);
     map_planes(tile.size(), value, [whole = whole(tile)](V part) { return lesser(splat(T(1)), part / whole); }, value);
   }
 
@@ -23,7 +23,7 @@ class Hamming : public Measure<T> {
       store(pull + i, share);
       through_whole += sum_lanes(keep(share != T(0), share * load(value + i)));
     }
-    differing_->differentiate(tile, nullptr, pull, to);
+    differing_.differentiate(tile, nullptr, pull, to);
     for (int64_t k = 0; k < tile.d && to.weights; ++k) to.weights[k] -= T(through_whole);
   }
 
@@ -40,7 +40,7 @@ class Hamming : public Measure<T> {
     return weight_sum_;
   }
 
-  const MeasurePointer<T> differing_ = make_minkowski<T>("differing", {});
+  Plain<T, Differs> differing_;
   int64_t summed_panel_ = -1;
   T weight_sum_ = 0;
 };
@@ -63,7 +63,7 @@ class BrayCurtis : public Measure<T> {
   using V = Vec<T>;
 
   void evaluate(Tile<T>& tile, T* value) override {
-    cityblock_->evaluate(tile, value);
+    cityblock_.evaluate(tile, value);
     this->reducer_.reduce(AbsoluteSum{}, tile, tile.plane(bottom_));
     map_planes(tile.size(), value, [](V top, V bottom) { return top / bottom; }, value, bottom_.data());
   }
@@ -72,11 +72,11 @@ class BrayCurtis : public Measure<T> {
     T* bottom = bottom_.data();
     chain_pull(tile.size(), pull, [](V weight, V sum) { return keep(sum != T(0), weight / sum); }, bottom);
     map_planes(tile.size(), bottom, [](V share, V ratio) { return keep(share != T(0), -share * ratio); }, pull, value);
-    cityblock_->differentiate(tile, nullptr, pull, to);
+    cityblock_.differentiate(tile, nullptr, pull, to);
     further_.add(tile, to, [&](const Partials<T>& own) { contract(AbsoluteSum{}, tile, bottom, own); });
   }
 
-  const MeasurePointer<T> cityblock_ = make_minkowski<T>("cityblock", {});
+  Plain<T, Absolute> cityblock_;
   Buffer<T> bottom_;
   FurtherPass<T> further_;
 };
@@ -100,13 +100,8 @@ struct Canberra : Core {
 
 }  // namespace
 
-template <class T>
-MeasurePointer<T> make_relative(std::string_view name, const MeasureOptions&) {
-  if (name == "hamming") return std::make_unique<Hamming<T>>();
-  if (name == "braycurtis") return std::make_unique<BrayCurtis<T>>();
-  if (name == "canberra") return std::make_unique<Plain<T, Canberra>>();
-  return nullptr;
-}
-PK_INSTANTIATE_MEASURES(make_relative);
+PK_MEASURE(hamming, Hamming<T>());
+PK_MEASURE(braycurtis, BrayCurtis<T>());
+PK_MEASURE(canberra, Plain<T, Canberra>());
 
 }  // namespace pairkit

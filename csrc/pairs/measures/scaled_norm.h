@@ -2,7 +2,7 @@
 // unit is the pair's largest difference.
 #pragma once
 
-#include "pairs/measure.h"
+#include "pairs/measures/measure.h"
 
 namespace pairkit {
 

@@ -12,26 +12,26 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pairkit._backends import cpu, tensor
-from pairkit._formulas.job import Job, Operands
+from pairkit._backends import cpu, reference
+from pairkit._pairs.operation import Gradients, Operation
 
 
 class Backend(Protocol):
-    """Fills fresh, contiguous tensors. Only the "torch" back end is given empty operands."""
+    """Fills fresh, contiguous tensors. Only the reference back end is given empty ones."""
 
-    def forward(self, job: Job, operands: Operands, result: Tensor) -> None: ...
+    def supports(self, operation: Operation) -> bool:
+        """True only if it knows every record by name, and takes them together."""
 
-    def backward(
-        self, job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands
-    ) -> None:
-        """Fills the gradients that are not None, each summed to its operand's shape.
+    def forward(self, operation: Operation, result: Tensor) -> None: ...
 
-        `result` is forward's: always there for "logsumexp", and otherwise a hint that may be missing. The
-        gradient of a matmul's right-hand side is never asked for, as it is a matmul itself.
+    def backward(self, operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
+        """Fills the gradients that the reduction left to it, each summed to its tensor's shape.
+
+        `result` is forward's: always there if the reduction needs it, and otherwise a hint that may be missing.
         """
 
 
-_BACKENDS: dict[str, Backend] = {"cpu": cpu, "torch": tensor}
+_BACKENDS: dict[str, Backend] = {"cpu": cpu, "torch": reference}
 NAMES = ("cpu", "triton", "torch")
 # Importing Triton takes a while, so that waits for the first call that needs it.
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -101,7 +101,15 @@ def _warn_of_missing_triton() -> None:
 
 def choose(points: Tensor) -> str:
     """The name of the back end that serves this tensor's device."""
-    return resolve(_forced.name, points)
+    name = _forced.name
+    return "cpu" if not name and points.is_cpu else resolve(name, points)
+
+
+def serving(operation: Operation, name: str, like_result: Tensor) -> Backend:
+    """The back end that was forced or is the device's own, or the reference where that has no kernel."""
+    chosen, x2 = cpu if not name and like_result.is_cpu else load(resolve(name, like_result)), operation.x2
+    filled = like_result.numel() and operation.x1.data.numel() and (x2 is None or x2.data.numel())
+    return chosen if filled and chosen.supports(operation) else reference
 
 
 def load(name: str) -> Backend:

@@ -5,12 +5,33 @@ from torch import Tensor
 
 from pairkit import _native
 from pairkit._backends.progress import listener
-from pairkit._formulas.job import Job, Operands
+from pairkit._pairs.operation import Gradients, Operation
+
+# Every instruction set has the same tables.
+_COMBINATIONS: frozenset[tuple[str, str, str, bool, bool, bool]] = _native.module.COMBINATIONS
+_TERMS: frozenset[str] = _native.module.TERMS
 
 
-def forward(job: Job, operands: Operands, result: Tensor) -> None:
-    _native.module.forward(job, operands, result, torch.get_num_threads(), listener.report)
+def supports(operation: Operation) -> bool:
+    measure, profile = operation.measure, operation.profile
+    combination = (
+        operation.pairs.name,
+        measure.name,
+        operation.reduction.name,
+        operation.x2 is None,
+        measure.weights is not None,
+        profile is not None,
+    )
+    if profile is not None:
+        for term in profile.terms:
+            if term.name not in _TERMS:
+                return False
+    return combination in _COMBINATIONS
 
 
-def backward(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands) -> None:
-    _native.module.backward(job, operands, result, upstream, gradients, torch.get_num_threads())
+def forward(operation: Operation, result: Tensor) -> None:
+    _native.module.forward(operation, result, torch.get_num_threads(), listener.report)
+
+
+def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
+    _native.module.backward(operation, result, upstream, gradients, torch.get_num_threads())

@@ -1,1 +1,1 @@
-"""What to compute, and how a call reaches a back end under each of PyTorch's modes."""
+"""Runs an operation or one of its derivatives: by way of the router, on a back end."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pairkit._backends.progress import each
-from pairkit._engine.points import check_storage
+from pairkit._inputs.points import check_storage
 from pairkit.distributed._ring import Ring
 
 # Every rank raises the same kind of error, so that all take the same `except` clause. The rest become RuntimeError.

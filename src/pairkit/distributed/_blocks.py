@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from pairkit import _backends
-from pairkit._engine.lowering import Term, lower
-from pairkit._engine.routing import pull_back, run
-from pairkit._formulas.job import Job
-from pairkit._formulas.sinks import result_shape
+from pairkit._engine.request import pull_back, run
+from pairkit._kernels.prepared import PreparedKernel, prepare
+from pairkit._kernels.summands import Summand
+from pairkit._pairs.operation import Operation, PairSet, Reduction
 from pairkit.distributed._agreement import Agreement, Described, fingerprint
 from pairkit.distributed._ring import Ring, Shard, refuse_second_order
-from pairkit.kernels import Kernel, terms_of
+from pairkit.kernels import Kernel, prepared
 
-# Takes a sink, its option, x1, x2, left and right, and gives the kernel's result in float64.
-Reduce = Callable[[str, float, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
+# Takes x1 and x2, and gives the kernel's result in float64.
+Reduce = Callable[[Tensor, Tensor | None, PairSet, Reduction], Tensor]
 
 
 class Tour(NamedTuple):
@@ -32,78 +32,63 @@ class Tour(NamedTuple):
     title: str
 
 
-def declare_kernel(agreement: Agreement, kernel: Kernel) -> tuple[Term, ...]:
-    terms = terms_of(kernel)
-    agreement.settings["kernel"] = Described(_mapped(terms, fingerprint), repr(kernel))
-    needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in _parameters(terms)]
+def declare_kernel(agreement: Agreement, kernel: Kernel) -> PreparedKernel:
+    ready = prepared(kernel)
+    agreement.settings["kernel"] = Described(_mapped(ready.summands, fingerprint), repr(kernel))
+    needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in _parameters(ready)]
     agreement.settings["which kernel parameters need a gradient"] = needs
-    return terms
+    return ready
 
 
-def sum_blocks(tour: Tour, terms: tuple[Term, ...], staying: Shard, travelling: Shard) -> tuple[Tensor, Tensor]:
+def sum_blocks(tour: Tour, kernel: PreparedKernel, staying: Shard, travelling: Shard) -> tuple[Tensor, Tensor]:
     """The block of this rank's own shard, and the sum of the others. Kernel parameters get this rank's share."""
-    return _SumBlocks.apply(tour, terms, len(staying), len(travelling), *travelling, *staying, *_parameters(terms))
+    return _SumBlocks.apply(tour, kernel, len(staying), len(travelling), *travelling, *staying, *_parameters(kernel))
 
 
 def _mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, tuple):
         items = [_mapped(item, function) for item in value]
-        return Term(*items) if isinstance(value, Term) else tuple(items)
+        return Summand(*items) if isinstance(value, Summand) else tuple(items)
     return function(value) if isinstance(value, Tensor) else value
 
 
-def _parameters(terms: tuple[Term, ...]) -> list[Tensor]:
+def _parameters(kernel: PreparedKernel) -> list[Tensor]:
     distinct: dict[int, Tensor] = {}
-    _mapped(terms, lambda tensor: distinct.setdefault(id(tensor), tensor))
+    _mapped(kernel.summands, lambda tensor: distinct.setdefault(id(tensor), tensor))
     return list(distinct.values())
 
 
-def _reduce(
-    evaluate: Callable[..., Tensor],
-    terms: tuple[Term, ...],
-    sink: str,
-    option: float,
-    x1: Tensor,
-    x2: Tensor | None,
-    left: Tensor | None,
-    right: Tensor | None,
-) -> Tensor:
-    parts = (
-        evaluate(
-            Job(sink, p.measure, 0.0, p.kinds, option, torch.float64), p.x1, p.x2, p.weights, p.params, left, right
-        )
-        for p in lower(terms, x1, x2, {})
-    )
-    return functools.reduce(torch.add, parts)
+def _reducer(kernel: PreparedKernel, evaluate: Callable[[Operation], Tensor]) -> Reduce:
+    def reduce(x1: Tensor, x2: Tensor | None, pairs: PairSet, reduction: Reduction) -> Tensor:
+        parts = (evaluate(part.operation(pairs, reduction, torch.float64)) for part in kernel.passes(x1, x2, {}))
+        return functools.reduce(torch.add, parts)
+
+    return reduce
 
 
 class _GradientOnly(torch.autograd.Function):
-    """A job with zeros for its result, which spares backward from computing each block again."""
+    """An operation with zeros for its result, which spares backward from computing each block again."""
 
     @staticmethod
-    def forward(ctx: Any, backend: str, job: Job, *operands: Any) -> Tensor:
-        ctx.backend, ctx.job = backend, job
-        ctx.save_for_backward(*operands)
-        return operands[0].new_zeros(result_shape(job, operands), dtype=job.dtype)
+    def forward(ctx: Any, backend: str, operation: Operation, *tensors: Tensor) -> Tensor:
+        ctx.backend, ctx.outline = backend, operation.outline()
+        ctx.save_for_backward(*tensors)
+        return operation.x1.data.new_zeros(operation.shape(), dtype=operation.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *pull_back(ctx.job, ctx.backend, ctx.saved_tensors, _needs(ctx.saved_tensors), upstream)
-
-
-def _needs(tensors: Sequence[Tensor | None]) -> list[bool]:
-    return [tensor is not None and tensor.requires_grad for tensor in tensors]
+        return None, None, *pull_back(ctx.outline(ctx.saved_tensors), ctx.backend, ctx.needs_input_grad[2:], upstream)
 
 
 class _SumBlocks(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tour: Tour, terms: tuple[Term, ...], staying: int, travelling: int, *tensors: Tensor
+        ctx: Any, tour: Tour, kernel: PreparedKernel, staying: int, travelling: int, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        ctx.settings = tour, terms, staying, travelling, _backends.forced()
+        ctx.settings = tour, kernel, staying, travelling, _backends.forced()
         ctx.save_for_backward(*tensors)
         sums = [tensors[0].new_zeros((), dtype=torch.float64)] * 2
-        reduce = functools.partial(_reduce, run, terms)
+        reduce = _reducer(kernel, run)
 
         def add_block(step: int, visiting: Shard) -> None:
             sums[step > 0] = sums[step > 0] + tour.block(reduce, step, tensors[travelling:][:staying], visiting)
@@ -114,12 +99,12 @@ class _SumBlocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        tour, terms, staying, travelling, backend = ctx.settings
+        tour, kernel, staying, travelling, backend = ctx.settings
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
         local = [t.detach().requires_grad_(need) for t, need in zip(tensors, needs, strict=True)][travelling:]
-        stand_ins = {id(tensor): leaf for tensor, leaf in zip(_parameters(terms), local[staying:], strict=True)}
-        terms = _mapped(terms, lambda tensor: stand_ins[id(tensor)])
-        reduce = functools.partial(_reduce, functools.partial(_GradientOnly.apply, backend), terms)
+        stand_ins = {id(tensor): leaf for tensor, leaf in zip(_parameters(kernel), local[staying:], strict=True)}
+        kernel = prepare(_mapped(kernel.summands, lambda tensor: stand_ins[id(tensor)]))
+        reduce = _reducer(kernel, lambda block: _GradientOnly.apply(backend, block, *block.tensors().values()))
         totals = [torch.zeros_like(t, dtype=torch.float64) for t, need in zip(tensors, needs, strict=True) if need]
         homing = sum(needs[:travelling])
         returning: Callable[[], Shard] = tuple

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
-from pairkit._arguments import ArrayLike
-from pairkit._engine.sampling import draw_weighted
+from pairkit._inputs.arguments import ArrayLike
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._ring import Ring
 from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator
+from pairkit.sampling._draws import draw_weighted
 
 
 @torch.no_grad()

@@ -1,15 +1,14 @@
-"""Nearest neighbours among sharded rows."""
+"""Nearest neighbors among sharded rows."""
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pairkit import neighbors
-from pairkit._arguments import ArrayLike, as_integer, as_tensor, device_of
-from pairkit._engine.metrics import find_metric
-from pairkit._engine.operands import metric_operands
-from pairkit._engine.points import as_floats, as_points, computing_dtype
-from pairkit._formulas.job import second_points
+from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tensor, device_of
+from pairkit._inputs.points import as_points, computing_dtype
+from pairkit._metrics.catalogue import find_metric
+from pairkit._metrics.comparison import compared
 from pairkit.distributed._agreement import Described, agreeing, fingerprint
 from pairkit.distributed._ring import Shard
 from pairkit.neighbors import Neighbors
@@ -32,7 +31,7 @@ def knn(
     """For each of this rank's rows of ``x1`` (..., n, d), the ``k`` nearest among all ranks' ``x2`` (..., m, d).
 
     Returns ``(distances, indices)``, each (..., n, k), in the order of :func:`pairkit.knn`. Indices count the rows of
-    ``x2`` in rank order. Without ``x2``, all ranks' ``x1`` are searched and no row is its own neighbour. ``V`` and
+    ``x2`` in rank order. Without ``x2``, all ranks' ``x1`` are searched and no row is its own neighbor. ``V`` and
     ``VI`` have no default. The distances have no gradient.
 
     >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -45,19 +44,18 @@ def knn(
         options = {"w": w, "V": V, "VI": VI}
         if found.takes in ("V", "VI") and options[found.takes] is None:
             raise ValueError(f"{found.takes} is None; across ranks, metric {found.name!r} needs it to be given")
-        x1, x2, dtype = as_floats(x1, x2, device=device_of(w, V, VI))
-        as_points(x1, x2)
+        x1, x2, dtype = as_points(x1, x2, device=device_of(w, V, VI), needs_a_feature=False)
+        x2 = x1 if x2 is None else x2
         # One row stands in for each set, so that the metric is checked even if the shards are empty.
-        first, second = (x.new_zeros(*x.shape[:-2], 1, x.shape[-1]) for x in (x1, second_points((x1, x2))))
-        metric_operands(found, first, second, w, V, VI)
-        agreement.settings |= {"k": k, "metric": found.name, "p": found.p}
+        first, second = (x.new_zeros(*x.shape[:-2], 1, x.shape[-1]) for x in (x1, x2))
+        compared(found, first, second, w, V, VI)
+        agreement.settings |= {"k": k, "metric": found.name, "p": Described(found.measure, repr(as_number("p", p)))}
         for name, given in options.items():
             key = None if given is None else fingerprint(as_tensor(name, given))
             agreement.settings[name] = Described(key, "None" if key is None else f"values with checksum {key[1]:x}")
         agreement.shard("x1", x1)
-        agreement.shard("x2", x2)
+        agreement.shard("x2", None if with_itself else x2)
         agreement.result(dtype)
-        x2 = x1 if x2 is None else x2
         agreement.fact = x2.shape[-2]
     ring, rows = agreement.ring, agreement.facts
     if not 1 <= k <= (most := max(sum(rows) - with_itself, 0)):
@@ -74,8 +72,9 @@ def knn(
     def search(step: int, visiting: Shard) -> None:
         source, is_own = ring.behind(step), with_itself and step == 0
         if (count := min(k, rows[source] - is_own)) > 0:
+            (visitors,) = visiting
             distances, indices = neighbors.knn(
-                queries, None if is_own else visiting[0], count, p=p, metric=metric, w=w, V=V, VI=VI
+                queries, None if is_own else visitors, count, p=p, metric=metric, w=w, V=V, VI=VI
             )
             run = runs[source > ring.rank]
             run[:] = [_merged([Neighbors(distances, indices.add_(sum(rows[:source]))), *run], k)]

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from pairkit._arguments import ArrayLike
-from pairkit._engine.lowering import lower
-from pairkit._engine.points import computing_dtype
+from pairkit._inputs.arguments import ArrayLike
+from pairkit._inputs.points import as_product, computing_dtype
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import Matmul
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
 from pairkit.distributed._ring import Shard
 from pairkit.kernels import Kernel
-from pairkit.reductions import product_operands
 
 
 def kernel_matmul(
@@ -35,11 +35,11 @@ def kernel_matmul(
     >>> torch.distributed.destroy_process_group()
     """
     with agreeing("kernel_matmul", group, progress) as agreement:
-        terms, with_itself = declare_kernel(agreement, kernel), x2 is None
-        x1, x2, v, dtype = product_operands(x1, x2, v)
+        ready, with_itself = declare_kernel(agreement, kernel), x2 is None
+        x1, x2, v, dtype = as_product(x1, x2, v)
         x2 = x1 if x2 is None else x2
         columns = v if v.ndim > 1 else v.unsqueeze(-1)
-        lower(terms, x1, x2, {"v": columns})  # checks that the kernel fits them
+        ready.passes(x1, x2, {"v": columns})  # checks that the kernel fits them
         agreement.shard("x1", x1)
         agreement.shard("x2", None if with_itself else x2)
         agreement.shard("v", v, -2 if v.ndim > 1 else -1)
@@ -47,12 +47,13 @@ def kernel_matmul(
         agreement.fact = x2.shape[-2]
 
     def block(reduce: Reduce, step: int, staying: Shard, visiting: Shard) -> Tensor:
-        return reduce("matmul", 0.0, staying[0], None if with_itself and step == 0 else visiting[0], None, visiting[1])
+        (rows,), (visitors, factors) = staying, visiting
+        return reduce(rows, None if with_itself and step == 0 else visitors, ALL, Matmul(factors))
 
     # Gradients travel in these dtypes, and a half would be rounded once per rank.
     wide = computing_dtype(x1, x2)
     travelling = x2.to(wide), columns.to(torch.promote_types(columns.dtype, wide))
     tour = Tour(agreement.ring, agreement.facts, agreement.ring.size, block, "kernel_matmul" if progress else "")
-    own, others = sum_blocks(tour, terms, [x1.to(wide)], travelling)
+    own, others = sum_blocks(tour, ready, [x1.to(wide)], travelling)
     product = (own + others).to(dtype)
     return product if v.ndim > 1 else product.squeeze(-1)

@@ -8,15 +8,18 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
-from pairkit._arguments import ArrayLike, as_tensor, device_of
-from pairkit._engine.lowering import Term, lower
-from pairkit._engine.padding import detached_at, find_padding
-from pairkit._engine.points import computing_dtype
+from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.points import computing_dtype
+from pairkit._kernels.padding import detached_at, find_padding
+from pairkit._kernels.summands import Summand
+from pairkit._pairs.pairsets import ALL, Triangle
+from pairkit._pairs.reductions import Contrast, Matmul
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
 from pairkit.distributed._ring import Ring, Shard
 from pairkit.kernels import Kernel
-from pairkit.statistics.samples import joined, pool
+from pairkit.statistics._members import uniform_members, weighted_members
+from pairkit.statistics._samples import joined, pool
 
 
 def mmd2(
@@ -42,7 +45,7 @@ def mmd2(
     >>> torch.distributed.destroy_process_group()
     """
     with agreeing("mmd2", group, progress) as agreement:
-        terms, unbiased = declare_kernel(agreement, kernel), bool(unbiased)
+        ready, unbiased = declare_kernel(agreement, kernel), bool(unbiased)
         pooled, n, dtype = pool(x, y, 0, device_of(x_weights, y_weights))
         sizes = n, pooled.shape[-2] - n
         weights = {
@@ -50,7 +53,7 @@ def mmd2(
             for name, given, size in zip(("x_weights", "y_weights"), (x_weights, y_weights), sizes, strict=True)
         }
         matrices = {name: None if given is None else given.unsqueeze(-1) for name, given in weights.items()}
-        lower(terms, pooled, None, matrices)  # checks that the kernel fits them
+        ready.passes(pooled, None, matrices)  # checks that the kernel fits them
         agreement.settings["unbiased"] = unbiased
         agreement.shard("x and y", pooled)
         for name, given in weights.items():
@@ -59,24 +62,22 @@ def mmd2(
         agreement.fact = sizes, any(given is not None and not given.all() for given in weights.values())
     ring, (shards, has_zeros), sides = agreement.ring, zip(*agreement.facts, strict=True), []
     if any(has_zeros):
-        pooled, weights = _unpadded(terms, pooled, sizes, weights)
+        pooled, weights = _unpadded(ready.summands, pooled, sizes, weights)
     for side, (name, given) in enumerate(weights.items()):
         rows = sum(shard[side] for shard in shards)
         if rows <= unbiased:
             raise ValueError(f"{name[0]} has {rows} rows on all the ranks together; it needs at least {1 + unbiased}")
         if given is None:
-            shares = pooled.new_full((sizes[side],), 1 / rows, dtype=torch.float64)
-            within = shares.new_full((1,), rows / (rows - unbiased))
+            sides.append(uniform_members(sizes[side], rows, float(side), unbiased, pooled))
         else:
-            shares, within = _normalised(ring, name, given, unbiased)
-        sides.append(torch.stack([shares, within.expand_as(shares), torch.full_like(shares, side)], -1))
+            sides.append(_sharded_members(ring, name, given, side, unbiased))
     members = joined(sides[0], sides[1], -2)
 
     points = pooled.to(computing_dtype(pooled, None))
     left, right = _factors(members, unbiased)
     block = functools.partial(_block, ring, unbiased)
     tour = Tour(ring, [sum(shard) for shard in shards], ring.size // 2 + 1, block, "mmd2" if progress else "")
-    own, others = sum_blocks(tour, terms, (points, members), (points, right))
+    own, others = sum_blocks(tour, ready, (points, members), (points, right))
     # Where the others' sum is NaN, even a gradient of 0 would come to the weights as NaN.
     left = torch.where(others.isfinite(), left, left.detach())
     share = own.squeeze((-2, -1)) + 2 * (left * others).sum((-2, -1))
@@ -96,35 +97,23 @@ def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tenso
 
 
 def _unpadded(
-    terms: tuple[Term, ...], pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
+    summands: tuple[Summand, ...], pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
 ) -> tuple[Tensor, dict[str, Tensor | None]]:
     """The points with a stand-in for their padding, and the weights with no gradient from it."""
     x, y = (pooled.new_ones(size) if w is None else w for w, size in zip(weights.values(), sizes, strict=True))
-    padding = find_padding(terms, pooled, joined(x == 0, y == 0).unsqueeze(-1))
+    padding = find_padding(summands, pooled, joined(x == 0, y == 0).unsqueeze(-1))
     sides = zip(weights.items(), padding[..., 0].split(list(sizes), -1), strict=True)
     detached = {name: None if given is None else detached_at(side, given) for (name, given), side in sides}
     # Shards travel, so every rank's must have the same batch shape.
     return torch.where(padding, 0, pooled), detached
 
 
-def _normalised(ring: Ring, name: str, weights: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:
-    """Weights that sum to 1 over all the ranks, and the factor on the pairs within their sample."""
+def _sharded_members(ring: Ring, name: str, weights: Tensor, side: int, unbiased: bool) -> Tensor:
     weights = pad(weights, (0, 1))  # so that an empty shard has a largest one
     largest, positive = ring.gather(torch.stack([weights.detach().amax(-1), weights.count_nonzero(-1)]))
     if (positive.sum(-1) <= unbiased).any():
         raise ValueError(f"{name} must have at least {1 + unbiased} weights above zero on all the ranks together")
-    weights = weights / largest.amax(-1, keepdim=True)
-    sums, pairs = ring.gather(torch.stack([weights.sum(-1), _distinct_products(weights)]))
-    total = sums.sum(-1, keepdim=True)
-    within = total.square() / (pairs.sum(-1) + _distinct_products(sums))[..., None] if unbiased else total.new_ones(1)
-    return weights[..., :-1] / total, within
-
-
-def _distinct_products(weights: Tensor) -> Tensor:
-    """Σ wᵢwⱼ over i ≠ j. The largest is set apart, as (Σw)² - Σw² would cancel if it dominates."""
-    largest, place = weights.max(-1, keepdim=True)
-    rest = weights.scatter(-1, place, 0)
-    return rest.sum(-1) * (2 * largest.squeeze(-1) + rest.sum(-1)) - rest.square().sum(-1)
+    return weighted_members(weights, largest.amax(-1, keepdim=True), side, unbiased, ring.gather)[..., :-1, :]
 
 
 def _factors(members: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:
@@ -139,11 +128,11 @@ def _factors(members: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:
 def _block(ring: Ring, unbiased: bool, reduce: Reduce, step: int, staying: Shard, visiting: Shard) -> Tensor:
     points, members = staying
     if step == 0:
-        return reduce("contrast", float(unbiased), points, None, members, None)
-    rows = points.shape[-2]
+        return reduce(points, None, Triangle(diagonal=not unbiased), Contrast(members))
+    rows, (visitors, factors) = points.shape[-2], visiting
     # Halfway round, two ranks hold each other's shards. They split the block by the rows of the lower rank.
     if 2 * step == ring.size and ring.rank < step:
         points = points[..., : rows // 2, :]
     elif 2 * step == ring.size:
-        visiting = [tensor[..., tensor.shape[-2] // 2 :, :] for tensor in visiting]
-    return pad(reduce("matmul", 1.0, points, visiting[0], None, visiting[1]), (0, 0, 0, rows - points.shape[-2]))
+        visitors, factors = [tensor[..., tensor.shape[-2] // 2 :, :] for tensor in visiting]
+    return pad(reduce(points, visitors, ALL, Matmul(factors, centred=True)), (0, 0, 0, rows - points.shape[-2]))

@@ -6,7 +6,7 @@ from gpytorch import kernels, settings
 from gpytorch.kernels import kernel as kernel_module
 from torch import Tensor
 
-from pairkit import _modes
+from pairkit._dispatch import modes
 from pairkit.distances import cdist
 from pairkit.gpytorch import _stationary
 from pairkit.kernels import Matern
@@ -26,7 +26,7 @@ def _dist(x1: Tensor, x2: Tensor, x1_eq_x2: bool = False) -> Tensor:
     if settings.trace_mode.on():
         return _STOCK[kernel_module, "dist"](x1, x2, x1_eq_x2)
     distances = cdist(x1, x2)
-    if not _modes.is_eager(distances):
+    if not modes.is_eager(distances):
         return distances.clamp_min(_FLOOR)
     # The gradient at 0 is 0 already, and autograd would keep a copy of the matrix to find that out.
     distances.detach().clamp_min_(_FLOOR)

@@ -1,6 +1,7 @@
 """GPyTorch's exact marginal log-likelihood, on a packed Cholesky factor with the closed-form gradient."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,15 +14,13 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from pairkit import _modes
-from pairkit._engine.points import as_points
+from pairkit._dispatch import modes
+from pairkit._inputs.points import as_points
 from pairkit.gpytorch import _stationary
 from pairkit.kernels import Kernel, Matern
-from pairkit.packed.likelihood import log_density
-from pairkit.packed.routines import NotPositiveDefinite
-from pairkit.packed.sources import Source, dense_source, kernel_source
-
-_Matrix = tuple[Source, list[Any]]
+from pairkit.packed._likelihood import log_density
+from pairkit.packed._routines import NotPositiveDefinite
+from pairkit.packed._sources import Source, dense_source, kernel_source
 
 
 class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: ignore[misc]
@@ -45,7 +44,7 @@ class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: igno
             not isinstance(function_dist, MultivariateNormal)
             or settings.observation_nan_policy.value() != "ignore"
             or settings.trace_mode.on()
-            or not _modes.is_eager(target)
+            or not modes.is_eager(target)
         ):
             return super().forward(function_dist, target, *params, **kwargs)
         value = _log_prob(self.likelihood(function_dist, *params, **kwargs), target)
@@ -60,7 +59,7 @@ def _log_prob(distribution: MultivariateNormal, target: Tensor) -> Tensor:
     matrix = _from_kernel(covariance) or _from_dense(covariance)
     if matrix is None:
         return distribution.log_prob(target)
-    return _with_jitter(*matrix, (target.flatten(-2) if multitask else target) - distribution.loc)
+    return _with_jitter(matrix, (target.flatten(-2) if multitask else target) - distribution.loc)
 
 
 def _translated(kernel: kernels.Kernel) -> Kernel | None:
@@ -77,7 +76,7 @@ def _translated(kernel: kernels.Kernel) -> Kernel | None:
     return None
 
 
-def _from_kernel(covariance: LinearOperator) -> _Matrix | None:
+def _from_kernel(covariance: LinearOperator) -> Source | None:
     if type(covariance) is not AddedDiagLinearOperator:
         return None
     lazy, noise = covariance._linear_op, covariance._diag_tensor.diagonal()
@@ -92,7 +91,7 @@ def _from_kernel(covariance: LinearOperator) -> _Matrix | None:
         return None
 
 
-def _from_dense(covariance: LinearOperator) -> _Matrix | None:
+def _from_dense(covariance: LinearOperator) -> Source | None:
     """None unless evaluating the kernel builds a whole matrix anyway."""
     if not any(tensor.shape[-2:] == covariance.shape[-2:] for tensor in covariance.representation()):
         return None
@@ -102,16 +101,16 @@ def _from_dense(covariance: LinearOperator) -> _Matrix | None:
     return dense_source(matrix, matrix.new_zeros(1))
 
 
-def _with_jitter(source: Source, tensors: list[Any], residual: Tensor) -> Tensor:
+def _with_jitter(source: Source, residual: Tensor) -> Tensor:
     """As GPyTorch does: more and more is added to the diagonal, of only those matrices that fail."""
-    noise, *others = tensors
+    noise = source.noise
     tries, jitter, amount = settings.cholesky_max_tries.value(), noise.new_zeros(()), 0.0
     for attempt in range(tries + 1):
         try:
-            return log_density(source, [noise + jitter if attempt else noise, *others], residual)
+            return log_density(replace(source, noise=noise + jitter) if attempt else source, residual)
         except NotPositiveDefinite as error:
             failed = error.failed
-        if attempt == 0 and source.build(tensors).isnan().any():
+        if attempt == 0 and source.build().isnan().any():
             raise NanError(f"the covariance matrix of order {source.n} holds NaN")
         if attempt < tries:
             amount = settings.cholesky_jitter.value(noise.dtype) * 10**attempt

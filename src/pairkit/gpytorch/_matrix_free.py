@@ -8,7 +8,7 @@ from gpytorch import kernels
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from pairkit._arguments import broadcast
+from pairkit._pairs.shapes import broadcast
 from pairkit.gpytorch import _stationary
 from pairkit.kernels import Matern
 from pairkit.reductions import kernel_matmul

@@ -6,7 +6,7 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
-from pairkit._formulas.masking import shielded
+from pairkit._pairs.masking import shielded
 from pairkit.kernels import Matern
 
 

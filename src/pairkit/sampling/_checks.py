@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_tensor
-from pairkit._conversion import has_subclass, item_types
-from pairkit._modes import is_compiling
+from pairkit._dispatch.modes import is_compiling
+from pairkit._inputs.arguments import ArrayLike, as_integer, as_tensor
+from pairkit._inputs.conversion import has_subclass, item_types
 
 Size: TypeAlias = int | Sequence[int] | None
 

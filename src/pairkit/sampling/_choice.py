@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer, as_tensor
-from pairkit._engine.sampling import default_place, draw_uniform, draw_weighted
+from pairkit._inputs.arguments import ArrayLike, as_integer, as_tensor
 from pairkit.sampling._checks import (
     LARGEST,
     Size,
@@ -17,6 +16,7 @@ from pairkit.sampling._checks import (
     check_generator,
     check_population,
 )
+from pairkit.sampling._draws import default_place, draw_uniform, draw_weighted
 
 
 class _Default(int):

@@ -6,10 +6,10 @@ import torch
 import torch.utils.data
 from torch import Generator, Tensor
 
-from pairkit._arguments import ArrayLike, as_integer
-from pairkit._conversion import is_read_only
-from pairkit._engine.sampling import build_alias, draw_alias, draw_weighted
+from pairkit._inputs.arguments import ArrayLike, as_integer
+from pairkit._inputs.conversion import is_read_only
 from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator, check_population
+from pairkit.sampling._draws import build_alias, draw_alias, draw_weighted
 
 
 def multinomial(

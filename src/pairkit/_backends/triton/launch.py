@@ -11,8 +11,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from pairkit._backends.triton.profiles import Term, describe
-from pairkit._formulas.job import Job, Operands, second_points
+from pairkit._backends.triton.measures import MeasureCode, measure_code
+from pairkit._backends.triton.terms import TermCode, term_code
+from pairkit._pairs.operation import Operation
+from pairkit._pairs.terms import Form
 
 
 class Tile(NamedTuple):
@@ -58,16 +60,15 @@ _OPTIONS = {
 
 
 class Spec(NamedTuple):
-    """What a kernel is compiled for. Sizes, p and the terms' parameters stay run-time values."""
+    """What a kernel is compiled for. Sizes, and the parameters of the measure and the terms, stay run-time values."""
 
-    sink: str
-    measure: str
-    terms: tuple[Term, ...]
-    form: str
+    measure: MeasureCode
+    terms: tuple[TermCode, ...]
+    form: Form
     dtype: Any  # that is computed in
     weighted: bool
     block: int  # features in a block of the sum, or 0 if one block holds them all
-    noise: float  # below which a cosine distance is 0
+    constant: float  # the measure's
     rows: int
     columns: int
     warps: int
@@ -76,39 +77,45 @@ class Spec(NamedTuple):
     shifted: bool = False  # whether a number is added to each difference
 
 
-def computing_dtype(job: Job, operands: Operands) -> torch.dtype:
-    # Below p = 1 the differences cannot be rescaled, and the powers of extreme ones lose digits.
-    fractional = job.measure == "minkowski" and job.p < 1
-    wide = fractional or torch.float64 in (operands[0].dtype, second_points(operands).dtype)
-    return torch.float64 if wide else torch.float32
+def points_dtype(operation: Operation) -> torch.dtype:
+    """The wider of the points' types, and at least float32."""
+    return torch.float64 if torch.float64 in (operation.x1.data.dtype, operation.second.data.dtype) else torch.float32
 
 
-def specify(job: Job, operands: Operands, tile: str, may_expand: bool = False) -> Spec:
-    points, dtype = operands[0], computing_dtype(job, operands)
-    centred = job.sink == "contrast" or (job.sink in ("dense", "matmul") and job.option)
-    reported = torch.promote_types(job.dtype, torch.float32) if job.dtype.is_floating_point else dtype
-    expands = may_expand and dtype is torch.float32 and _suits_expansion(job.measure, operands)
+def computing_dtype(operation: Operation) -> torch.dtype:
+    return torch.float64 if measure_code(operation).needs_float64(operation.measure) else points_dtype(operation)
+
+
+def specify(operation: Operation, tile: str, may_expand: bool = False) -> Spec:
+    code, dtype = measure_code(operation), computing_dtype(operation)
+    terms = () if operation.profile is None else operation.profile.terms
+    term_codes: list[Any] = [term_code(term, torch.finfo(dtype).eps) for term in terms]
+    expands = may_expand and code.expands and dtype is torch.float32 and _suits_expansion(operation)
     return Spec(
-        job.sink,
-        job.measure,
-        tuple([describe(kind, torch.finfo(dtype).eps) for kind in job.terms]),
-        "log" if job.sink == "logsumexp" else "centred" if centred else "value",
+        code,
+        tuple(term_codes),
+        operation.reduction.form,
         tl.float64 if dtype is torch.float64 else tl.float32,
-        operands[2] is not None,
-        BLOCK if points.shape[-1] > BLOCK else 0,
-        32 * torch.finfo(reported).eps ** 2,
+        operation.measure.weights is not None,
+        BLOCK if operation.x1.width > BLOCK else 0,
+        getattr(operation.measure, code.constant) if code.constant else 0.0,
         *TILES["expanded " * expands + tile],
         expands=expands,
     )
 
 
-def _suits_expansion(measure: str, operands: Operands) -> bool:
-    points = operands[0]
+def measure_parameter(operation: Operation) -> float | None:
+    field = measure_code(operation).parameter
+    return float(getattr(operation.measure, field)) if field else None
+
+
+def _suits_expansion(operation: Operation) -> bool:
+    points = operation.x1.data
+    loaded = (points, operation.second.data, operation.measure.weights)
     return (
-        measure in ("euclidean", "sqeuclidean", "squared", "cosine")
-        and points.shape[-1] >= EXPANSION_WIDTH
+        points.shape[-1] >= EXPANSION_WIDTH
         # Triton cannot compile a float64 product of values that were loaded as a half type.
-        and all(operand is None or operand.itemsize >= 4 for operand in operands[:3])
+        and all(tensor is None or tensor.itemsize >= 4 for tensor in loaded)
         and (points.is_cpu or torch.cuda.get_device_capability(points.device) in _FAST_FLOAT64)
     )
 
@@ -130,7 +137,7 @@ class Inputs(NamedTuple):
     partners: Any
     weights: Any
     params: Any
-    p: Any  # a float64 tensor: inside a tuple, a Python float would arrive as float32
+    parameter: Any  # the measure's, as a float64 tensor: inside a tuple, a Python float would arrive as float32
 
 
 class Batch:
@@ -151,15 +158,29 @@ class Batch:
         strides = tensor.expand(*self.shape, -1, -1).stride()
         return Matrix(tensor, tuple([strides[dim] for dim in self._dims]), *strides[-2:])
 
-    def inputs(self, job: Job, operands: Operands, own: Tensor, partners: Tensor) -> Inputs:
-        p = own.new_full((1,), job.p, dtype=torch.float64) if job.measure == "minkowski" else None
+    def inputs(
+        self,
+        own: Tensor,
+        partners: Tensor,
+        weights: Tensor | None,
+        params: Tensor | None = None,
+        parameter: Tensor | None = None,
+    ) -> Inputs:
         sizes = tuple([self.shape[dim] for dim in self._dims])
-        weights, params = self.matrix(operands[2]), self.matrix(operands[3])
-        return Inputs(sizes, self.matrix(own), self.matrix(partners), weights, params, p)
+        return Inputs(
+            sizes, self.matrix(own), self.matrix(partners), self.matrix(weights), self.matrix(params), parameter
+        )
 
 
-def by_feature(own: Tensor, partners: Tensor, spec: Spec) -> Tensor:
-    """Neighbouring threads read one feature of neighbouring own points, so those that are read often lie that way."""
+def tile_inputs(operation: Operation, spec: Spec, batch: Batch, own: Tensor, partners: Tensor) -> Inputs:
+    number = measure_parameter(operation)
+    parameter = None if number is None else own.new_full((1,), number, dtype=torch.float64)
+    params = None if operation.profile is None else operation.profile.params
+    return batch.inputs(_by_feature(own, partners, spec), partners, operation.measure.weights, params, parameter)
+
+
+def _by_feature(own: Tensor, partners: Tensor, spec: Spec) -> Tensor:
+    """Adjacent threads read one feature of adjacent own points, so those that are read often lie that way."""
     worth_it = not spec.expands and partners.shape[-2] >= 256 and own.numel() <= _SCRATCH
     return own.mT.contiguous().mT if worth_it else own
 

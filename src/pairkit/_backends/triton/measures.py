@@ -1,108 +1,133 @@
-"""How two points combine, as in _formulas/measures.py: the tile function that every kernel shares.
+"""How two points combine, as in _pairs/measures.py. Each measure is two jit functions and a line in `MEASURES`."""
 
-It takes blocks of pointers to points, so the same code serves a tile of all pairs and a list of pairs.
-"""
-
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from pairkit._backends.triton.expansion import expand
-from pairkit._backends.triton.numerics import (
-    INF,
-    anywhere,
-    at_most,
-    power,
-    quotient,
-    rank,
-    root,
-    rounding_error,
-    sign,
-)
-
-MEASURES = (
-    "euclidean",
-    "sqeuclidean",
-    "squared",
-    "cityblock",
-    "chebyshev",
-    "minkowski",
-    "differing",
-    "cosine",
-    "dot",
-    "similarity",
-)
+from pairkit._backends.triton.code import Code, Jit
+from pairkit._backends.triton.features import Pairs, largest_difference, read, scaled_squares, squares, swapped, sweep
+from pairkit._backends.triton.numerics import INF, at_most, power, quotient, root, sign
+from pairkit._pairs import measures
+from pairkit._pairs.operation import Operation
 
 
-class Pairs(NamedTuple):
-    """Pointers to the first features, which broadcast to the block of pairs, and the int64 steps between features."""
-
-    own: Any
-    partners: Any
-    weights: Any
-    own_step: Any
-    partner_step: Any
-    weight_step: Any
-    d: Any
-    p: Any  # float64
-    shift: Any  # float64
+class MeasureCode(Code):
+    # (pairs, FOR_SLOPES, S) -> the values, and whatever `slopes` needs kept.
+    evaluate: Jit
+    # (pairs, k, pull, kept, S) -> each pair's share of the gradients of the own point's feature k, and of that
+    # feature's weight. A pair whose pull is 0 adds 0, whatever its points hold.
+    slopes: Jit
+    # The record's field that the functions read as `pairs.parameter`, at run time.
+    parameter: str | None = None
+    # The record's field that they read as `S.constant`. Each of its values compiles anew.
+    constant: str | None = None
+    # Whether its only pass is `squares` or `scaled_squares`, which the guarded expansion can serve.
+    expands: bool = False
+    # Whether it needs as many registers as a kernel does, and so the smaller tile.
+    costly: bool = False
+    # Whether it can be negative. The search for neighbors orders magnitudes.
+    signed: bool = False
+    # If not, the difference that `read` gives is the own point's from the origin.
+    subtracts: bool = True
+    # Whether it runs on tiles, as well as pair by pair.
+    tiled: bool = True
+    takes_weights: bool = True
+    # Of the record: whether float32 points are computed in float64.
+    needs_float64: Callable[[Any], bool] = field(default=lambda measure: False, repr=False)
 
 
 @triton.jit
-def read(pairs: Pairs, k: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Feature k, or one for each lane from k on: of both points, their difference, and its weight.
+def _shares(pull: tl.tensor, pulled: tl.tensor, weight: tl.tensor, lever: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """What `slopes` returns, from the pull times the unweighted derivative in the feature.
 
-    Past the last feature, the first three are 0.
+    The lever is the feature's term over that term's derivative: t / p, for a term of degree p in t.
     """
-    weight = tl.full([], 1, S.dtype)
-    if S.lanes > 1:
-        k += tl.arange(0, S.lanes)[None, :]
-        own = tl.load(pairs.own + k * pairs.own_step, k < pairs.d, 0.0).to(S.dtype)
-        partner = tl.load(pairs.partners + k * pairs.partner_step, k < pairs.d, 0.0).to(S.dtype)
-        if S.weighted:
-            weight = tl.load(pairs.weights + k * pairs.weight_step, k < pairs.d, 0.0).to(S.dtype)
-    else:
-        own = tl.load(pairs.own + k * pairs.own_step).to(S.dtype)
-        partner = tl.load(pairs.partners + k * pairs.partner_step).to(S.dtype)
-        if S.weighted:
-            weight = tl.load(pairs.weights + k * pairs.weight_step).to(S.dtype)
-    # For a similarity, the only lengths needed are those of the points themselves.
-    difference = own if S.measure == "similarity" else own - partner
-    if S.shifted:
-        # Both rounding errors matter where the shift cancels the rest.
-        high = pairs.shift.to(S.dtype)
-        low = rounding_error(own, -partner) + (pairs.shift - high).to(S.dtype)
-        difference = tl.where(k < pairs.d, (difference + high) + low, 0.0)
-    return own, partner, difference, weight
+    share = tl.where(pull == 0, 0.0, pulled)
+    return share * weight if S.weighted else share, tl.where(pull == 0, 0.0, share * lever)
 
 
 @triton.jit
-def _add_feature(
-    total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, CORE: tl.constexpr, S: tl.constexpr
-) -> tl.tensor:
-    own, partner, difference, weight = read(pairs, k, S)
-    if CORE == "square":
-        total = tl.fma(difference * weight if S.weighted else difference, difference, total)
-    elif CORE == "scaled square":
-        scaled = tl.where(weight == 0, 0.0, difference * unit)
-        total = tl.fma(scaled * weight, scaled, total)
-    elif CORE == "size":
-        total += tl.abs(difference) * weight if S.weighted else tl.abs(difference)
-    elif CORE == "largest":
-        total = tl.maximum(total, tl.abs(difference), propagate_nan=tl.PropagateNan.ALL)
-    elif CORE == "ties":
-        total += (tl.abs(difference) == unit).to(S.dtype)
-    elif CORE == "power":
-        total += power(quotient(tl.abs(difference), unit), _exponent(pairs.p, S)) * weight
-    elif CORE == "differs":
-        total += (difference != 0 if S.shifted else own != partner).to(S.dtype) * weight
-    elif CORE == "scaled product":
-        total += (own * unit[0]) * (partner * unit[1]) * weight
-    else:
-        tl.static_assert(CORE == "product")
-        total += own * partner * weight if S.weighted else own * partner
-    return total
+def _euclidean(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    total, unit, inverse = scaled_squares(pairs, S)
+    length = root(total)
+    return length * inverse, (tl.where(length == 0, 0.0, quotient(tl.full([], 1, S.dtype), length)), unit)
+
+
+@triton.jit
+def _euclidean_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    outer, unit = kept
+    _own, _partner, difference, weight = read(pairs, k, S)
+    lever = difference * 0.5
+    # The outer factor is one over a distance: times the pull, it could leave the range.
+    return _shares(pull, pull * (difference * unit * outer), weight, lever, S)
+
+
+@triton.jit
+def _squared_euclidean(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    total, _, inverse = scaled_squares(pairs, S)
+    return total * inverse * inverse, tl.full([], 2, S.dtype)
+
+
+@triton.jit
+def _squared(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    return squares(pairs, S), tl.full([], 2, S.dtype)
+
+
+@triton.jit
+def _cosine(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    value = squares(pairs, S) * 0.5
+    return tl.where(value < S.constant, 0.0, at_most(value, 2.0)), tl.full([], 1, S.dtype)
+
+
+@triton.jit
+def _square_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """For `kept` times half the sum of squares."""
+    _own, _partner, difference, weight = read(pairs, k, S)
+    lever = difference * 0.5
+    return _shares(pull, (pull * kept) * difference, weight, lever, S)
+
+
+@triton.jit
+def _add_size(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    _own, _partner, difference, weight = read(pairs, k, S)
+    return total + (tl.abs(difference) * weight if S.weighted else tl.abs(difference))
+
+
+@triton.jit
+def _cityblock(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    return sweep(pairs, 1, _add_size, S), 0
+
+
+@triton.jit
+def _cityblock_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    _own, _partner, difference, weight = read(pairs, k, S)
+    return _shares(pull, pull * sign(difference), weight, difference, S)
+
+
+@triton.jit
+def _add_tie(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    _own, _partner, difference, _weight = read(pairs, k, S)
+    return total + (tl.abs(difference) == unit).to(S.dtype)
+
+
+@triton.jit
+def _chebyshev(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    largest = largest_difference(pairs, S)
+    share = tl.full([], 1, S.dtype)
+    if FOR_SLOPES:
+        share = 1 / sweep(pairs, largest, _add_tie, S)
+    return largest, (share, largest)
+
+
+@triton.jit
+def _chebyshev_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    share, largest = kept
+    _own, _partner, difference, weight = read(pairs, k, S)
+    slope = tl.where(tl.abs(difference) == largest, sign(difference), 0.0)
+    return _shares(pull, (pull * share) * slope, weight, 0.0, S)
 
 
 @triton.jit
@@ -112,115 +137,128 @@ def _exponent(p: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sweep(pairs: Pairs, unit: tl.tensor, CORE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """One pass of a core over the features."""
-    total = tl.full([S.rows, S.columns], 0, S.dtype)
-    if S.block == 0 or CORE == "largest":
-        for k in range(0, pairs.d, S.lanes):
-            total = _add_feature(total, pairs, k, unit, CORE, S)
-    else:
-        # Each block starts from what the total lost in taking in the last one.
-        block = total
-        for first in range(0, pairs.d, S.block * S.lanes):
-            for k in range(first, tl.minimum(first + S.block * S.lanes, pairs.d), S.lanes):
-                block = _add_feature(block, pairs, k, unit, CORE, S)
-            total, block = total + block, rounding_error(total, block)
-    if S.lanes > 1:
-        if CORE == "largest":
-            total = tl.max(rank(total), 1, keep_dims=True).to(S.dtype, bitcast=True)
-        else:
-            total = tl.sum(total, 1, keep_dims=True)
-    return total
+def _add_power(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    _own, _partner, difference, weight = read(pairs, k, S)
+    return total + power(quotient(tl.abs(difference), unit), _exponent(pairs.parameter, S)) * weight
 
 
 @triton.jit
-def _squares(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
-    if S.expands:
-        total, trusted = expand(pairs, S)
-        if anywhere(~trusted):
-            total = tl.where(trusted, total, sweep(pairs, 1, "square", S))
-    else:
-        total = sweep(pairs, 1, "square", S)
-    return total
+def _minkowski(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    p, largest = pairs.parameter, largest_difference(pairs, S)
+    unit = tl.where(p < 1, 1.0, tl.where((largest > 0) & (largest < INF), largest, 1.0))
+    total = sweep(pairs, unit, _add_power, S).to(tl.float64)
+    length = power(total, 1 / p)
+    return unit * length.to(S.dtype), (tl.where(total == 0, 0.0, length / total).to(S.dtype), unit)
 
 
 @triton.jit
-def scaled_squares(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
-    """The sum of the squares of difference * unit; that power of two, which is 1 unless the sum would leave its
-    range; and its inverse."""
-    up = tl.full([], 2.0**90 if S.dtype == tl.float32 else 2.0**600, S.dtype)
-    down = tl.full([], 2.0**-90 if S.dtype == tl.float32 else 2.0**-600, S.dtype)
-    total = _squares(pairs, S)
-    small, large = total < tl.full([], 2.0**-100 if S.dtype == tl.float32 else 2.0**-900, S.dtype), total == INF
-    unit = tl.where(small, up, tl.where(large, down, 1.0))
-    if anywhere(small | large):
-        total = tl.where(unit == 1, total, sweep(pairs, unit, "scaled square", S))
-    return total, unit, tl.where(unit > 1, down, tl.where(unit < 1, up, 1.0))
+def _minkowski_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    outer, unit = kept
+    _own, _partner, difference, weight = read(pairs, k, S)
+    slope = sign(difference) * power(quotient(tl.abs(difference), unit), _exponent(pairs.parameter - 1, S))
+    lever = difference / _exponent(pairs.parameter, S)
+    return _shares(pull, (pull * outer) * slope, weight, lever, S)
 
 
 @triton.jit
-def measure(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """(value, outer, unit): the value's derivative in a feature of the own point is outer * weight * slope(unit)."""
-    outer = tl.full([], 1, S.dtype)
-    unit = outer
-    if S.measure == "euclidean":
-        total, unit, inverse = scaled_squares(pairs, S)
-        length = root(total)
-        value, outer = length * inverse, tl.where(length == 0, 0.0, quotient(outer, length))
-    elif S.measure == "sqeuclidean":
-        total, _, inverse = scaled_squares(pairs, S)
-        value, outer = total * inverse * inverse, 2 * outer
-    elif S.measure == "squared":
-        value, outer = _squares(pairs, S), 2 * outer
-    elif S.measure == "cosine":
-        value = _squares(pairs, S) * 0.5
-        value = tl.where(value < S.noise, 0.0, at_most(value, 2.0))
-    elif S.measure == "cityblock":
-        value = sweep(pairs, 1, "size", S)
-    elif S.measure == "chebyshev":
-        value = sweep(pairs, 1, "largest", S)
-        if FOR_SLOPES:
-            outer, unit = 1 / sweep(pairs, value, "ties", S), value
-    elif S.measure == "minkowski":
-        largest = sweep(pairs, 1, "largest", S)
-        unit = tl.where(pairs.p < 1, 1.0, tl.where((largest > 0) & (largest < INF), largest, 1.0))
-        total = sweep(pairs, unit, "power", S).to(tl.float64)
-        length = power(total, 1 / pairs.p)
-        value, outer = unit * length.to(S.dtype), tl.where(total == 0, 0.0, length / total).to(S.dtype)
-    elif S.measure == "differing":
-        value = sweep(pairs, 1, "differs", S)
-    else:
-        tl.static_assert(S.measure == "dot")
-        value = sweep(pairs, 1, "product", S)
-    return value, outer, unit
-
-
-@triton.jit
-def slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, outer: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Each pair's share of the gradients of the own point's feature k, and of that feature's weight.
-
-    A term of degree p in t is t * (its derivative) / p. A pair whose pull is 0 adds 0, whatever its points hold.
-    """
+def _add_differing(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
     own, partner, difference, weight = read(pairs, k, S)
-    lever = difference * 0.5
-    if S.measure == "euclidean":
-        slope = difference * unit
-    elif S.measure == "cityblock":
-        slope, lever = sign(difference), difference
-    elif S.measure == "chebyshev":
-        slope, lever = tl.where(tl.abs(difference) == unit, sign(difference), 0.0), 0.0
-    elif S.measure == "minkowski":
-        slope = sign(difference) * power(quotient(tl.abs(difference), unit), _exponent(pairs.p - 1, S))
-        lever = difference / _exponent(pairs.p, S)
-    elif S.measure == "differing":
-        slope, lever = (own != partner).to(S.dtype), 1.0
-    elif S.measure == "dot":
-        slope, lever = partner, own
-    else:
-        slope = difference
-    # Euclidean's outer factor is one over a distance: times the pull, it could leave the range.
-    share = tl.where(pull == 0, 0.0, pull * (slope * outer) if S.measure == "euclidean" else (pull * outer) * slope)
-    if S.measure == "differing":
-        return tl.full(share.shape, 0, S.dtype), share
-    else:
-        return share * weight if S.weighted else share, tl.where(pull == 0, 0.0, share * lever)
+    return total + (difference != 0 if S.shifted else own != partner).to(S.dtype) * weight
+
+
+@triton.jit
+def _differing(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    return sweep(pairs, 1, _add_differing, S), 0
+
+
+@triton.jit
+def _differing_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    own, partner, _difference, _weight = read(pairs, k, S)
+    differs = (own != partner).to(S.dtype)
+    of_weight = tl.where(pull == 0, 0.0, pull * differs)
+    return tl.full(of_weight.shape, 0, S.dtype), of_weight
+
+
+@triton.jit
+def _add_product(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    own, partner, _difference, weight = read(pairs, k, S)
+    return total + (own * partner * weight if S.weighted else own * partner)
+
+
+@triton.jit
+def _dot(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    return sweep(pairs, 1, _add_product, S), 0
+
+
+@triton.jit
+def _dot_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    own, partner, _difference, weight = read(pairs, k, S)
+    return _shares(pull, pull * partner, weight, own, S)
+
+
+@triton.jit
+def _floored_length(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
+    """The length of the own point times `unit`; that unit; and whether the floor took the length's place."""
+    total, unit, _ = scaled_squares(pairs, S)
+    length, floor = root(total), (pairs.parameter * unit).to(S.dtype)
+    return tl.where(length <= floor, floor, length), unit, length <= floor
+
+
+@triton.jit
+def _add_scaled_product(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    own_unit, partner_unit = unit
+    own, partner, _difference, _weight = read(pairs, k, S)
+    return total + (own * own_unit) * (partner * partner_unit)
+
+
+@triton.jit
+def _similarity(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    own_length, own_unit, floored = _floored_length(pairs, S)
+    partner_length, partner_unit, _ = _floored_length(swapped(pairs), S)
+    cosine = sweep(pairs, (own_unit, partner_unit), _add_scaled_product, S) / own_length / partner_length
+    clamped = tl.where(cosine > 1, 1.0, tl.where(cosine < -1, -1.0, cosine))
+    return clamped, (cosine, own_length, own_unit, floored, partner_length, partner_unit)
+
+
+@triton.jit
+def _similarity_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    cosine, own_length, own_unit, floored, partner_length, partner_unit = kept
+    own, partner, _difference, _weight = read(pairs, k, S)
+    turn = partner * partner_unit / partner_length - tl.where(floored, 0.0, cosine * (own * own_unit / own_length))
+    # With half of the unit on each side of the pull, no product leaves the range early.
+    half = root(own_unit)
+    return tl.where(pull == 0, 0.0, turn * (half / own_length) * pull * half), 0
+
+
+MEASURES: dict[type[measures.Measure], MeasureCode] = {
+    measures.Euclidean: MeasureCode(_euclidean, _euclidean_slopes, expands=True),
+    measures.SquaredEuclidean: MeasureCode(_squared_euclidean, _square_slopes, expands=True),
+    measures.Squared: MeasureCode(_squared, _square_slopes, expands=True),
+    measures.Cosine: MeasureCode(_cosine, _square_slopes, constant="floor", expands=True),
+    measures.Cityblock: MeasureCode(_cityblock, _cityblock_slopes),
+    measures.Chebyshev: MeasureCode(_chebyshev, _chebyshev_slopes),
+    # Below p = 1 the differences cannot be rescaled, and the powers of extreme ones lose digits.
+    measures.Minkowski: MeasureCode(
+        _minkowski, _minkowski_slopes, parameter="p", costly=True, needs_float64=lambda measure: measure.p < 1
+    ),
+    measures.Differing: MeasureCode(_differing, _differing_slopes),
+    measures.Dot: MeasureCode(_dot, _dot_slopes, signed=True),
+    measures.Similarity: MeasureCode(
+        _similarity,
+        _similarity_slopes,
+        parameter="floor",
+        signed=True,
+        subtracts=False,
+        tiled=False,
+        takes_weights=False,
+    ),
+}
+
+
+def has_measure(operation: Operation) -> bool:
+    code = MEASURES.get(type(operation.measure))
+    return code is not None and (code.takes_weights or operation.measure.weights is None)
+
+
+def measure_code(operation: Operation) -> MeasureCode:
+    return MEASURES[type(operation.measure)]

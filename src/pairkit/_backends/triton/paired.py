@@ -1,4 +1,4 @@
-"""The sinks with one pair for each entry of the batch: rowwise, and indexed with its (n, k) moved into the batch.
+"""Forward and backward for the pair sets that have one pair for each entry of a batch, whose values are stored.
 
 A tile's rows are pairs, and its columns are lanes along the features.
 """
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pairkit._arguments import broadcast
+from pairkit._backends.triton.features import Pairs, swapped
 from pairkit._backends.triton.launch import (
     BLOCK,
     TILES,
@@ -23,45 +23,35 @@ from pairkit._backends.triton.launch import (
     blocks,
     count_splits,
     launch,
+    measure_parameter,
     new_totals,
     specify,
 )
-from pairkit._backends.triton.measures import Pairs, measure, read, scaled_squares, slopes, sweep
-from pairkit._backends.triton.numerics import accumulate, root, store
+from pairkit._backends.triton.numerics import accumulate, store
+from pairkit._backends.triton.pairsets import Entries, entries_of, shift_of
 from pairkit._backends.triton.tiles import locate, make_pairs, wide
-from pairkit._formulas.job import Job, Operands, second_points
+from pairkit._pairs.operation import Gradients, Operation
+from pairkit._pairs.shapes import broadcast
 
 
 @triton.jit
 def _pairs(
-    inputs: Inputs, indices: "Matrix | None", entries: tl.tensor, d: tl.tensor, option: tl.tensor, S: tl.constexpr
+    inputs: Inputs,
+    indices: "Matrix | None",
+    entries: tl.tensor,
+    d: tl.tensor,
+    parameter: tl.tensor,
+    shift: tl.tensor,
+    S: tl.constexpr,
 ) -> Pairs:
     """With x1 as the own points."""
     partners = locate(inputs.partners, inputs.batch, entries)
     if indices is not None:
         partners += tl.load(locate(indices, inputs.batch, entries)) * inputs.partners.row
     own = locate(inputs.own, inputs.batch, entries)
-    return make_pairs(inputs, entries, own, partners, d, tl.full([], option, tl.float64), S)
-
-
-@triton.jit
-def _reversed(pairs: Pairs) -> Pairs:
-    own, partners, weights, own_step, partner_step, weight_step, d, p, shift = pairs
-    return Pairs(partners, own, weights, partner_step, own_step, weight_step, d, p, -shift)
-
-
-@triton.jit
-def _floored_length(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
-    """The length of the own point times `unit`; that unit; and whether the floor took the length's place."""
-    total, unit, _ = scaled_squares(pairs, S)
-    length, floor = root(total), (tl.abs(pairs.shift) * unit).to(S.dtype)
-    return tl.where(length <= floor, floor, length), unit, length <= floor
-
-
-@triton.jit
-def _similarity(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
-    own, partner = _floored_length(pairs, S), _floored_length(_reversed(pairs), S)
-    return sweep(pairs, (own[1], partner[1]), "scaled product", S) / own[0] / partner[0], own, partner
+    return make_pairs(
+        inputs, entries, own, partners, d, tl.full([], parameter, tl.float64), tl.full([], shift, tl.float64), S
+    )
 
 
 @triton.jit(do_not_specialize=["first", "count"])
@@ -70,18 +60,15 @@ def _store_pairs(
     inputs: Inputs,
     indices: "Matrix | None",
     d: tl.tensor,
-    option: tl.float64,
+    parameter: tl.float64,
+    shift: tl.float64,
     result: tl.tensor,
     count: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     entries = (wide(first) + tl.program_id(0)) * S.rows + tl.arange(0, S.rows)[:, None]
-    pairs = _pairs(inputs, indices, tl.minimum(entries, count - 1), d, option, S)
-    if S.measure == "similarity":
-        values = _similarity(pairs, S)[0]
-        values = tl.where(values > 1, 1.0, tl.where(values < -1, -1.0, values))
-    else:
-        values = measure(pairs, False, S)[0]
+    pairs = _pairs(inputs, indices, tl.minimum(entries, count - 1), d, parameter, shift, S)
+    values = S.measure.evaluate(pairs, False, S)[0]
     store(result + entries, values, entries < count)
 
 
@@ -91,7 +78,8 @@ def _pair_gradient(
     inputs: Inputs,
     indices: "Matrix | None",
     d: tl.tensor,
-    option: tl.float64,
+    parameter: tl.float64,
+    shift: tl.float64,
     upstream: Matrix,
     owners: tl.tensor,
     summed: tl.tensor,
@@ -119,105 +107,84 @@ def _pair_gradient(
         entries = tl.where(live, entries, 0)
         if order is not None:
             entries = tl.load(order + entries)
-        pairs = _pairs(inputs, indices, entries, d, option, S)
+        pairs = _pairs(inputs, indices, entries, d, parameter, shift, S)
         if not OWNS_X1:
-            pairs = _reversed(pairs)
+            pairs = swapped(pairs)
         pull = tl.load(locate(upstream, inputs.batch, entries)).to(S.dtype)
-        if S.measure == "similarity":
-            cosine, own, partner = _similarity(pairs, S)
-        else:
-            _value, outer, unit = measure(pairs, True, S)
+        _values, kept = S.measure.evaluate(pairs, True, S)
         for k in range(0, d, S.lanes):
             features = k + tl.arange(0, S.lanes)[None, :]
-            if S.measure == "similarity":
-                x, y, _difference, _weight = read(pairs, k, S)
-                turn = y * partner[1] / partner[0] - tl.where(own[2], 0.0, cosine * (x * own[1] / own[0]))
-                # With half of the unit on each side of the pull, no product leaves the range early.
-                half = root(own[1])
-                of_feature = tl.where(pull == 0, 0.0, turn * (half / own[0]) * pull * half)
-            else:
-                of_feature, of_weight = slopes(pairs, k, pull, outer, unit, S)
+            of_feature, of_weight = S.measure.slopes(pairs, k, pull, kept, S)
             if of_points is not None:
                 accumulate(of_points, slots * d + features, of_feature, live & (features < d), S)
             if of_weights is not None:
                 accumulate(of_weights, slots * d + features, of_weight, live & (features < d), S)
 
 
-def _specify(job: Job, operands: Operands) -> Spec:
-    d = operands[0].shape[-1]
-    spec = specify(job, operands, "paired" if 2 * d > TILES["paired"].columns else "narrow paired")
-    shifted = job.sink == "rowwise" and job.measure != "similarity" and job.option != 0
+def _specify(operation: Operation) -> Spec:
+    d = operation.x1.width
+    spec = specify(operation, "paired" if 2 * d > TILES["paired"].columns else "narrow paired")
     # The sum across the lanes rounds too, so theirs are shorter.
     block = BLOCK // 2 if d > BLOCK // 2 * spec.columns else 0
-    return spec._replace(lanes=spec.columns, block=block, shifted=shifted)
+    return spec._replace(lanes=spec.columns, block=block, shifted=shift_of(operation) != 0)
 
 
-def _as_batch(job: Job, operands: Operands) -> Operands:
-    """Views of x1, x2 and the weights with one pair for each entry, and of the indices into x2."""
-    x1, x2, weights = operands[0], second_points(operands), operands[2]
-    if job.sink == "rowwise":
-        return x1, x2, weights, None, None, None
-    weights = None if weights is None else weights[..., None, None, :, :]
-    return x1[..., None, None, :], x2[..., None, None, :, :], weights, None, None, operands[5][..., None, None]
+def _leading_arguments(operation: Operation, entries: Entries, batch: Batch) -> tuple[Any, ...]:
+    """Both kernels' arguments from `inputs` to `shift`."""
+    inputs, parameter = batch.inputs(entries.x1, entries.x2, entries.weights), measure_parameter(operation) or 0.0
+    return inputs, batch.matrix(entries.indices), operation.x1.width, parameter, shift_of(operation)
 
 
-def fill(job: Job, operands: Operands, result: Tensor) -> None:
-    spec, views = _specify(job, operands), _as_batch(job, operands)
-    batch = Batch(result.shape[:-2] if job.sink == "rowwise" else result.shape)
-    inputs, count = batch.inputs(job, views, views[0], views[1]), batch.outputs
-    arguments = (batch.matrix(views[5]), views[0].shape[-1], float(job.option), result, count)
-    launch(_store_pairs, blocks(count, spec.rows), spec, inputs, *arguments)
+def forward(operation: Operation, result: Tensor) -> None:
+    spec, entries = _specify(operation), entries_of(operation)
+    batch = Batch(entries.like_result(result).shape[:-2])
+    arguments: tuple[Any, ...] = (*_leading_arguments(operation, entries, batch), result, batch.outputs)
+    launch(_store_pairs, blocks(batch.outputs, spec.rows), spec, *arguments)
 
 
-def fill_gradients(job: Job, operands: Operands, result: Tensor | None, upstream: Tensor, gradients: Operands) -> None:
-    views, with_itself = _as_batch(job, operands), operands[1] is None
-    of_x1, of_x2 = gradients[:2]
-    if job.sink == "indexed":
-        upstream = upstream[..., None, None]
-    from_x2: Any = 0
-    if (of_x1 if with_itself else of_x2) is not None:
-        (from_x2,) = _side(job, views, upstream, [1])
-        if of_x2 is not None:
-            of_x2.copy_(from_x2.reshape(of_x2.shape))
-    slots = [slot for slot in (0, 2) if gradients[slot] is not None]
-    for slot, values in zip(slots, _side(job, views, upstream, slots) if slots else [], strict=True):
-        values = values.reshape(gradients[slot].shape)
-        gradients[slot].copy_(values + from_x2.reshape(values.shape) if slot == 0 and with_itself else values)
+def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
+    entries, with_itself = entries_of(operation), operation.x2 is None
+    upstream = entries.like_result(upstream)
+    sums: Gradients = {}
+    if ("x1" if with_itself else "x2") in gradients:
+        sums |= _side(operation, entries, upstream, {"x2": entries.x2})
+    views = {"x1": entries.x1, "weights": entries.weights}
+    if wanted := {name: view for name, view in views.items() if view is not None and name in gradients}:
+        sums |= _side(operation, entries, upstream, wanted)
+    for name, gradient in gradients.items():
+        values = sums[name].reshape(gradient.shape)
+        gradient.copy_(values + sums["x2"].reshape(gradient.shape) if name == "x1" and with_itself else values)
 
 
-def _side(job: Job, views: Operands, upstream: Tensor, slots: list[int]) -> list[Tensor]:
-    """The float64 gradients of some of the views: x2 alone, or x1 and the weights."""
-    spec, d, owns_x1 = _specify(job, views), views[0].shape[-1], slots != [1]
+def _side(operation: Operation, entries: Entries, upstream: Tensor, wanted: dict[str, Tensor]) -> Gradients:
+    """The float64 gradients of some of the entries' views: x2 alone, or x1 and the weights."""
+    spec, d, owns_x1 = _specify(operation), operation.x1.width, "x2" not in wanted
     order = bounds = None
-    if job.sink == "indexed" and not owns_x1:
+    shape: tuple[int, ...]
+    if entries.indices is not None and not owns_x1:
         # Sorting the pairs by the row of x2 that they name fixes the order of each row's sum.
-        batch, shape = Batch(upstream.shape[:-2]), views[1].shape[:-1]
+        batch, shape = Batch(upstream.shape[:-2]), entries.x2.shape[:-1]
         numbers = torch.arange(math.prod(shape) + 1, device=upstream.device)
-        named = numbers[:-1].view(shape)[..., :1, None] + views[5]
+        named = numbers[:-1].view(shape)[..., :1, None] + entries.indices
         named, order = named.expand(upstream.shape).flatten().sort(stable=True)
         bounds = torch.searchsorted(named, numbers)
     else:
-        batch = Batch(upstream.shape[:-2], broadcast([views[slot].shape[:-2] for slot in slots]))
+        batch = Batch(upstream.shape[:-2], broadcast([view.shape[:-2] for view in wanted.values()]))
         shape = (*batch.kept, 1)
     owners = math.prod(shape)
-    splits = count_splits(owners / spec.rows * spec.warps, upstream.numel() // owners, owners * d * len(slots))
-    totals = {slot: new_totals(upstream, spec, splits, owners, d) for slot in slots}
-    launch(
-        _pair_gradient,
-        blocks(owners * splits, spec.rows),
-        spec,
-        batch.inputs(job, views, views[0], views[1]),
-        batch.matrix(views[5]),
-        d,
-        float(job.option),
+    splits = count_splits(owners / spec.rows * spec.warps, upstream.numel() // owners, owners * d * len(wanted))
+    totals = {name: new_totals(upstream, spec, splits, owners, d) for name in wanted}
+    arguments: tuple[Any, ...] = (
+        *_leading_arguments(operation, entries, batch),
         batch.matrix(upstream),
         owners,
         batch.summed,
         splits,
         order,
         bounds,
-        totals.get(0 if owns_x1 else 1),
-        totals.get(2),
+        totals.get("x1" if owns_x1 else "x2"),
+        totals.get("weights"),
         owns_x1,
     )
-    return [add_up(totals[slot]).view(*shape, d).sum_to_size(views[slot].shape) for slot in slots]
+    launch(_pair_gradient, blocks(owners * splits, spec.rows), spec, *arguments)
+    return {name: add_up(totals[name]).view(*shape, d).sum_to_size(view.shape) for name, view in wanted.items()}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pairkit._backends.triton.features import Pairs
 from pairkit._backends.triton.launch import Inputs, Matrix
-from pairkit._backends.triton.measures import Pairs, measure
 from pairkit._backends.triton.profiles import profile
 
 
@@ -42,16 +42,15 @@ def make_pairs(
     own: tl.tensor,
     partners: tl.tensor,
     d: tl.tensor,
+    parameter: tl.tensor,
     shift: tl.tensor,
     S: tl.constexpr,
 ) -> Pairs:
-    weights, weight_step, p = 0, 0, 0
+    weights, weight_step = 0, 0
     if S.weighted:
         weights, weight_step = locate(inputs.weights, inputs.batch, entry), wide(inputs.weights.column)
-    if S.measure == "minkowski":
-        p = tl.load(inputs.p)
     return Pairs(
-        own, partners, weights, wide(inputs.own.column), wide(inputs.partners.column), weight_step, d, p, shift
+        own, partners, weights, wide(inputs.own.column), wide(inputs.partners.column), weight_step, d, parameter, shift
     )
 
 
@@ -67,7 +66,10 @@ def tile_pairs(
 ) -> Pairs:
     own = lines(inputs.own, inputs.batch, entry, columns, sizes.own)
     partners = lines(inputs.partners, inputs.batch, entry, rows, sizes.partners)
-    return make_pairs(inputs, entry, own, partners, sizes.d, 0, S)
+    parameter = 0
+    if inputs.parameter is not None:
+        parameter = tl.load(inputs.parameter)
+    return make_pairs(inputs, entry, own, partners, sizes.d, parameter, 0, S)
 
 
 @triton.jit
@@ -80,7 +82,7 @@ def tile_values(
     inputs: Inputs, sizes: Sizes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """The distances or kernel values of (R, 1) rows and (1, C) columns."""
-    values = measure(tile_pairs(inputs, sizes, entry, rows, columns, S), False, S)[0]
+    values = S.measure.evaluate(tile_pairs(inputs, sizes, entry, rows, columns, S), False, S)[0]
     if len(S.terms) > 0:
         values = profile(values, locate_params(inputs, entry), S)
     return values
@@ -99,31 +101,10 @@ def claim(first: tl.tensor, sizes: Sizes, splits: tl.tensor, S: tl.constexpr) ->
 
 
 @triton.jit
-def triangle_index(i: tl.tensor, j: tl.tensor, n: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Where the pair i <= j lies in a condensed or packed result."""
-    if S.sink == "condensed":
-        return i * (2 * wide(n) - i - 3) // 2 + j - 1
-    else:
-        odd, half = wide(n) % 2, (wide(n) + 1) // 2
-        return tl.where(i < half, i * (n + 1 - odd) + j + 1 - odd, (j - half + odd) * (n + 1 - odd) + i - half)
-
-
-@triton.jit
-def contrast_weights(
-    members: Matrix, batch: tl.tuple, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor
-) -> tl.tuple:
-    """The weights of the rows and of the columns; each pair's factor; and whether it is within a group."""
-    row, column = lines(members, batch, entry, rows, n), lines(members, batch, entry, columns, n)
-    step = wide(members.column)
-    together = tl.load(row + 2 * step) == tl.load(column + 2 * step)
-    return tl.load(row), tl.load(column), tl.where(together, tl.load(column + step), -1.0), together
-
-
-@triton.jit
-def partner_range(strata: "tl.tensor | None", columns: tl.tensor, sizes: Sizes) -> tl.tuple:
-    """The rows that each column meets. `strata`, if given, is a contiguous (n, 2) of those ranges."""
-    if strata is None:
+def partner_range(ranges: "tl.tensor | None", columns: tl.tensor, sizes: Sizes) -> tl.tuple:
+    """The rows that each column meets. `ranges`, if given, is a contiguous (n, 2) of them."""
+    if ranges is None:
         return 0 * columns, 0 * columns + sizes.partners
     else:
-        line = strata + 2 * tl.minimum(columns, sizes.own - 1)
+        line = ranges + 2 * tl.minimum(columns, sizes.own - 1)
         return tl.load(line), tl.load(line + 1)

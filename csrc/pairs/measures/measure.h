@@ -1,0 +1,129 @@
+// A measure is the first stage of the pipeline: one or more passes of a core, and the formula that finishes
+// them. It carries its settings and its scratch, and each shard has a copy.
+#pragma once
+
+#include <memory>
+
+#include "base/fields.h"
+#include "pairs/contract.h"
+#include "pairs/table.h"
+#include "pairs/traits.h"
+
+namespace pairkit {
+
+template <class T>
+class Measure;
+template <class T>
+using MeasurePointer = std::unique_ptr<Measure<T>>;
+
+template <class T>
+class Measure {
+ public:
+  // A subclass may declare these anew: whether it may be negative, and whether it takes Layout::kPaired only.
+  static constexpr bool kIsSigned = false, kNeedsPickedPairs = false;
+
+  virtual ~Measure() = default;
+
+  // Takes over a new measure, which can then be copied without its type.
+  template <class M>
+  static MeasurePointer<T> boxed(M* measure) {
+    MeasurePointer<T> box(measure);
+    box->copy_ = [](const Measure& original) { return boxed(new M(static_cast<const M&>(original))); };
+    return box;
+  }
+  // Only of a measure that has seen no tile.
+  MeasurePointer<T> copy() const { return copy_(*this); }
+
+  virtual MeasureTraits traits() const { return {}; }
+
+  // A cheaper measure that puts pairs in the same order, but for ties, if there is one.
+  virtual MeasurePointer<T> screen(bool /*weighted*/) const { return nullptr; }
+
+  // Fills the plane `value`.
+  virtual void evaluate(Tile<T>& tile, T* value) = 0;
+
+  // Writes the values straight to the result, if this measure has such a shortcut for the tile.
+  virtual bool evaluate_into(Tile<T>&, const Lines<T>&) { return false; }
+
+  // Sums the gradients, given each pair's derivative of the loss in its value. It may overwrite `pull`.
+  virtual void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) = 0;
+
+  // What differentiate() needs to have happened.
+  enum class Needs {
+    kNothing,     // `value` is null unless it comes cheaply
+    kValue,       // `value` may come from the stored result
+    kEvaluation,  // it reads what evaluate() left in the scratch
+  };
+  virtual Needs needs() const { return Needs::kEvaluation; }
+
+ protected:
+  Reducer<T> reducer_;
+
+ private:
+  MeasurePointer<T> (*copy_)(const Measure&) = nullptr;
+};
+
+// One step of the chain rule: pull = map(pull, from...). A pull of 0 stays 0, whatever the pair's values.
+template <class T, class Map, class... From>
+PK_INLINE void chain_pull(int size, T* pull, Map map, const From*... from) {
+  const auto step = [&](Vec<T> weight, auto... values) { return if_pulled<true>(weight, map(weight, values...)); };
+  map_planes(size, pull, step, pull, from...);
+}
+
+// A measure that is just its core's total.
+template <class T, class C>
+class Plain : public Measure<T> {
+  using Needs = typename Measure<T>::Needs;
+
+ public:
+  void evaluate(Tile<T>& tile, T* value) override { this->reducer_.reduce(C{}, tile, value); }
+  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
+    if constexpr (requires(Vec<T> v) { C{}.slope(v, v, v); }) {
+      contract(C{}, tile, pull, to);
+    } else {
+      contract(Level{}, tile, pull, to);
+    }
+  }
+  Needs needs() const override { return Needs::kNothing; }
+
+ private:
+  struct Level : C {
+    Vec<T> slope(Vec<T>, Vec<T>, Vec<T>) const { return Vec<T>{}; }
+  };
+};
+
+// The same, for a core of x - y.
+template <class T, class C>
+class PlainNorm : public Plain<T, C> {
+  MeasureTraits traits() const override { return {.is_stationary = true}; }
+};
+
+template <class T>
+using MeasureReader = MeasurePointer<T> (*)(const Fields&);
+
+struct MeasureKind {
+  static constexpr const char* kFamily = "measure";
+
+  std::string_view name;
+  bool is_signed, needs_picked_pairs;
+  PerType<MeasureReader> read;
+};
+
+template <class T, class Make>
+MeasurePointer<T> read_measure(const Fields& fields) {
+  return Measure<T>::boxed(new auto(Make{}(fields, T{})));
+}
+
+template <class Make>
+bool list_measure(std::string_view name, Make) {
+  using M = std::invoke_result_t<Make, const Fields&, float>;
+  return Table<MeasureKind>::add(
+      {name, M::kIsSigned, M::kNeedsPickedPairs, {read_measure<float, Make>, read_measure<double, Make>}});
+}
+
+// Lists the measure that an expression makes. That may use T, and `fields`, which are those of Python's record.
+#define PK_MEASURE(name, ...)        \
+  extern const bool measure_##name = \
+      list_measure(#name, []<class T>([[maybe_unused]] const Fields& fields, T) { return __VA_ARGS__; })
+
+}  // namespace pairkit

@@ -1,0 +1,177 @@
+// The tile walk, forward and backward: load points -> measure -> profile -> reduction.
+#include <numeric>
+
+#include "pairs/collector.h"
+#include "pairs/operation.h"
+#include "pairs/pairsets/tiled.h"
+#include "pairs/terms/profile.h"
+
+namespace pairkit {
+namespace {
+
+// Steps of this length visit each of `count` places once, and spread evenly from the start.
+int64_t scattering_step(int64_t count) {
+  int64_t step = int64_t(0.618 * double(count));
+  while (std::gcd(step, count) != 1) ++step;
+  return step;
+}
+
+// The rows of one tile.
+struct Band {
+  int64_t first = 0;
+  int rows = 0;
+};
+
+template <class T>
+class TileWalker : public Walker {
+  using Needs = typename Measure<T>::Needs;
+
+ public:
+  TileWalker(Operation<T>& call, Scheduler& scheduler)
+      : Walker(scheduler),
+        call_(call),
+        traits_(call.reduction_traits),
+        diagonal_share_(call.pairs->has_diagonal() ? 0.5 : 0),
+        tile_(plan_.layout, call.d()),
+        measure_(call.tiled_measure().copy()),
+        profile_(call.terms, traits_.form),
+        reduction_(call.reduction->start(call)),
+        collector_(plan_.transposed ? &call.x2_gradient() : &call.x1_gradient,
+                   plan_.transposed ? &call.x1_gradient : &call.x2_gradient(), &call.weights_gradient) {
+    tile_.triangle = plan_.triangle;
+    tile_.expands = plan_.expand;
+  }
+
+  void walk(const Span& span, Place at, int64_t) override {
+    if (at.entry != entry_) load_entry(at.entry);
+    for (int64_t c = span.column_begin; c < span.column_end; c += span.width) {
+      const int64_t column_end = std::min(c + span.width, span.column_end);
+      const int64_t row_end = plan_.triangle ? std::min(span.row_end, column_end) : span.row_end;
+      if (span.row_begin >= row_end) continue;
+      tile_.load_columns(columns_, c, int(column_end - c));
+      reduction_->begin_panel(tile_, at);
+      const int64_t tiles = ceil_div(row_end - span.row_begin, plan_.height);
+      const int64_t step = traits_.scatters ? scattering_step(tiles) : 1;
+      const auto band = [&](int64_t index) {
+        const int64_t first = span.row_begin + index * plan_.height;
+        return Band{first, int(std::min<int64_t>(plan_.height, row_end - first))};
+      };
+      for (int64_t left = tiles, index = 0; left > 0; --left) {
+        const Band now = band(index);
+        index += step - (index + step < tiles ? 0 : tiles);
+        const Band next = left > 1 ? band(index) : Band{};
+        tile_.load_rows(rows_, now.first, now.rows);
+        call_.backward() ? backward(at, next) : forward(next);
+        report(tile_work(tile_.rows * tile_.columns, tile_.d));
+      }
+      end_panel(at);
+    }
+  }
+
+ private:
+  void load_entry(int64_t entry) {
+    entry_ = entry;
+    rows_ = call_.batch.matrix(call_.x1, entry);
+    columns_ = call_.batch.matrix(call_.x2(), entry);
+    if (plan_.transposed) std::swap(rows_, columns_);
+    if (profile_) profile_.load(call_.batch.matrix(call_.params, entry));
+    if (!call_.weights) return;
+    call_.batch.matrix(call_.weights, entry).read(0, 0, tile_.d, weights_.reserve(tile_.d));
+    tile_.weights = weights_.data();
+  }
+
+  void end_panel(Place at) {
+    reduction_->end_panel(tile_, at);
+    collector_.end_panel(tile_, at);
+    if (call_.backward() || !traits_.is_by_query()) return;
+    if (!plan_.columns_once) reduction_->set_aside(tile_, at);
+    if (scheduler_.completes(at.entry, tile_.first_column)) reduction_->complete(tile_, at);
+  }
+
+  T* apply_profile(T* measured) {
+    if (!profile_) return measured;
+    profile_.apply(tile_.size(), measured, tile_.plane(kernel_));
+    return kernel_.data();
+  }
+
+  // Requests the next tile's points, and what the reduction will touch for it.
+  void announce(Band next) {
+    tile_.ahead.clear();
+    if (next.rows == 0 || call_.n() * call_.m() < Ahead::kWorthwhile || tile_.layout != Layout::kAcross) return;
+    const int64_t row_bytes = tile_.d * item_size(rows_.dtype);
+    for (int r = 0; r < next.rows && rows_.column_stride == 1 && row_bytes >= 256; ++r) {
+      tile_.ahead.add(rows_.at(next.first + r, 0), row_bytes);
+    }
+    reduction_->announce(tile_, next.first, next.rows);
+  }
+
+  void forward(Band next) {
+    // Without the expansion, only narrow tiles go straight to the result, and they prefetch for themselves.
+    announce(plan_.expand ? next : Band{});
+    const Lines<T> destination = profile_ ? Lines<T>{} : reduction_->destination(tile_);
+    if (destination.first && measure_->evaluate_into(tile_, destination)) return;
+    if (!plan_.expand) announce(next);
+    T* measured = tile_.plane(measured_);
+    measure_->evaluate(tile_, measured);
+    reduction_->consume(tile_, apply_profile(measured));
+  }
+
+  // The tile's values for backward, or null if nothing needs them.
+  T* measure_again() {
+    T* measured = tile_.plane(measured_);
+    const Needs needs = profile_ || reduction_->needs_values() ? Needs::kEvaluation : measure_->needs();
+    // The expanded gradient's guard can use them, but is not worth computing them for.
+    if (needs == Needs::kNothing)
+      return plan_.expand_gradient && reduction_->recall(tile_, measured) ? measured : nullptr;
+    if (needs == Needs::kEvaluation || !reduction_->recall(tile_, measured)) measure_->evaluate(tile_, measured);
+    return measured;
+  }
+
+  void backward(Place at, Band next) {
+    T *measured = measure_again(), *pull = tile_.plane(pull_);
+    T* kernel = reduction_->needs_values() ? apply_profile(measured) : nullptr;
+    reduction_->supply(tile_, kernel, pull);
+    tile_.trim(pull, diagonal_share_);
+    if (profile_) {
+      // A pair whose pull is 0 must add 0, so it is moved to where every term is finite.
+      if (!profile_.decays() || tile_.layout != Layout::kAcross || tile_.has_wild_points()) {
+        map_planes(
+            tile_.size(), measured, [](Vec<T> weight, Vec<T> s) { return if_pulled<true>(weight, s); }, pull, measured);
+      }
+      const int64_t count = 3 * call_.term_count();
+      double* sums = call_.params_gradient ? params_sums_.reserve(count) : nullptr;
+      profile_.chain(tile_.size(), measured, kernel, pull, tile_.plane(chained_), sums);
+      if (sums) call_.params_gradient.add(at, 0, sums, count);
+      pull = chained_.data();
+    }
+    if (!collector_.any()) return;
+    announce(next);
+    measure_->differentiate(tile_, measured, pull, collector_.begin_tile(tile_));
+    collector_.end_tile(tile_, at);
+  }
+
+  Operation<T>& call_;
+  const ReductionTraits& traits_;
+  const T diagonal_share_;
+  int64_t entry_ = -1;
+  Matrix rows_{}, columns_{};
+  Tile<T> tile_;
+  MeasurePointer<T> measure_;
+  Profile<T> profile_;
+  std::unique_ptr<Reduction<T>> reduction_;
+  Collector<T> collector_;
+  Buffer<T> weights_, measured_, kernel_, pull_, chained_;
+  Buffer<double> params_sums_;
+};
+
+}  // namespace
+
+std::unique_ptr<Walker> Tiled::walker(Operation<float>& operation, Scheduler& scheduler) const {
+  return std::make_unique<TileWalker<float>>(operation, scheduler);
+}
+
+std::unique_ptr<Walker> Tiled::walker(Operation<double>& operation, Scheduler& scheduler) const {
+  return std::make_unique<TileWalker<double>>(operation, scheduler);
+}
+
+}  // namespace pairkit

@@ -1,0 +1,166 @@
+// Chooses the layout and the size of a tile, and cuts rectangles into spans.
+#include "pairs/pairsets/tiled.h"
+
+#include "pairs/contract.h"
+#include "pairs/rounds.h"
+
+namespace pairkit {
+namespace {
+
+// A packed panel is read once per tile, so it should stay in L2 where it can, and must stay modest per
+// thread.
+constexpr int64_t kPanelBytes = 1 << 19;
+// What a reduction may hold for a panel, unless one strip takes more.
+constexpr int64_t kReductionBytes = 1 << 25;
+// A reduction keeps several copies of a panel of its own numbers, so one should take no more than this. Narrower
+// panels than the least would wait for the rows' numbers.
+constexpr int64_t kPairWorkBytes = 1 << 20, kLeastPairWorkWidth = 64;
+// Below this width and this many rows and columns, centring and guarding cost more than the expansion saves.
+constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
+// Up to this width, storing a result takes longer than computing it.
+constexpr int64_t kStoreBoundWidth = 32;
+// What a batch entry costs, however small, in the units of tile_work().
+constexpr double kEntryWork = 4000;
+// What a kernel's term costs for each pair.
+constexpr int64_t kTermWork = 16;
+
+int64_t strip_of(const Call& call) { return kStripVectors * call.lanes(); }
+
+// Panels are multiples of this.
+int64_t column_grain(const Call& call, const Plan& plan) { return plan.layout == Layout::kAcross ? strip_of(call) : 4; }
+
+// The width of the fewest equal panels, so that the last is not a sliver.
+int equal_panels(int64_t columns, int64_t widest, int64_t grain) {
+  return int(std::min(round_up(ceil_div(columns, ceil_div(columns, widest)), grain), widest));
+}
+
+Region whole_entry(const Call& call, const Plan& plan) {
+  return plan.transposed ? Region{0, call.m(), 0, call.n()} : Region{0, call.n(), 0, call.m()};
+}
+
+double work_in(const Region& region, int64_t d, const Plan& plan) {
+  return double(region.rows()) * tile_work(region.columns(), d) / (plan.triangle ? 2 : 1);
+}
+
+bool is_store_bound(const Call& call) {
+  return !call.backward() && call.reduction_traits.output == ReductionTraits::Output::kPerPair &&
+         call.d() <= kStoreBoundWidth;
+}
+
+Layout choose_layout(const Call& call, int64_t rows, int64_t columns) {
+  const int64_t d = call.d(), lanes = call.lanes(), strip = strip_of(call);
+  if (d * strip * call.item_bytes > 8 * kPanelBytes) return Layout::kAlong;
+  // Rough cycles per column. Along the features each pair loads both points and ends with a horizontal sum.
+  const double padding = double(round_up(columns, strip)) / columns;
+  const double across = padding * d * (4.0 + 0.6 * rows) / lanes, along = rows * (1.2 * ceil_div(d, lanes) + 12);
+  return across <= along ? Layout::kAcross : Layout::kAlong;
+}
+
+void choose_size(const Call& call, int64_t columns, Plan& plan) {
+  const int64_t d = call.d(), fitting = kPanelBytes / (d * call.item_bytes), strip = strip_of(call);
+  if (plan.layout == Layout::kAlong) {
+    // 32 is the longest plain chain of additions in backward.
+    plan.height = plan.width = int(std::clamp<int64_t>(fitting, 4, 32));
+    return;
+  }
+  // A row's sum over the panel is a plain chain in each lane, which must not pass 32 additions.
+  int64_t width = std::min(32 * call.lanes(), 256);
+  // Several planes must fit in L1 together, unless the core dwarfs the passes over them.
+  plan.height = (d > kStoreBoundWidth || plan.triangle) && !call.backward() ? 48 : 24;
+  // Long lines let the hardware prefetch the result.
+  if (is_store_bound(call) && !plan.triangle) width = 2048 / call.item_bytes, plan.height = 12;
+  // The expanded gradient moves several copies of each point, which only a larger tile repays.
+  if (plan.expand_gradient) plan.height = 48;
+  const int64_t most = call.backward() && !plan.expand_gradient ? fitting / 2 : fitting;
+  if (const int64_t bytes = call.reduction_traits.column_bytes) width = std::min(width, kReductionBytes / bytes);
+  if (const int64_t bytes = call.reduction_traits.pair_work * call.item_bytes)
+    width = std::min(width, std::max(kPairWorkBytes / bytes, kLeastPairWorkWidth));
+  plan.width = equal_panels(columns, std::max<int64_t>(std::min(width, most) / strip, 1) * strip, strip);
+}
+
+// Cuts a region into about `pieces` spans, which any shard may take.
+void cut_freely(const Region& region, int64_t pieces, bool may_cut_rows, bool rows_first, Plan& plan) {
+  const int64_t rows = region.rows(), panels = ceil_div(region.columns(), plan.width);
+  // Each band of rows packs the panels again.
+  const int64_t most_bands = may_cut_rows ? ceil_div(rows, 4 * plan.height) : 1;
+  int64_t bands = std::min(rows_first ? pieces : ceil_div(pieces, panels), most_bands);
+  if (rows_first) bands = std::max(bands, ceil_div(rows, 512));
+  if (!rows_first && 2 * panels >= pieces) bands = 1;
+  const int64_t height = round_up(ceil_div(rows, bands), plan.height);
+  const int64_t width = std::max<int64_t>(panels / ceil_div(pieces, bands), 1) * plan.width;
+  for (int64_t r = region.row_begin; r < region.row_end; r += height) {
+    for (int64_t c = region.column_begin; c < region.column_end; c += width) {
+      const Span span{{r, std::min(r + height, region.row_end), c, std::min(c + width, region.column_end)}};
+      if (!plan.triangle || r < span.column_end) plan.spans.push_back(span);
+    }
+  }
+}
+
+}  // namespace
+
+void Tiled::choose_tiles(const Call& call, Plan& plan) const {
+  const ReductionTraits& reduction = call.reduction_traits;
+  plan.transposed = reduction.transposed;
+  plan.triangle = is_triangle(call);
+  require(!plan.triangle || !reduction.is_by_query(), "a triangle completes no query");
+  const Region whole = whole_entry(call, plan);
+  const int64_t rows = whole.rows(), columns = whole.columns(), d = call.d();
+  plan.layout = choose_layout(call, rows, columns);
+  const bool across = plan.layout == Layout::kAcross;
+  plan.expand = across && !reduction.repeatable && d >= kExpansionWidth && std::min(rows, columns) >= kExpansionSide;
+  plan.expand_gradient = call.backward() && plan.expand && d >= kExpandedGradientWidth;
+  choose_size(call, columns, plan);
+
+  for (const Region& region : squares_ ? *squares_ : std::span(&whole, 1)) plan.entry_work += work_in(region, d, plan);
+  plan.work_per_poll =
+      kWorkPerPoll * tile_work(1, d) / tile_work(1, d + kTermWork * call.term_count() + reduction.pair_work);
+  // The reduction's own work, loading the points, and backward's three passes count too.
+  const double reducing = plan.entry_work * reduction.pair_work / tile_work(1, d);
+  const double loading = kEntryWork + 6.0 * (rows + columns) * (d + 8);
+  plan.entry_cost = (plan.entry_work * (across ? 1 : 2) + reducing + loading) * (call.backward() ? 3 : 1);
+  if (!call.backward()) return void(plan.reduction_scratch = 5 * plan.width * reduction.pair_work * call.item_bytes);
+  // A column is converted, packed, centred, summed and carried. A row needs less.
+  const int64_t points = (across ? 9 : 4) * plan.width + 4 * std::min<int64_t>(plan.height, rows);
+  plan.scratch = points * (d + reduction.pair_work) * call.item_bytes;
+}
+
+void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
+  const Region whole = whole_entry(call, plan);
+  const std::span regions = squares_ ? *squares_ : std::span(&whole, 1);
+  const int64_t rows = whole.rows(), columns = whole.columns(), grain = column_grain(call, plan);
+  const bool across = plan.layout == Layout::kAcross;
+  const bool may_cut_rows = call.reduction_traits.output != ReductionTraits::Output::kPerQuery || call.backward();
+  // A triangle's spans differ in size, so it takes more of them to balance.
+  const int64_t pieces = plan.by_entry ? 1 : (plan.triangle ? 16 : 8) * plan.shards;
+  int64_t narrowed = plan.width;
+  if (!plan.by_entry && (rows < 4 * plan.height || (across && !may_cut_rows))) {
+    narrowed = std::min(narrowed, round_up(ceil_div(columns, (across ? 1 : 2) * plan.shards), grain));
+  }
+  // A free cut has one panel if that is wide enough, and splits no panel's rows if there are enough of them.
+  const bool claims_rows = claims.rows == Claims::kAlways || (claims.rows && columns > narrowed);
+  const bool own_columns = claims.columns == Claims::kAlways ||
+                           (claims.columns && (claims_rows || 2 * ceil_div(columns, narrowed) < pieces));
+  const bool own_rows = claims_rows || (claims.rows && own_columns);
+
+  if (claims.together || (plan.triangle && (claims.rows || claims.columns))) {
+    cut_in_tournament(regions, grain, plan);
+  } else if (own_rows || own_columns) {
+    cut_in_blocks(whole, own_rows, own_columns, {across ? kContractRows : 1, grain}, plan);
+  } else {
+    plan.width = int(narrowed);
+    for (const Region& region : regions) {
+      // Threads that store to different rows do not fault in the same pages.
+      cut_freely(region, int64_t(std::ceil(pieces * (work_in(region, call.d(), plan) / plan.entry_work))), may_cut_rows,
+                 is_store_bound(call), plan);
+    }
+  }
+
+  plan.rows_once = plan.columns_once = !plan.triangle;
+  for (Span& span : plan.spans) {
+    span.width = span.shard == Span::kAnyShard ? plan.width : equal_panels(span.columns(), plan.width, grain);
+    plan.rows_once &= span.columns() == columns && span.width >= columns;
+    plan.columns_once &= span.rows() == rows;
+  }
+}
+
+}  // namespace pairkit

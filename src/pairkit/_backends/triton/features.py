@@ -1,0 +1,128 @@
+"""Passes over the features of a block of pairs, from which measures are made.
+
+They take blocks of pointers to points, so the same code serves a tile of all pairs and a list of pairs.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from pairkit._backends.triton.expansion import expand
+from pairkit._backends.triton.numerics import INF, anywhere, rank, rounding_error
+
+
+class Pairs(NamedTuple):
+    """Pointers to the first features, which broadcast to the block of pairs, and the int64 steps between features."""
+
+    own: Any
+    partners: Any
+    weights: Any
+    own_step: Any
+    partner_step: Any
+    weight_step: Any
+    d: Any
+    parameter: Any  # the measure's, in float64
+    shift: Any  # float64
+
+
+@triton.jit
+def swapped(pairs: Pairs) -> Pairs:
+    """With the partners as the own points."""
+    own, partners, weights, own_step, partner_step, weight_step, d, parameter, shift = pairs
+    return Pairs(partners, own, weights, partner_step, own_step, weight_step, d, parameter, -shift)
+
+
+@triton.jit
+def read(pairs: Pairs, k: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Feature k, or one for each lane from k on: of both points, their difference, and its weight.
+
+    Past the last feature, the first three are 0.
+    """
+    weight = tl.full([], 1, S.dtype)
+    if S.lanes > 1:
+        k += tl.arange(0, S.lanes)[None, :]
+        own = tl.load(pairs.own + k * pairs.own_step, k < pairs.d, 0.0).to(S.dtype)
+        partner = tl.load(pairs.partners + k * pairs.partner_step, k < pairs.d, 0.0).to(S.dtype)
+        if S.weighted:
+            weight = tl.load(pairs.weights + k * pairs.weight_step, k < pairs.d, 0.0).to(S.dtype)
+    else:
+        own = tl.load(pairs.own + k * pairs.own_step).to(S.dtype)
+        partner = tl.load(pairs.partners + k * pairs.partner_step).to(S.dtype)
+        if S.weighted:
+            weight = tl.load(pairs.weights + k * pairs.weight_step).to(S.dtype)
+    difference = own - partner if S.measure.subtracts else own
+    if S.shifted:
+        # Both rounding errors matter where the shift cancels the rest.
+        high = pairs.shift.to(S.dtype)
+        low = rounding_error(own, -partner) + (pairs.shift - high).to(S.dtype)
+        difference = tl.where(k < pairs.d, (difference + high) + low, 0.0)
+    return own, partner, difference, weight
+
+
+@triton.jit
+def sweep(pairs: Pairs, unit: tl.tensor, ADD: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """A sum over the features. `ADD(total, pairs, k, unit, S)` returns the total with feature k's term added."""
+    total = tl.full([S.rows, S.columns], 0, S.dtype)
+    if S.block == 0:
+        for k in range(0, pairs.d, S.lanes):
+            total = ADD(total, pairs, k, unit, S)
+    else:
+        # Each block starts from what the total lost in taking in the last one.
+        block = total
+        for first in range(0, pairs.d, S.block * S.lanes):
+            for k in range(first, tl.minimum(first + S.block * S.lanes, pairs.d), S.lanes):
+                block = ADD(block, pairs, k, unit, S)
+            total, block = total + block, rounding_error(total, block)
+    if S.lanes > 1:
+        total = tl.sum(total, 1, keep_dims=True)
+    return total
+
+
+@triton.jit
+def largest_difference(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
+    largest = tl.full([S.rows, S.columns], 0, S.dtype)
+    for k in range(0, pairs.d, S.lanes):
+        _own, _partner, difference, _weight = read(pairs, k, S)
+        largest = tl.maximum(largest, tl.abs(difference), propagate_nan=tl.PropagateNan.ALL)
+    if S.lanes > 1:
+        largest = tl.max(rank(largest), 1, keep_dims=True).to(S.dtype, bitcast=True)
+    return largest
+
+
+@triton.jit
+def _add_square(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    _own, _partner, difference, weight = read(pairs, k, S)
+    return tl.fma(difference * weight if S.weighted else difference, difference, total)
+
+
+@triton.jit
+def _add_scaled_square(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    _own, _partner, difference, weight = read(pairs, k, S)
+    scaled = tl.where(weight == 0, 0.0, difference * unit)
+    return tl.fma(scaled * weight, scaled, total)
+
+
+@triton.jit
+def squares(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
+    if S.expands:
+        total, trusted = expand(pairs, S)
+        if anywhere(~trusted):
+            total = tl.where(trusted, total, sweep(pairs, 1, _add_square, S))
+    else:
+        total = sweep(pairs, 1, _add_square, S)
+    return total
+
+
+@triton.jit
+def scaled_squares(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
+    """The sum of the squares of difference * unit; that power of two, which is 1 unless the sum would leave its
+    range; and its inverse."""
+    up = tl.full([], 2.0**90 if S.dtype == tl.float32 else 2.0**600, S.dtype)
+    down = tl.full([], 2.0**-90 if S.dtype == tl.float32 else 2.0**-600, S.dtype)
+    total = squares(pairs, S)
+    small, large = total < tl.full([], 2.0**-100 if S.dtype == tl.float32 else 2.0**-900, S.dtype), total == INF
+    unit = tl.where(small, up, tl.where(large, down, 1.0))
+    if anywhere(small | large):
+        total = tl.where(unit == 1, total, sweep(pairs, unit, _add_scaled_square, S))
+    return total, unit, tl.where(unit > 1, down, tl.where(unit < 1, up, 1.0))

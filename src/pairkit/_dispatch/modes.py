@@ -1,0 +1,122 @@
+"""Which of PyTorch's modes a call runs under. Every use of torch's private state is in this file."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+is_compiling = torch.compiler.is_compiling
+in_transform = torch._C._are_functorch_transforms_active
+below_autograd = torch._C._AutoDispatchBelowAutograd
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def in_forward_mode() -> bool:
+    """Inside ``forward_ad.dual_level`` or ``torch.func.jvp``, however deeply, on this thread or any other."""
+    return forward_ad._current_level >= 0
+
+
+def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The function's ``apply``, less the Python wrapper that looks for ``torch.func``."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def may_have_tangents(tensors: Iterable[Tensor | None]) -> bool:
+    """In forward mode, whether these take part. Only plain tensors outside any transform can be ruled out."""
+    if in_transform() or is_observed():
+        return True
+    return any(t is not None and (not is_plain(t) or forward_ad.unpack_dual(t).tangent is not None) for t in tensors)
+
+
+def transforms_take_rules() -> bool:
+    """Whether all active ``torch.func`` transforms can use an ``autograd.Function``."""
+    kinds = torch._C._functorch.TransformType
+    return all(level.key() in (kinds.Vmap, kinds.Grad) for level in torch._C._functorch.get_interpreter_stack())
+
+
+def is_observed() -> bool:
+    """Whether a compiler, tracer or dispatch mode must see each operation."""
+    return is_compiling() or _dispatch_modes() > 0 or _is_jit_tracing()
+
+
+def is_unwatched() -> bool:
+    """Whether no mode is active but ordinary autograd."""
+    return not (
+        is_compiling() or forward_ad._current_level >= 0 or in_transform() or _dispatch_modes() or _is_jit_tracing()
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values, and nothing intercepts operations on it."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and _has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether nothing but ordinary autograd is watching, so that memory may be reused behind its back."""
+    return is_unwatched() and all(tensor is None or is_plain(tensor) for tensor in tensors)
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """False only if no derivative in this tensor is being taken."""
+    return in_forward_mode() or is_pulled_back(tensor)
+
+
+def is_pulled_back(tensor: Tensor) -> bool:
+    """The same, for reverse mode alone."""
+    if tensor.requires_grad:
+        return True
+    if is_compiling():
+        return in_transform()
+    # Each transform wraps the tensor, and a wrapper knows only of its own level.
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and is_pulled_back(inner)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the values can be checked without a device synchronisation or a graph break."""
+    return not is_observed() and tensor.is_cpu and is_plain(tensor)
+
+
+def is_nowhere(mask: Tensor) -> bool:
+    """True only if the mask can be read, and is false in every sample of every transform."""
+    if is_observed():
+        return False
+    mask = torch.func.debug_unwrap(mask)
+    if not is_readable(mask):
+        return False
+    with torch._C._DisableFuncTorch():
+        return not mask.any()
+
+
+def is_batched_cotangent(tensor: Tensor) -> bool:
+    """Whether this comes from ``autograd.grad(is_grads_batched=True)``, whose vmap takes no custom rules."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether checkpointing or offloading decides what is kept for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_graph_retained() -> bool:
+    """Inside a backward, whether it may run again."""
+    return is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_tracked_leaf(tensor: Tensor) -> bool:
+    """Whether this is a leaf that requires grad, or a view of one."""
+    return tensor.requires_grad and (tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf))
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Rises with every in-place edit of the tensor or its views."""
+    return tensor._version

@@ -1,1 +1,0 @@
-"""What there is to compute: measures, kernel terms and sinks, each with its formula in plain torch."""

@@ -1,0 +1,1 @@
+"""From a kernel to the passes over the pairs that compute it."""

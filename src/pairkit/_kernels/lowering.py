@@ -1,0 +1,202 @@
+"""Turns a kernel's summands into as few passes over the pairs as their distances allow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch import modes
+from pairkit._dispatch.constants import constant
+from pairkit._inputs.parameters import Parameter, current_value, extremes
+from pairkit._inputs.points import check_storage, common_batch, computing_dtype
+from pairkit._kernels.passes import Pass
+from pairkit._kernels.summands import Summand
+from pairkit._pairs.measures import Measure
+from pairkit._pairs.operation import Points
+from pairkit._pairs.terms import Profile
+
+# With a lengthscale within this factor of 1, a float32 square leaves its range only where k is 0 or k(0).
+_ORDINARY = 2.0**30
+# The same for a float64 square, whose exponents reach eight times as far.
+_ORDINARY_FLOAT64 = _ORDINARY**8
+# A pass adds its terms one by one. A longer chain of float32 additions would pass the bound.
+_MOST_TERMS = 32
+
+
+class _Resolved(NamedTuple):
+    summand: Summand
+    scale: Any
+    lengthscale: Any
+    gamma: Any
+    shape: Any
+    ordinary: bool | None  # None if the values cannot be looked at
+
+    @property
+    def per_feature(self) -> bool:
+        return isinstance(self.lengthscale, Tensor) and self.lengthscale.shape[-1] != 1
+
+    def parameters(self) -> list[tuple[str, Any]]:
+        name, _ = self.summand.shape
+        return [("scale", self.scale), ("lengthscale", self.lengthscale), ("gamma", self.gamma), (name, self.shape)]
+
+
+def check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> None:
+    """The points already fit each other."""
+    for matrix in others.values():
+        if matrix is not None and matrix.ndim > 2:
+            common_batch({"the points": x1, "the other points": x2, **others})
+            return
+
+
+def lower(
+    summands: Sequence[Summand],
+    x1: Tensor,
+    x2: Tensor | None,
+    others: dict[str, Tensor | None],
+    logarithm: bool = False,
+) -> list[Pass]:
+    groups = _grouped(summands, x1)
+    batched = dict(others)
+    for index, resolved in enumerate([resolved for group in groups for resolved in group]):
+        for name, value in resolved.parameters():
+            if isinstance(value, Tensor) and value.ndim > 2:
+                batched[f"{name} of term {index + 1}"] = value
+    check_batches(x1, x2, batched)
+    if logarithm and len(groups) > 1:
+        # The logarithm of a pass that is 0 has no gradient, but the scale of a lone term can be kept outside it.
+        groups = [part for group in groups for part in ([[one] for one in group] if _may_vanish(group) else [group])]
+    return [_build(group, x1, x2) for group in groups]
+
+
+def _grouped(summands: Sequence[Summand], points: Tensor) -> list[list[_Resolved]]:
+    """The summands that read each distance. One with an extreme parameter has its own."""
+    groups: list[list[_Resolved]] = []
+    places: dict[tuple[type[Measure], Parameter], int] = {}
+    for summand in summands:
+        resolved, place = _resolve(summand, points), len(groups)
+        if resolved.ordinary is not False:
+            distance = summand.measure, _key(summand.lengthscale) if resolved.per_feature else None
+            place = places.setdefault(distance, place)
+        if place == len(groups):
+            groups.append([])
+        groups[place].append(resolved)
+    return [group[first : first + _MOST_TERMS] for group in groups for first in range(0, len(group), _MOST_TERMS)]
+
+
+def _key(lengthscale: Parameter) -> Any:
+    """A tensor is hashed by its identity and a tuple by its values, unless an export has made those symbols."""
+    number = lengthscale
+    while isinstance(number, tuple) and number:
+        number = number[0]
+    return id(lengthscale) if isinstance(number, torch.SymFloat) else lengthscale
+
+
+def _may_vanish(group: list[_Resolved]) -> bool:
+    """Whether all its scales could be 0 at once."""
+    for resolved in group:
+        scale = resolved.scale
+        if (modes.is_readable(scale) and scale.all()) if isinstance(scale, Tensor) else scale > 0:
+            return False
+    return True
+
+
+def _resolve(summand: Summand, points: Tensor) -> _Resolved:
+    scale = _product(1.0, [current_value("scale", factor, points) for factor in summand.scales])
+    lengthscale = None if summand.lengthscale is None else current_value("lengthscale", summand.lengthscale, points)
+    gamma = None if summand.gamma is None else current_value("gamma", summand.gamma, points)
+    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] == 0 and not points.any():
+        # Points with no features were given one, which is 0.
+        lengthscale = torch.nn.functional.pad(lengthscale, (0, 1), value=1.0)
+    # Not `in`, which torch.compile gets wrong for a dynamic width.
+    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] != 1 and lengthscale.shape[-1] != points.shape[-1]:
+        raise ValueError(
+            f"lengthscale has {lengthscale.shape[-1]} entries; it must have 1, or one for each of the "
+            f"{points.shape[-1]} features"
+        )
+    ordinary = _within(lengthscale, _ORDINARY) if gamma is None else _within(gamma, _ORDINARY**2)
+    shape_name, shape = summand.shape
+    shape = current_value(shape_name, shape, points)
+    if summand.term.has_heavy_tail and shape_name and _within(shape, _ORDINARY) is False:
+        ordinary = False
+    return _Resolved(summand, scale, lengthscale, gamma, shape, ordinary)
+
+
+def _within(value: float | Tensor | None, factor: float) -> bool | None:
+    if value is None:
+        return True
+    if not isinstance(value, Tensor):
+        return 1 / factor <= value <= factor
+    if not modes.is_readable(value):
+        return None
+    least, most = extremes(value) if value.numel() else (1, 1)
+    return 1 / factor <= least and most <= factor
+
+
+def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
+    first = group[0]
+    measure, terms = first.summand.measure, [resolved.summand.term for resolved in group]
+    rates = [one.summand.rate / x1.shape[-1] if one.summand.per_width else one.summand.rate for one in group]
+    roots = [one.summand.term.of_root() for one in group if one.gamma is None]
+    of_root = [term for term in roots if term is not None]
+    if measure.root is not None and len(of_root) == len(terms):
+        measure, terms, rates = measure.root, of_root, [rate**0.5 for rate in rates]
+    if not measure.degree:
+        raise NotImplementedError(f"{measure.__name__} declares no degree, by which a kernel could rescale it")
+    unit: Any = None
+    doubtful = [resolved for resolved in group if not resolved.ordinary]
+    if doubtful:
+        check_storage(x1, x2)
+        dtype = torch.float64 if doubtful[0].ordinary is False else computing_dtype(x1, x2)
+        x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
+        if measure.is_stationary:
+            unit = _power_of_two_unit(group[:1] if first.per_feature else group, measure.degree, x1)
+            x1, x2 = x1 / unit.to(dtype), None if x2 is None else x2 / unit.to(dtype)
+
+    def inverse_power(lengthscale: Any, power: int) -> Any:
+        return (lengthscale if unit is None else lengthscale / unit) ** -power
+
+    settings: list[Any] = []
+    for resolved, rate in zip(group, rates, strict=True):
+        if resolved.gamma is not None:
+            # One factor at a time, as the unit's power may overflow.
+            rate = rate * (resolved.gamma if unit is None else _product(resolved.gamma, [unit] * measure.degree))
+        elif resolved.lengthscale is not None and not first.per_feature:
+            rate = rate * inverse_power(resolved.lengthscale, measure.degree)
+        settings.append((resolved.scale, rate, resolved.shape))
+    weights = inverse_power(first.lengthscale, 2 if measure.sums_squares else 1) if first.per_feature else None
+    profile = Profile(tuple(terms), _table(settings, x1))
+    return Pass(Points(x1), None if x2 is None else Points(x2), measure(weights=weights), profile)
+
+
+def _product(first: Any, factors: Sequence[Any]) -> Any:
+    for factor in factors:
+        first = first * factor
+    return first
+
+
+def _power_of_two_unit(group: list[_Resolved], degree: int, points: Tensor) -> Tensor:
+    """What to divide the points and extreme lengthscales by, or NaN if none suits all. A power of two is exact."""
+    lengths = [one.lengthscale if one.gamma is None else one.gamma ** (-1 / degree) for one in group]
+    lengths = [length.detach() if isinstance(length, Tensor) else constant(((length,),), points) for length in lengths]
+    length = lengths[0]
+    if len(lengths) == 1:
+        return (length / length.clamp(1 / _ORDINARY, _ORDINARY)).log2().round().exp2()
+    exponents = torch.stack(torch.broadcast_tensors(*lengths)).log2()
+    least, most = exponents.amin(0), exponents.amax(0)
+    middle, reach = (least + most) / 2, (most - least) / 2
+    # The least shift that makes all ordinary, so that ordinary lengthscales leave the points as they are.
+    slack = (math.log2(_ORDINARY) - reach).clamp(min=0)
+    unit = (middle - middle.clamp(-slack, slack)).round().exp2()
+    widest = _ORDINARY_FLOAT64 if points.dtype is torch.float64 else _ORDINARY
+    return torch.where(reach <= math.log2(widest), unit, torch.nan)
+
+
+def _table(settings: list[Any], points: Tensor) -> Tensor:
+    cells = [cell for row in settings for cell in row]
+    if not any([isinstance(cell, Tensor) for cell in cells]):  # noqa: C419
+        return constant(tuple(settings), points)
+    tensors = [cell if isinstance(cell, Tensor) else constant(((cell,),), points) for cell in cells]
+    flat = torch.cat(torch.broadcast_tensors(*tensors), -1)
+    return flat if len(settings) == 1 else flat.reshape(*flat.shape[:-2], len(settings), 3)

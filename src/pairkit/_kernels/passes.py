@@ -1,0 +1,63 @@
+"""Runs a kernel's passes over the pairs, and adds them up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pairkit._backends import progress
+from pairkit._dispatch import modes
+from pairkit._engine.request import run
+from pairkit._pairs.measures import Measure
+from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
+from pairkit._pairs.shapes import broadcast
+from pairkit._pairs.terms import Profile
+
+# Terms are added one by one, and then passes. A longer chain of float32 additions would pass the bound.
+_MOST_ADDITIONS = 48
+# Elements below which a sum is not worth doing in place.
+_SMALL = 2**14
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """The summands that share one distance, ready for any pair set and reduction."""
+
+    x1: Points
+    x2: Points | None
+    measure: Measure
+    profile: Profile
+
+    def operation(self, pairs: PairSet, reduction: Reduction, dtype: torch.dtype) -> Operation:
+        return Operation(self.x1, self.x2, pairs, self.measure, self.profile, reduction, dtype)
+
+
+def add_passes(
+    passes: Sequence[Pass], pairs: PairSet, reduction: Reduction, dtype: torch.dtype, title: str = ""
+) -> Tensor:
+    """The result of a reduction that is linear in the kernel, rounded once. A title shows a progress bar."""
+    if len(passes) == 1 and not title:
+        return run(passes[0].operation(pairs, reduction, dtype))
+    additions = len(passes) + max([len(part.profile.terms) for part in passes])
+    wide = torch.promote_types(dtype, torch.float32 if additions <= _MOST_ADDITIONS else torch.float64)
+    total: list[Tensor] = []
+
+    def add(part: Pass) -> None:
+        values = run(part.operation(pairs, reduction, wide))
+        total.append(_added(total.pop(), values) if total else values)
+
+    progress.each(title, passes, add)
+    return total[0] if dtype is wide else total[0].to(dtype)
+
+
+def _added(total: Tensor, values: Tensor) -> Tensor:
+    """Their sum, in the memory of either if possible. Backward reads neither."""
+    # Asking whether memory may be reused takes longer than a small sum.
+    if not modes.is_observed() and total.numel() + values.numel() > _SMALL and modes.is_eager(total, values):
+        shape = broadcast([total.shape, values.shape])
+        if total.shape == shape:
+            return total.add_(values)
+        if values.shape == shape:
+            return values.add_(total)
+    return total + values

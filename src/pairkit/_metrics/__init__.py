@@ -1,0 +1,1 @@
+"""From a metric's name and arguments to a measure of prepared points."""

@@ -1,0 +1,226 @@
+"""What is done with the pairs' values."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pairkit._pairs.arithmetic import widen
+from pairkit._pairs.masking import shielded
+from pairkit._pairs.operation import Gradients, Operation, Points, Reduction
+from pairkit._pairs.pairsets import ALL, All, Listed, Rowwise, Segments, Triangle
+from pairkit._pairs.shapes import condensed_start
+from pairkit._pairs.terms import Form
+from pairkit._pairs.values import pair_values
+
+# Elements of x2 that the search for neighbors takes at a time.
+_BLOCK = 2**20
+
+
+class Dense(Reduction, name="dense"):
+    """Stores each value, with a line for each row of x1."""
+
+    centred: bool = False  # asks for k - k(0) in place of k
+
+    takes = (All, Listed, Rowwise)
+
+    @property
+    def form(self) -> Form:
+        return "centred" if self.centred else "value"
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        return operation.x1.data.shape[-2], operation.pairs.partners(operation)
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        return operation.pairs.values(operation, begin, end)
+
+    def is_mirrored(self, operation: Operation) -> bool:
+        return operation.pairs.is_symmetric(operation)
+
+
+DENSE = Dense()
+
+
+class Condensed(Reduction, name="condensed"):
+    """Stores a triangle that has no diagonal as one line, in SciPy's order."""
+
+    takes = (Triangle,)
+    axis = -1
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        n = operation.x1.count
+        return 1, n * (n - 1) // 2
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        values = operation.pairs.values(operation, begin, end)
+        i, j = torch.triu_indices(end - begin, values.shape[-1], 1, device=values.device)
+        return values[..., i, j].unsqueeze(-2)
+
+    def start(self, n: int, row: int) -> int:
+        return condensed_start(n, row)
+
+
+CONDENSED = Condensed()
+
+
+class Packed(Reduction, name="packed"):
+    """Stores a triangle and its diagonal as one line, in LAPACK's rectangular full packed layout."""
+
+    takes = (Triangle,)
+    axis = -1
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        n = operation.x1.count
+        return 1, n * (n + 1) // 2
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        """Its rows are the columns of LAPACK's array: part of a row of the trailing block, then a leading column."""
+        x, n = operation.x1.data, operation.x1.count
+        odd, half = n % 2, (n + 1) // 2
+        leading = pad(ALL.values(operation, begin, end), (1 - odd, 0))
+        trailing = pair_values(operation, x[..., half - odd + begin : half - odd + end, :], x[..., half:, :])
+        trailing = pad(trailing, (0, half + 1 - odd))
+        return (leading.triu(begin + 1 - odd) + trailing.tril(begin - odd)).flatten(-2).unsqueeze(-2)
+
+    def rows(self, n: int) -> int:
+        return (n + 1) // 2
+
+    def start(self, n: int, row: int) -> int:
+        return row * (n + 1 - n % 2)
+
+
+class PackedUpdate(Reduction, name="packed_update"):
+    """Adds factor * value to the entries (i, j >= i) of a packed matrix. That is in place, so it has no formula."""
+
+    order: int  # the matrix's
+    first_i: int  # at which x1 starts
+    first_j: int  # at which x2 starts
+    factor: float
+
+
+class Matmul(Reduction, name="matmul"):
+    """K @ v"""
+
+    v: Tensor  # (..., m, c)
+    centred: bool = False  # asks for k - k(0) in place of k
+
+    takes = (All,)
+
+    @property
+    def form(self) -> Form:
+        return "centred" if self.centred else "value"
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        return operation.x1.count, self.v.shape[-1]
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        return shielded(lambda rows: rows @ widen(self.v), operation.pairs.values(operation, begin, end))
+
+    def pull_back(
+        self, operation: Operation, upstream: Tensor, gradients: Gradients, compute: Callable[[Operation], Tensor]
+    ) -> Gradients:
+        if (of_v := gradients.get("v")) is not None:
+            of_v.copy_(self._transposed_product(operation, upstream, compute).sum_to_size(of_v.shape))
+        return {name: gradient for name, gradient in gradients.items() if gradient is not of_v}
+
+    def _transposed_product(
+        self, operation: Operation, upstream: Tensor, compute: Callable[[Operation], Tensor]
+    ) -> Tensor:
+        """Kᵀ @ upstream, to which a row whose upstream is 0 adds 0, whatever it holds."""
+        turned, dtype = Matmul(upstream, self.centred), torch.promote_types(operation.dtype, torch.float32)
+
+        def product(rows: Points | None) -> Tensor:
+            return compute(Operation(operation.second, rows, ALL, operation.measure, operation.profile, turned, dtype))
+
+        # Masking costs a copy of the points, and the symmetry of one set.
+        if upstream.is_cpu and math.isfinite((plain := product(operation.x2 and operation.x1)).sum()):
+            return plain
+        pulled = upstream.any(-1, keepdim=True)
+        return torch.where(pulled.any(-2, keepdim=True), product(Points(torch.where(pulled, operation.x1.data, 0))), 0)
+
+
+class LogSumExp(Reduction, name="logsumexp"):
+    """Two columns that add up to log Σ k exp(bias): the largest term, as a constant, and the rest.
+
+    Far in the tails their sum has too few digits to give a back end's backward its weights.
+    """
+
+    bias: Tensor | None = None  # (..., m, 1)
+
+    takes = (All,)
+    needs_result = True
+
+    @property
+    def form(self) -> Form:
+        return "log"
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        return operation.x1.count, 2
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        logs = operation.pairs.values(operation, begin, end)
+        if self.bias is not None:
+            bias = widen(self.bias).mT
+            logs = torch.where(bias == -torch.inf, -torch.inf, logs + bias)
+        peak = pad(logs.detach(), (0, 1), value=torch.finfo(logs.dtype).min).amax(-1, keepdim=True)
+        is_empty = (logs == -torch.inf).all(-1, keepdim=True)
+
+        def rest(rows: Tensor) -> Tensor:
+            below_peak = torch.where(rows == torch.inf, 0, rows - peak.nan_to_num(0.0, torch.inf))
+            return torch.where(is_empty, 1, below_peak.exp().sum(-1, keepdim=True)).log()
+
+        return torch.cat([peak, torch.where(is_empty, -torch.inf, shielded(rest, logs))], -1)
+
+
+class Contrast(Reduction, name="contrast"):
+    """Σ aᵢ aⱼ (withinⱼ if i and j are in one group, else -1) (kᵢⱼ - k(0)): the sum behind every MMD.
+
+    A pair off the diagonal counts for (j, i) too.
+    """
+
+    members: Tensor  # (..., n, 3) float64: a, within (the same throughout a group) and the group
+
+    takes = (Triangle, Segments)
+    axis = None
+
+    @property
+    def form(self) -> Form:
+        return "centred"
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        return 1, 1
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        rows, columns = self.members[..., begin:end, :], self.members[..., begin:, :].mT
+        sign = torch.where(rows[..., 2:] == columns[..., 2:, :], columns[..., 1:2, :], -1)
+        factors = rows[..., :1] * columns[..., :1, :] * sign
+        values = operation.pairs.values(operation, begin, end)
+        return shielded(lambda counted: (counted * factors).sum((-2, -1), keepdim=True), values + values.triu(1))
+
+
+class Nearest(Reduction, name="nearest"):
+    """The int64 indices of the k nearest rows of x2, nearest first. It has no derivative.
+
+    Ties go to the lower index, and NaN is last. Without x2, a row is not its own neighbor.
+    """
+
+    k: int
+
+    takes = (All,)
+
+    def shape(self, operation: Operation) -> tuple[int, int]:
+        return operation.x1.count, self.k
+
+    def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
+        x, y, k = operation.x1.data[..., begin:end, :], operation.second.data, self.k
+        dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+        # Even one row's differences from a large database would be several times its size.
+        blocks = y.split(max(_BLOCK // y.shape[-1], 1), -2)
+        distances = torch.cat([pair_values(operation, x, block).to(dtype) for block in blocks], -1)
+        order = distances.argsort(dim=-1, stable=True)
+        if operation.x2 is not None:
+            return order[..., :k]
+        itself = order[..., :k] == torch.arange(begin, end, device=x.device).unsqueeze(-1)
+        return torch.where(itself.cumsum(-1) > 0, order[..., 1 : k + 1], order[..., :k])

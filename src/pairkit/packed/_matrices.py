@@ -1,0 +1,232 @@
+"""The packed symmetric matrix and its Cholesky factor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch import modes
+from pairkit._dispatch.precision import full_precision
+from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.conversion import is_read_only
+from pairkit._inputs.points import as_floats, as_points, computing_dtype
+from pairkit._pairs.shapes import broadcast
+from pairkit.kernels import Kernel
+from pairkit.packed import _layout, _operations, _routines
+from pairkit.packed._batches import by_columns
+from pairkit.packed._sources import kernel_source, warn_of_noise, warn_of_rows
+
+
+class PackedSymmetric:
+    """A symmetric matrix (..., n, n), stored as ``data`` (..., n(n+1)/2), which is held by reference.
+
+    ``data`` is LAPACK's rectangular full packed array with TRANSR='N' and UPLO='L', flattened by columns.
+
+    >>> pk.PackedSymmetric(torch.tensor([3.0, 1.0, 2.0])).to_dense()
+    tensor([[1., 2.],
+            [2., 3.]])
+    """
+
+    _data: Tensor | None
+    _n: int
+
+    def __init__(self, data: ArrayLike) -> None:
+        given, data = data, as_tensor("data", data)
+        data = data.clone() if is_read_only(given) else data
+        self._data, self._n = data, _order(data)
+        if data.ndim == 0 or _layout.length(self._n) != data.shape[-1]:
+            raise ValueError(f"data has shape {tuple(data.shape)}; it must be (..., n(n+1)/2) for some n")
+
+    @classmethod
+    def _of(cls, data: Tensor, n: int) -> "PackedSymmetric":
+        matrix = object.__new__(cls)
+        matrix._data, matrix._n = data, n
+        return matrix
+
+    @classmethod
+    def from_dense(cls, a: ArrayLike) -> "PackedSymmetric":
+        """Packs ``a`` (..., n, n). Only its lower triangle is read, and only that gets a gradient.
+
+        >>> pk.PackedSymmetric.from_dense(torch.tensor([[1.0, 0.0], [2.0, 3.0]])).data
+        tensor([3., 1., 2.])
+        """
+        a = as_tensor("a", a)
+        if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+            raise ValueError(f"a has shape {tuple(a.shape)}; it must be (..., n, n)")
+        return cls._of(_operations.run("pack", a.shape[-1], a), a.shape[-1])
+
+    @classmethod
+    def from_condensed(cls, condensed: ArrayLike, diagonal: ArrayLike) -> "PackedSymmetric":
+        """Packs ``condensed`` (..., n(n-1)/2), in the order of ``pdist``, and a ``diagonal``.
+
+        ``diagonal`` is a scalar, (..., 1) or (..., n).
+
+        >>> pk.PackedSymmetric.from_condensed(torch.tensor([2.0]), torch.tensor([1.0, 3.0])).to_dense()
+        tensor([[1., 2.],
+                [2., 3.]])
+        """
+        condensed = as_tensor("condensed", condensed, device_of(condensed, diagonal))
+        diagonal = torch.atleast_1d(as_tensor("diagonal", diagonal, condensed.device))
+        n = _order(condensed) + 1
+        if condensed.ndim == 0 or _layout.length(n - 1) != condensed.shape[-1]:
+            raise ValueError(f"condensed has shape {tuple(condensed.shape)}; it must be (..., n(n-1)/2) for some n")
+        if n == 1 and diagonal.shape[-1] == 0:
+            n = 0
+        batch = broadcast([condensed.shape[:-1], diagonal.shape[:-1]])
+        if batch is None or (diagonal.shape[-1] != 1 and diagonal.shape[-1] != n):
+            raise ValueError(
+                f"diagonal has shape {tuple(diagonal.shape)}; it must be a scalar, (..., 1) or (..., {n}), with batch "
+                f"dimensions that broadcast with condensed's {tuple(condensed.shape[:-1])}"
+            )
+        if condensed.ndim == 1:
+            warn_of_rows("diagonal", batch, n)
+        if not condensed.is_floating_point():
+            condensed = condensed.to(torch.promote_types(condensed.dtype, diagonal.dtype))
+        parts = condensed.expand(*batch, condensed.shape[-1]), diagonal.to(condensed.dtype).expand(*batch, n)
+        return cls._of(_operations.run("from_condensed", n, *parts), n)
+
+    @classmethod
+    def from_kernel(cls, x: ArrayLike, kernel: Kernel, noise: ArrayLike = 0.0) -> "PackedSymmetric":
+        """``kernel(x) + noise·I`` for points ``x`` (..., n, d), written straight into packed storage.
+
+        ``noise`` is a variance: a scalar, (..., 1) or (..., n).
+
+        >>> pk.PackedSymmetric.from_kernel(torch.zeros(2, 1), pk.RBF(), noise=0.5).to_dense()
+        tensor([[1.5000, 1.0000],
+                [1.0000, 1.5000]])
+        """
+        x, _, dtype = as_points(x, None, ("x", ""), device_of(noise))
+        source = kernel_source(x, kernel, noise, dtype)
+        warn_of_noise(x, source)
+        return cls._of(source.build().to(dtype), source.n)
+
+    @property
+    def data(self) -> Tensor:
+        """The stored entries, (..., n(n+1)/2).
+
+        >>> pk.PackedSymmetric.from_dense(torch.eye(3)).data
+        tensor([1., 0., 0., 1., 1., 0.])
+        """
+        if self._data is None:
+            raise ValueError(
+                "this matrix was given up to cholesky(overwrite=True); use the factor, or do not overwrite"
+            )
+        return self._data
+
+    def to_dense(self) -> Tensor:
+        """The matrix, (..., n, n).
+
+        >>> pk.PackedSymmetric(torch.tensor([5.0])).to_dense()
+        tensor([[5.]])
+        """
+        return _operations.run("to_dense", self._n, self.data)
+
+    def __matmul__(self, b: ArrayLike) -> Tensor:
+        """The product with ``b``: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
+
+        >>> pk.PackedSymmetric(torch.tensor([3.0, 1.0, 2.0])) @ torch.ones(2)
+        tensor([3., 5.])
+        """
+        data, dtype = self._floats()
+        return _apply("product", self._n, data, b).to(dtype)
+
+    def cholesky(self, overwrite: bool = False) -> "PackedCholesky":
+        """Factorises the matrix, or raises ``torch.linalg.LinAlgError`` if it is not positive definite.
+
+        With ``overwrite=True`` the factor takes over the memory of ``data``, and this matrix can no longer be
+        used, even if the factorisation fails.
+
+        >>> pk.PackedSymmetric(torch.tensor([10.0, 4.0, 2.0])).cholesky().lower()
+        tensor([[2., 0.],
+                [1., 3.]])
+        """
+        data, dtype = self._floats()
+        in_place = (overwrite or data is not self._data) and modes.is_eager(data) and data.is_contiguous()
+        if in_place and modes.is_tracked_leaf(data):
+            raise ValueError("overwrite is True, but data is a leaf that requires grad, which would lose its values")
+        if overwrite:
+            self._data = None
+        if not in_place:
+            return PackedCholesky._of(_operations.run("cholesky", self._n, data), self._n, dtype)
+        # The tensor keeps its place in autograd, where a factor stands for its matrix.
+        with full_precision(data):
+            _routines.factorise(self._n, data.detach())
+        return PackedCholesky._of(data, self._n, dtype)
+
+    def _floats(self) -> tuple[Tensor, torch.dtype]:
+        """The data in the type that is computed in, and the results' dtype."""
+        data, _, dtype = as_floats(self.data, None, ("data", ""))
+        return data.to(computing_dtype(data, None)), dtype
+
+    def __repr__(self) -> str:
+        return "PackedSymmetric(overwritten)" if self._data is None else f"PackedSymmetric({self._data!r})"
+
+
+class PackedCholesky:
+    """The factor L of a matrix A = L Lᵀ of shape (..., n, n), from :meth:`PackedSymmetric.cholesky`.
+
+    >>> pk.PackedSymmetric.from_dense(torch.eye(3)).cholesky()
+    PackedCholesky(shape=(3, 3), dtype=torch.float32)
+    """
+
+    _factor: Tensor
+    _n: int
+    _dtype: torch.dtype
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("PackedCholesky is for annotations; PackedSymmetric.cholesky makes one")
+
+    @classmethod
+    def _of(cls, factor: Tensor, n: int, dtype: torch.dtype) -> "PackedCholesky":
+        result = object.__new__(cls)
+        result._factor, result._n, result._dtype = factor, n, dtype
+        return result
+
+    def solve(self, b: ArrayLike) -> Tensor:
+        """A⁻¹ b: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
+
+        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().solve(torch.ones(2))
+        tensor([0.2500, 0.2500])
+        """
+        return _apply("solve", self._n, self._factor, b).to(self._dtype)
+
+    def logdet(self) -> Tensor:
+        """log det A, as (...).
+
+        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().logdet()
+        tensor(2.7726)
+        """
+        return _operations.run("logdet", self._n, self._factor).to(self._dtype)
+
+    def inverse(self) -> PackedSymmetric:
+        """A⁻¹, packed. The factor stays usable.
+
+        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(1)).cholesky().inverse()
+        PackedSymmetric(tensor([0.2500]))
+        """
+        return PackedSymmetric._of(_operations.run("inverse", self._n, self._factor).to(self._dtype), self._n)
+
+    def lower(self) -> Tensor:
+        """L as a dense (..., n, n), with zeros above the diagonal.
+
+        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(1)).cholesky().lower()
+        tensor([[2.]])
+        """
+        return _operations.run("lower", self._n, self._factor).to(self._dtype)
+
+    def __repr__(self) -> str:
+        return f"PackedCholesky(shape={(*self._factor.shape[:-1], self._n, self._n)}, dtype={self._dtype})"
+
+
+def _order(flat: Tensor) -> int:
+    """The n for which the last dimension is n(n+1)/2, if there is one."""
+    return torch.sym_int(torch.sym_sqrt(2 * flat.shape[-1])) if flat.ndim else 0
+
+
+def _apply(operation: str, n: int, data: Tensor, b: ArrayLike) -> Tensor:
+    b = as_tensor("b", b, data.device).to(data.dtype)
+    if b.ndim == 0 or b.shape[-2 if b.ndim > 1 else 0] != n:
+        raise ValueError(f"b has shape {tuple(b.shape)}; it must be ({n},) or (..., {n}, c)")
+    columns = b if b.ndim > 1 else b.unsqueeze(-1)
+    result = by_columns(lambda part: _operations.run(operation, n, data, part), data.shape[:-1], "b", columns)
+    return result if b.ndim > 1 else result.squeeze(-1)

@@ -1,0 +1,172 @@
+"""Routes each kind of draw to a back end: directly, or through an operator where PyTorch must see the call.
+
+The operators are pure, and take a seed that ``torch.randint`` drew. A compiler would merge two calls of an
+operator that drew its own.
+"""
+
+from typing import NoReturn
+
+import torch
+from torch import Generator, Tensor
+
+from pairkit._backends import choose
+from pairkit._dispatch.modes import is_compiling
+from pairkit._dispatch.operators import define_on_host
+from pairkit._dispatch.router import route_of
+from pairkit.sampling import _native_draws, _tensor_draws
+
+_SEEDS = 2**62
+_CPU = torch.empty(0, dtype=torch.int64, device="cpu")
+_has_torch_function = torch.overrides.has_torch_function_unary
+
+
+def default_place(generator: Generator | None) -> Tensor:
+    """An empty tensor on the generator's device, else on the default one."""
+    if generator is not None:
+        return torch.empty(0, device=generator.device)
+    # The default device is set by a function mode, and asking for it takes longer than a small call.
+    return torch.empty(0) if is_compiling() or _has_torch_function(_CPU) else _CPU
+
+
+def draw_uniform(population: int, count: int, replace: bool, like: Tensor, generator: Generator | None) -> Tensor:
+    """``count`` indices below ``population``, on the device of ``like``."""
+    if count == 0:
+        return torch.empty(0, dtype=torch.int64, device=like.device)
+    if generator is not None:
+        _check_device(generator, like)
+    backend = choose(like)
+    if route_of((), False) != "direct" or like.is_meta:
+        return torch.ops.pairkit.draw_uniform(_draw_seed(like, generator), population, count, replace, backend)
+    module = _native_draws if backend == "cpu" else _tensor_draws
+    return module.draw_uniform(generator, population, count, replace, like)
+
+
+def draw_subsets(population: int, rows: int, count: int, generator: Generator | None) -> Tensor:
+    """(rows, count) on the CPU, whatever the generator's device: independent samples without replacement."""
+    like = _CPU if generator is None else default_place(generator)
+    return _native_draws.draw_subsets(_draw_seed(like, generator), population, rows, count)
+
+
+def draw_weighted(name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None) -> Tensor:
+    """``count`` indices from each row of the weights, which errors call ``name``."""
+    if count == 0 or weights.numel() == 0:
+        return torch.empty(*weights.shape[:-1], count, dtype=torch.int64, device=weights.device)
+    if generator is not None:
+        _check_device(generator, weights)
+    backend = choose(weights)
+    if _is_direct(weights):
+        return _weighted(generator, name, weights, count, replace, backend)
+    seed = _draw_seed(weights, generator)
+    return torch.ops.pairkit.draw_weighted(seed, name, weights.detach(), count, replace, backend)
+
+
+def build_alias(weights: Tensor) -> Tensor:
+    """The ``(n, 2)`` table: the 62-bit coin below which a column is kept, and its alias."""
+    if _is_direct(weights):
+        return _alias_table(weights, choose(weights))
+    return torch.ops.pairkit.build_alias(weights.detach(), choose(weights))
+
+
+def draw_alias(table: Tensor, count: int, generator: Generator | None) -> Tensor:
+    if count == 0:
+        return table.new_empty(0)
+    if generator is not None:
+        _check_device(generator, table)
+    backend = choose(table)
+    if _is_direct(table):
+        return _alias(generator, table, count, backend)
+    return torch.ops.pairkit.draw_alias(_draw_seed(table, generator), table, count, backend)
+
+
+def _check_device(generator: Generator, like: Tensor) -> None:
+    if not like.is_meta and generator.device.type != like.device.type:
+        raise ValueError(f"generator is on {generator.device}, but the tensors are on {like.device}")
+
+
+def _is_direct(tensor: Tensor) -> bool:
+    return route_of((tensor,), False) == "direct"
+
+
+def _draw_seed(like: Tensor, generator: Generator | None) -> Tensor:
+    # Naming a generator, even None, selects an overload that compilers handle less well.
+    if generator is None:
+        return torch.randint(_SEEDS, (), device=like.device)
+    return torch.randint(_SEEDS, (), device=like.device, generator=generator)
+
+
+def _uniform(seed: Tensor, population: int, count: int, replace: bool, backend: str) -> Tensor:
+    module = _native_draws if backend == "cpu" else _tensor_draws
+    return module.draw_uniform(seed, population, count, replace, seed)
+
+
+def _weighted(
+    source: Generator | Tensor | None, name: str, weights: Tensor, count: int, replace: bool, backend: str
+) -> Tensor:
+    weights = _widened(weights)
+    module = _native_draws if backend == "cpu" else _tensor_draws
+    indices = module.draw_weighted(source, weights, count, replace)
+    if indices is None:
+        _refuse(name, weights, count)
+    return indices
+
+
+def _alias_table(weights: Tensor, backend: str) -> Tensor:
+    weights = _widened(weights)
+    table = (_native_draws if backend == "cpu" else _tensor_draws).build_alias(weights)
+    if table is None:
+        _refuse("weights", weights, 1)
+    return table
+
+
+def _alias(source: Generator | Tensor | None, table: Tensor, count: int, backend: str) -> Tensor:
+    return (_native_draws if backend == "cpu" else _tensor_draws).draw_alias(source, table, count)
+
+
+def _widened(weights: Tensor) -> Tensor:
+    dtype = weights.dtype
+    if dtype is torch.float32 or dtype is torch.float64:
+        return weights
+    return weights.detach().to(torch.float32 if dtype.itemsize <= 2 else torch.float64)
+
+
+def _refuse(name: str, weights: Tensor, count: int) -> NoReturn:
+    """Finds out why a back end could not draw."""
+
+    def first(mask: Tensor) -> tuple[tuple[int, ...], str]:
+        index = tuple(mask.nonzero()[0].tolist())
+        return index, f"{name}{list(index)}" if index else name
+
+    for cause, mask in [("NaN", weights.isnan()), ("negative", weights < 0), ("infinite", weights.isinf())]:
+        if mask.any():
+            raise ValueError(f"{first(mask)[1]} is {cause}; weights must be finite and non-negative")
+    positive = (weights > 0).sum(-1)
+    if not positive.all():
+        raise ValueError(f"{first(positive == 0)[1]} is all zero; at least one weight must be positive")
+    index, row = first(positive < count)
+    raise ValueError(
+        f"cannot make {count} draws without replacement: the number of non-zero weights in {row} is "
+        f"{int(positive[index])}"
+    )
+
+
+# Under vmap, its `randomness` has decided whether the seed is batched.
+define_on_host(
+    "draw_uniform(Tensor seed, SymInt population, SymInt count, bool replace, str backend) -> Tensor",
+    _uniform,
+    lambda seed, population, count, replace, backend: seed.new_empty(count),
+)
+define_on_host(
+    "draw_weighted(Tensor seed, str name, Tensor weights, SymInt count, bool replace, str backend) -> Tensor",
+    _weighted,
+    lambda seed, name, weights, count, replace, backend: seed.new_empty(*weights.shape[:-1], count),
+)
+define_on_host(
+    "build_alias(Tensor weights, str backend) -> Tensor",
+    _alias_table,
+    lambda weights, backend: weights.new_empty(weights.shape[0], 2, dtype=torch.int64),
+)
+define_on_host(
+    "draw_alias(Tensor seed, Tensor table, SymInt count, str backend) -> Tensor",
+    _alias,
+    lambda seed, table, count, backend: seed.new_empty(count),
+)

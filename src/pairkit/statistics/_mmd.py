@@ -1,0 +1,207 @@
+"""The squared maximum mean discrepancy, between two samples or many groups, each as one pass over the pairs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch import modes
+from pairkit._dispatch.constants import is_cacheable
+from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.parameters import extremes
+from pairkit._inputs.points import as_points, check_storage, common_batch
+from pairkit._kernels.padding import detached_at, find_padding, is_harmless, without_padding
+from pairkit._kernels.prepared import PreparedKernel
+from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
+from pairkit._pairs.reductions import Contrast
+from pairkit.kernels import Kernel, prepared
+from pairkit.statistics._members import uniform_members, weighted_members
+from pairkit.statistics._samples import joined, kernel_or_default, pool
+
+# Up to this many rows, building the table of members would be a fair share of the call.
+_CACHED_ROWS = 1024
+# Two labels below this fit in one int64.
+_MOST_CODES = 2**31
+
+
+def mmd2(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel: Kernel | None = None,
+    *,
+    unbiased: bool = False,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+    progress: bool = False,
+) -> Tensor:
+    """``mean k(x, x) + mean k(y, y) - 2 mean k(x, y)`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
+
+    It takes O(n + m) memory, forward and backward. ``unbiased`` leaves out the two diagonals, and may be
+    negative. Weights are (..., n) and (..., m), and are normalised to sum to 1. A row of weight 0 is left out,
+    whatever it holds. The default kernel is ``RBF(median_distance(x, y))``, with no gradient through the median.
+    ``progress`` shows a bar on long calls.
+
+    >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
+    tensor(2.)
+    """
+    has_weights = x_weights is not None or y_weights is not None
+    pooled, n, dtype = pool(x, y, 2 if unbiased else 1, device_of(x_weights, y_weights) if has_weights else None)
+    m, unbiased = pooled.shape[-2] - n, bool(unbiased)
+    others: dict[str, Tensor | None] | None = None
+    if has_weights:
+        ready, pooled, contrast = _weighted(kernel, pooled, n, x_weights, y_weights, unbiased)
+        others = {"the weights": contrast.members}
+    else:
+        ready, is_kept = kernel_or_default(kernel, pooled), is_cacheable(pooled) and n + m <= _CACHED_ROWS
+        contrast = _kept_contrast(n, m, unbiased) if is_kept else _uniform_contrast(n, m, unbiased, pooled)
+    pairs = ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL
+    return _finished(ready.reduce(pooled, None, pairs, contrast, dtype, others, "mmd2" if progress else ""), unbiased)
+
+
+def _finished(total: Tensor, unbiased: bool) -> Tensor:
+    total = total.squeeze() if total.ndim == 2 else total.squeeze(-2, -1)
+    if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
+        # Only rounding makes it negative, which is no reason to lose the gradient.
+        total = total - total.detach().clamp(max=0)
+    return total
+
+
+def _uniform_contrast(n: int, m: int, unbiased: bool, like: Tensor) -> Contrast:
+    return Contrast(torch.cat([uniform_members(n, n, 0.0, unbiased, like), uniform_members(m, m, 1.0, unbiased, like)]))
+
+
+@functools.lru_cache(maxsize=64)
+def _kept_contrast(n: int, m: int, unbiased: bool) -> Contrast:
+    return _uniform_contrast(n, m, unbiased, torch.empty(0, device="cpu"))
+
+
+class _Weights(NamedTuple):
+    values: Tensor
+    positive: bool  # whether all are known to be above zero
+    valid: Tensor | None = None  # for each batch entry, if they could not be checked; the invalid ones are all 1
+
+
+def _weighted(
+    kernel: Kernel | None,
+    pooled: Tensor,
+    n: int,
+    x_weights: ArrayLike | None,
+    y_weights: ArrayLike | None,
+    unbiased: bool,
+) -> tuple[PreparedKernel, Tensor, Contrast]:
+    """The kernel, the points and the contrast of a call with weights."""
+    m = pooled.shape[-2] - n
+    x, y = _checked("x_weights", x_weights, n, unbiased, pooled), _checked("y_weights", y_weights, m, unbiased, pooled)
+    if x.values.ndim > 1 or y.values.ndim > 1:
+        common_batch({"the points": pooled, "x_weights": x.values[..., None], "y_weights": y.values[..., None]})
+    if x.positive and y.positive:
+        ready = kernel_or_default(kernel, pooled)
+    else:
+        ready = kernel_or_default(None, pooled, joined(x.values, y.values) != 0) if kernel is None else prepared(kernel)
+        if not is_harmless(ready.summands, pooled):
+            padding = find_padding(ready.summands, pooled, joined(x.values, y.values).unsqueeze(-1) == 0)
+            pooled = without_padding(pooled, padding)
+            if modes.is_differentiated(x.values) or modes.is_differentiated(y.values):
+                x = x._replace(values=detached_at(padding[..., :n, 0], x.values))
+                y = y._replace(values=detached_at(padding[..., n:, 0], y.values))
+    return ready, pooled, Contrast(joined(_members(x, 0, unbiased), _members(y, 1, unbiased), -2))
+
+
+def _checked(name: str, given: ArrayLike | None, size: int, unbiased: bool, points: Tensor) -> _Weights:
+    if given is None:
+        return _Weights(torch.ones(size, dtype=torch.float64, device=points.device), True)
+    weights = as_tensor(name, given, points.device).double()
+    if weights.ndim == 0 or weights.shape[-1] != size:
+        raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
+    if not modes.is_readable(weights):
+        valid = ((weights >= 0) & (weights < math.inf)).all(-1, keepdim=True)
+        valid = valid & ((weights > 0).sum(-1, keepdim=True) > int(unbiased))
+        return _Weights(torch.where(valid, weights, 1), False, valid)
+    least, most = extremes(weights) if weights.numel() else (1, 1)
+    if not (least >= 0 and most < math.inf):
+        raise ValueError(
+            f"{name} has the value {most if least >= 0 else least}; weights must be finite and not negative"
+        )
+    if least == 0 and extremes(weights.count_nonzero(-1))[0] <= unbiased:
+        raise ValueError(f"{name} must have at least {1 + unbiased} weights above zero")
+    return _Weights(weights, least > 0)
+
+
+def _members(given: _Weights, sample: int, unbiased: bool) -> Tensor:
+    members = weighted_members(given.values, given.values.detach().amax(-1, keepdim=True), sample, unbiased)
+    if given.valid is None:
+        return members
+    # Added last, as dividing by NaN would turn a gradient of 0 into NaN.
+    return members + torch.nn.functional.pad(torch.where(given.valid, 0, torch.nan).unsqueeze(-1), (0, 2))
+
+
+def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: ArrayLike | None = None) -> Tensor:
+    """The sum of the biased :func:`mmd2` over all unordered pairs of groups inside each stratum, as a scalar.
+
+    ``z`` is (n, d). ``groups`` is (n,) and ``strata`` is (n,) or (n, columns); labels are any integers or floats
+    but NaN. A stratum with one group adds 0.
+
+    >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), [0, 1, 1], pk.Energy(), strata=[7, 7, 8])
+    tensor(2.)
+    """
+    ready = prepared(kernel)
+    points, _, dtype = as_points(z, None, ("z", ""), device_of(groups, strata))
+    if points.ndim != 2 or points.shape[0] == 0:
+        raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
+    check_storage(points)
+    (group_labels,) = _labels("groups", groups, points)
+    order, members, bounds = _arrange(group_labels, () if strata is None else _labels("strata", strata, points))
+    pairs = Segments(diagonal=True, bounds=bounds)
+    return _finished(ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype), False)
+
+
+def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
+    """The columns of the labels."""
+    labels, n = as_tensor(name, labels, points.device).detach(), points.shape[0]
+    several = name == "strata"
+    if labels.ndim not in (1, 2) or labels.shape[0] != n or not (several or labels.numel() == n):
+        accepted = f"({n},) or ({n}, columns)" if several else f"({n},)"
+        raise ValueError(f"{name} has shape {tuple(labels.shape)}; it must be {accepted}, one label for each row")
+    if not labels.is_floating_point():
+        labels = labels.long()
+    elif labels.isnan().any():
+        raise ValueError(f"{name} holds NaN; labels must be integers or other floats")
+    return (labels,) if labels.ndim == 1 else labels.unbind(1)
+
+
+def _arrange(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts the rows by stratum, then group. Returns that order, the sorted members, and the strata's bounds."""
+    columns = [_codes(column) for column in (*strata, groups)]
+    key, count = columns[0]
+    for codes, size in columns[1:]:
+        if count > _MOST_CODES:
+            key, count = _codes(key)
+        key, count = codes.add(key, alpha=size), count * size
+    key, order = key.sort(stable=True)
+    cells, cell_of_row, cell_sizes = key.unique_consecutive(return_inverse=True, return_counts=True)
+    cell_strata = cells // columns[-1][1]
+    _, stratum_of_cell, cell_counts = cell_strata.unique_consecutive(return_inverse=True, return_counts=True)
+    # A group meets each of the others in its stratum once.
+    others = cell_counts.index_select(0, stratum_of_cell) - 1
+    numbers = torch.arange(len(cells), device=cells.device)
+    by_cell = torch.stack([cell_sizes.double().reciprocal(), others, numbers], -1)
+    members = by_cell.index_select(0, cell_of_row)
+    sizes = torch.zeros_like(cell_counts).scatter_add_(0, stratum_of_cell, cell_sizes)
+    if not others.all():
+        # A stratum with one group adds 0, even if it holds NaN.
+        kept = members[:, 1] > 0
+        order, members, sizes = order[kept], members[kept], sizes[cell_counts > 1]
+    return order, members, torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).unsqueeze(-1)
+
+
+def _codes(labels: Tensor) -> tuple[Tensor, int]:
+    """Small integers from 0 that are equal where the labels are, and a bound on them."""
+    if not labels.is_floating_point():
+        least, most = extremes(labels)
+        if least >= 0 and most < _MOST_CODES:
+            return labels, int(most) + 1
+    distinct, codes = labels.unique(return_inverse=True)
+    return codes, len(distinct)

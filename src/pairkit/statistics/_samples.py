@@ -1,0 +1,188 @@
+"""Pools two samples, and finds their median distance."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch import modes
+from pairkit._inputs.arguments import ArrayLike
+from pairkit._inputs.points import as_points, check_storage, common_batch, computing_dtype
+from pairkit._kernels.prepared import PreparedKernel
+from pairkit._pairs.shapes import broadcast
+from pairkit.distances import cdist, pdist
+from pairkit.kernels import RBF, Kernel, prepared
+
+# Above this many pooled rows, the median is that of a subsample.
+_MEDIAN_ROWS = 2048
+# From this many rows on, batch entries are worth a call each.
+_MANY_ROWS = 192
+# From this many distances on, it pays to bracket their median by that of some of them.
+_MANY, _SOME = 2**15, 2**12
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def pool(
+    x: ArrayLike, y: ArrayLike, fewest: int, device: torch.device | None = None
+) -> tuple[Tensor, int, torch.dtype]:
+    """The rows of x then y, the number from x, and the result's dtype."""
+    if y is None:
+        raise TypeError("y is None; it must be a sample of shape (..., m, d)")
+    first, second, dtype = as_points(x, y, ("x", "y"), device)
+    check_storage(first, second)
+    second = first if second is None else second
+    shape, other = first.shape, second.shape
+    n, m = shape[-2], other[-2]
+    if n < fewest or m < fewest:
+        name, rows = ("x", n) if n < fewest else ("y", m)
+        need = "the unbiased statistic needs at least 2" if rows else "a sample must not be empty"
+        raise ValueError(f"{name} has {rows} rows; {need}")
+    if len(shape) == len(other) == 2:
+        return torch.cat((first, second)), n, dtype
+    batch = common_batch({"x": first, "y": second})
+    return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], -2), n, dtype
+
+
+def joined(first: Tensor, second: Tensor, dim: int = -1) -> Tensor:
+    """What x has for each row, then what y has. The dimensions before the rows' must broadcast."""
+    if first.ndim > -dim or second.ndim > -dim:
+        batch, own = broadcast([first.shape[:dim], second.shape[:dim]]) or (), [-1] * -dim
+        first, second = first.expand(*batch, *own), second.expand(*batch, *own)
+    return torch.cat([first, second], dim)
+
+
+def kernel_or_default(kernel: Kernel | None, pooled: Tensor, counted: Tensor | None = None) -> PreparedKernel:
+    """`counted`, (..., n), marks the rows that the default kernel's median is taken from."""
+    if kernel is not None:
+        return prepared(kernel)
+    # The default kernel may wait for a device.
+    median = _median(pooled.detach(), not modes.is_observed() and modes.is_plain(pooled), counted)
+    # Points that are not finite will show in the statistic. Equal rows give 0 at any lengthscale.
+    return prepared(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
+
+
+def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
+    """The lower median of the non-zero distances between the pooled rows of ``x`` and ``y``, per batch entry.
+
+    ``x`` is (..., n, d) and ``y`` is (..., m, d); the result is (...). Above 2048 pooled rows it uses a fixed
+    subsample of that many. If all rows are equal it raises ``ValueError``; on a GPU or while tracing it gives NaN.
+
+    >>> pk.median_distance(torch.tensor([[0.0], [0.0], [1.0], [3.0]]))
+    tensor(2.)
+    """
+    if y is None:
+        pooled, _, dtype = as_points(x, None, ("x", "y"))
+        check_storage(pooled)
+    else:
+        pooled, _, dtype = pool(x, y, 0)
+    return _median(pooled, checks=modes.is_readable(pooled)).to(dtype)
+
+
+def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tensor:
+    count = None
+    if counted is not None:
+        if counted.ndim > 1 and modes.is_readable(counted) and counted.numel() and counted.shape[-1] >= _MANY_ROWS:
+            return _median_by_entry(pooled, counted)
+        # Where the rows that count are equal, the statistic is 0 at any lengthscale.
+        (pooled, count), checks = _counted_first(pooled, counted), False
+    pooled, rows = pooled.to(computing_dtype(pooled, None)), pooled.shape[-2]
+    if rows < 2:
+        raise ValueError(f"the pooled samples have {rows} rows; a median distance needs at least 2")
+    if rows <= _MEDIAN_ROWS:
+        median = _non_zero_median(_leading_distances(pooled, count))
+    else:
+        chosen = _subsample(rows if count is None else count.clamp(min=_MEDIAN_ROWS), _MEDIAN_ROWS, pooled.device)
+        median = _non_zero_median(_leading_distances(_take_rows(pooled, chosen), count))
+        # The subsample may have missed the few rows that differ.
+        from_first = cdist(pooled[..., :1, :], pooled).squeeze(-2)
+        if count is not None:
+            from_first = torch.where(torch.arange(rows, device=pooled.device) < count, from_first, 0)
+        median = torch.where(median.isnan(), _non_zero_median(from_first), median)
+    has_nan = pooled.isnan().any((-2, -1))
+    if checks and (median.isnan() & ~has_nan).any():
+        raise ValueError("all rows are equal, so there is no median distance; pass a kernel with a lengthscale")
+    return torch.where(has_nan, torch.nan, median)
+
+
+def _median_by_entry(points: Tensor, counted: Tensor) -> Tensor:
+    """A bootstrap has many weights for one set of points, and must not hold the distances of them all."""
+    batch = common_batch({"the points": points, "the weights": counted.unsqueeze(-1)})
+    points, counted = points.expand(*batch, -1, -1), counted.expand(*batch, -1)
+    entries = itertools.product(*map(range, batch))
+    medians = [_median(points[entry], False, counted[entry]) for entry in entries]
+    return torch.stack(medians).view(batch) if medians else points.new_empty(batch)
+
+
+def _counted_first(points: Tensor, counted: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The counted rows in their order, and unless that is all, their number (..., 1) before they start to repeat.
+
+    Repeats keep the shape fixed, so that nothing waits for a device.
+    """
+    if counted.ndim == 1 and modes.is_readable(counted):
+        return points[..., counted, :], None
+    count = counted.sum(-1, keepdim=True)
+    order = counted.argsort(dim=-1, descending=True, stable=True)
+    places = torch.arange(counted.shape[-1], device=counted.device) % count.clamp(min=1)
+    return _take_rows(points, order.gather(-1, places)), count
+
+
+def _take_rows(points: Tensor, indices: Tensor) -> Tensor:
+    if indices.ndim == 1:
+        return points.index_select(-2, indices)
+    batch = common_batch({"the points": points, "the weights": indices.unsqueeze(-1)})
+    return points.expand(*batch, -1, -1).gather(-2, indices.unsqueeze(-1).expand(*batch, -1, points.shape[-1]))
+
+
+def _leading_distances(points: Tensor, count: Tensor | None) -> Tensor:
+    """`pdist`, with 0 for each pair that is not among the first `count` rows."""
+    distances = pdist(points)
+    if count is None:
+        return distances
+    later = torch.triu_indices(points.shape[-2], points.shape[-2], 1, device=points.device, dtype=torch.int32)[1]
+    return torch.where(later < count.int(), distances, 0)
+
+
+def _non_zero_median(distances: Tensor) -> Tensor:
+    if distances.shape[-1] < _MANY or not (modes.is_readable(distances) and distances.numel()):
+        return _selected_median(distances)
+    lines = distances.reshape(-1, distances.shape[-1])
+    return torch.stack([_bracketed_median(line) for line in lines]).view(distances.shape[:-1])
+
+
+def _selected_median(distances: Tensor) -> Tensor:
+    if not distances.is_cpu:
+        return _sorted_median(distances)
+    return distances.masked_fill(distances == 0, torch.nan).nanmedian(-1).values
+
+
+def _sorted_median(distances: Tensor) -> Tensor:
+    """The same value. On CUDA, `nanmedian` picks any of several ties, and deterministic mode refuses it."""
+    counted = distances > 0
+    count = counted.sum(-1, keepdim=True)
+    ordered = torch.where(counted, distances, torch.inf).sort(dim=-1, stable=True).values
+    median = ordered.gather(-1, (count - 1).clamp(min=0) // 2)
+    return torch.where(count > 0, median, torch.nan).squeeze(-1)
+
+
+def _bracketed_median(distances: Tensor) -> Tensor:
+    """The same value. Selection is slow and serial, so it is given only the few that lie near the middle."""
+    values = distances.detach()
+    some = values[_subsample(len(values), _SOME, values.device)]
+    some = some[some > 0]
+    if len(some):
+        low, high = (some.kthvalue(int(share * len(some)) + 1).values for share in (0.47, 0.53))
+        from_low = values >= low
+        count = int((values > 0).count_nonzero())
+        rank = (count + 1) // 2 - (count - int(from_low.count_nonzero()))
+        inside = distances[from_low.logical_and_(values <= high)]
+        if 1 <= rank <= len(inside):
+            return inside.kthvalue(rank).values
+    return _selected_median(distances)
+
+
+def _subsample(size: int | Tensor, count: int, device: torch.device) -> Tensor:
+    """One index from each of `count` equal runs, at places that no period in the data lines up with."""
+    runs = torch.arange(count + 1, device=device)
+    bounds = runs * size // count
+    return bounds[..., :-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()
