@@ -11,6 +11,7 @@ from kernel_oracle import FAMILIES, Exact, assert_mmd, mmd_weights
 from scipy.stats import binomtest, kstest
 
 import pairkit as pk
+from pairkit._kernels.prepared import PreparedKernel
 from pairkit.statistics import _permutation
 
 
@@ -124,14 +125,14 @@ def test_huge_distances_keep_their_pvalue():
 
 
 def test_each_kernel_value_is_computed_once_in_small_blocks(small_blocks, monkeypatch):
-    sizes, add_passes = [], _permutation.add_passes
+    sizes, reduce = [], PreparedKernel.reduce
 
     def counted(*arguments):
-        values = add_passes(*arguments)
+        values = reduce(*arguments)
         sizes.append(values.numel())
         return values
 
-    monkeypatch.setattr(_permutation, "add_passes", counted)
+    monkeypatch.setattr(PreparedKernel, "reduce", counted)
     pk.mmd_test(*torch.randn(2, 48, 2), pk.RBF(), permutations=99)
     # The first two calls look at a corner, to choose an offset.
     assert max(sizes[2:]) == 8 * 16
