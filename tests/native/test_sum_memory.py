@@ -9,10 +9,13 @@ from native_cases import contrast, listed, logsumexp, matmul, operation, rowwise
 from pairkit._pairs.pairsets import Triangle
 from pairkit._pairs.reductions import Condensed
 
+# The narrowest panel, which points this wide get. It depends on the instruction set, and so does what a thread costs.
+STRIP = cases.plan(operation(torch.empty(128, 2**14)), 1)["tile"][1]
+
 # Each with the gradients to take, or none for forward, and the MiB of its sums.
 CASES = {
     "two sets": (lambda: operation((1024, 2048), (1024, 2048)), ["x1", "x2"], 16),
-    "very wide": (lambda: operation((256, 16_384), (256, 16_384)), ["x1", "x2"], 32),
+    "very wide": (lambda: operation((16 * STRIP, 2**18 // STRIP), (16 * STRIP, 2**18 // STRIP)), ["x1", "x2"], 32),
     "skinny": (lambda: operation((2**16, 128), (300, 128)), ["x1"], 32),
     "one set": (lambda: operation((2048, 2048)), ["x1"], 16),
     "triangle": (lambda: operation((2048, 2048), None, Triangle(False), Condensed()), ["x1"], 16),
@@ -21,7 +24,7 @@ CASES = {
     "bias": (lambda: logsumexp((300, 1), (2**20, 1)), ["x2", "bias"], 8),
     "matmul": (lambda: matmul((2048, 1), None, 2048), [], 16),
     "matmul, few rows": (lambda: matmul((512, 1), None, 8192), [], 16),
-    "matmul, few queries": (lambda: matmul((128, 1), (9000, 1), 8192), [], 4),
+    "matmul, few queries": (lambda: matmul((8 * STRIP, 1), (9000, 1), 2**17 // STRIP), [], 4),
     "shared across a batch": (lambda: operation((32, 2, 128), (2**16, 128)), ["x2"], 32),
     "listed": (lambda: listed((2**15, 128), (2**15, 128), 8), ["x1", "x2"], 32),
     "listed, one set": (lambda: listed((2**16, 128), None, 8), ["x1"], 32),
