@@ -117,6 +117,11 @@ def is_tracked_leaf(tensor: Tensor) -> bool:
     return tensor.requires_grad and (tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf))
 
 
+def current_stream(device: int) -> int:
+    """A CUDA device's, as a handle. ``torch.cuda.current_stream`` takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def edit_count(tensor: Tensor) -> int:
     """Rises with every in-place edit of the tensor or its views."""
     return tensor._version

@@ -85,9 +85,10 @@ def checked(name: str, tensor: Tensor) -> Tensor:
     """The tensor, if its values are in range. Where they cannot be looked at, invalid ones become NaN."""
     if check_values(name, tensor):
         return tensor
-    valid = (tensor >= 0 if name in _MAY_BE_ZERO else tensor > 0) & (tensor < math.inf)
+    # Finite just where the value is valid, in fewer launches than comparisons take.
+    probe = tensor.detach().sqrt() if name in _MAY_BE_ZERO else tensor.detach().log()
     # A product, so that the gradient is NaN too and not 0.
-    return tensor * torch.where(valid, tensor.new_ones(()), torch.nan)
+    return tensor * (probe - probe + 1)
 
 
 def _check_range(name: str, least: Any, most: Any) -> None:

@@ -103,7 +103,8 @@ def _may_vanish(group: list[_Resolved]) -> bool:
 
 
 def _resolve(summand: Summand, points: Tensor) -> _Resolved:
-    scale = _product(1.0, [current_value("scale", factor, points) for factor in summand.scales])
+    scales = [current_value("scale", factor, points) for factor in summand.scales]
+    scale = _product(scales[0], scales[1:]) if scales else 1.0
     lengthscale = None if summand.lengthscale is None else current_value("lengthscale", summand.lengthscale, points)
     gamma = None if summand.gamma is None else current_value("gamma", summand.gamma, points)
     if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] == 0 and not points.any():
@@ -152,7 +153,8 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
         x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
         if measure.is_stationary:
             unit = _power_of_two_unit(group[:1] if first.per_feature else group, measure.degree, x1)
-            x1, x2 = x1 / unit.to(dtype), None if x2 is None else x2 / unit.to(dtype)
+            divisor = unit.to(dtype)
+            x1, x2 = x1 / divisor, None if x2 is None else x2 / divisor
 
     def inverse_power(lengthscale: Any, power: int) -> Any:
         return (lengthscale if unit is None else lengthscale / unit) ** -power

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
-from pairkit._dispatch.constants import is_cacheable
+from pairkit._dispatch.constants import Place, place_of
 from pairkit._engine.request import run
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import check_storage
@@ -24,8 +24,8 @@ _NUMBERS = frozenset([float, type(None)])
 class PreparedKernel:
     def __init__(self, summands: tuple[Summand, ...], is_fixed: bool = False) -> None:
         self.summands = summands
-        # By the width and whether they are for a logarithm. None where the points must be rescaled.
-        self._kept: dict[tuple[int, bool], list[Pass] | None] | None = {} if is_fixed else None
+        # By the width, whether they are for a logarithm, and the place. None where the points must be rescaled.
+        self._kept: dict[tuple[int, bool, Place], list[Pass] | None] | None = {} if is_fixed else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A subclass of a kernel may pickle all its attributes. This one opens as False."""
@@ -68,11 +68,11 @@ class PreparedKernel:
 
     def _kept_passes(self, like: Tensor, logarithm: bool) -> list[Pass] | None:
         """Their points are empty."""
-        if self._kept is None or not is_cacheable(like):
+        if self._kept is None or not (place := place_of(like)):
             return None
-        key = like.shape[-1], logarithm
+        key = like.shape[-1], logarithm, place
         if key not in self._kept:
-            points = torch.empty(0, like.shape[-1], dtype=torch.float32, device="cpu")
+            points = torch.empty(0, like.shape[-1], dtype=torch.float32, device=like.device)
             passes = lower(self.summands, points, None, {}, logarithm)
             self._kept[key] = passes if all([part.x1.data is points for part in passes]) else None  # noqa: C419
         return self._kept[key]

@@ -8,11 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pairkit._dispatch import modes
 from pairkit._dispatch.constants import constant
 
 
 def uniform_members(held: int, rows: int, sample: float, unbiased: bool, like: Tensor) -> Tensor:
-    """(held, 3), for so many of the sample's rows."""
+    """(held, 3), for so many of the sample's rows. It must not be modified."""
+    if not modes.is_observed():
+        return constant(((1 / rows, rows / (rows - 1) if unbiased else 1.0, sample),), like).expand(held, 3)
+    # The number of rows may be a symbol.
     members = constant(((1.0, 1.0, sample),), like).expand(held, 3).clone()
     members[:, 0] /= rows
     if unbiased:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
-from pairkit._dispatch.constants import is_cacheable
+from pairkit._dispatch.constants import Place, place_of
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import as_points, check_storage, common_batch
@@ -55,8 +55,9 @@ def mmd2(
         ready, pooled, contrast = _weighted(kernel, pooled, n, x_weights, y_weights, unbiased)
         others = {"the weights": contrast.members}
     else:
-        ready, is_kept = kernel_or_default(kernel, pooled), is_cacheable(pooled) and n + m <= _CACHED_ROWS
-        contrast = _kept_contrast(n, m, unbiased) if is_kept else _uniform_contrast(n, m, unbiased, pooled)
+        ready, place = kernel_or_default(kernel, pooled), place_of(pooled)
+        is_small = place and n + m <= _CACHED_ROWS
+        contrast = _kept_contrast(n, m, unbiased, place) if is_small else _uniform_contrast(n, m, unbiased, pooled)
     pairs = ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL
     return _finished(ready.reduce(pooled, None, pairs, contrast, dtype, others, "mmd2" if progress else ""), unbiased)
 
@@ -74,8 +75,8 @@ def _uniform_contrast(n: int, m: int, unbiased: bool, like: Tensor) -> Contrast:
 
 
 @functools.lru_cache(maxsize=64)
-def _kept_contrast(n: int, m: int, unbiased: bool) -> Contrast:
-    return _uniform_contrast(n, m, unbiased, torch.empty(0, device="cpu"))
+def _kept_contrast(n: int, m: int, unbiased: bool, place: Place) -> Contrast:
+    return _uniform_contrast(n, m, unbiased, torch.empty(0, device=place[0]))
 
 
 class _Weights(NamedTuple):
