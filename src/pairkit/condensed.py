@@ -8,12 +8,13 @@ from torch import Tensor
 
 from pairkit import _native
 from pairkit._dispatch import modes
+from pairkit._dispatch.sizes import for_device
 from pairkit._inputs.arguments import ArrayLike, as_tensor, warn
 from pairkit._inputs.points import check_storage
 from pairkit._pairs.shapes import condensed_start
 
 # Elements copied at a time. Indices for all of them would outweigh the result.
-_CHUNK = 2**18
+_CHUNK, _DEVICE_CHUNK = 2**18, 2**22
 # Rows up to this length are copied faster entry by entry than as runs.
 _SHORT = 64
 
@@ -116,8 +117,8 @@ class _ByPanels(torch.autograd.Function):
         return (_fold if unfolds else _unfold)(upstream, n, mirror), None, None, None
 
 
-def _panels(n: int, batch: torch.Size) -> list[tuple[int, int]]:
-    step = max(_CHUNK // (n * batch.numel()), 1)
+def _panels(like: Tensor, n: int, batch: torch.Size) -> list[tuple[int, int]]:
+    step = max(for_device(like, _CHUNK, _DEVICE_CHUNK) // (n * batch.numel()), 1)
     return [(begin, min(begin + step, n)) for begin in range(0, n, step)]
 
 
@@ -146,7 +147,7 @@ def _unfold_panels(flat: Tensor, n: int, mirror: bool) -> Tensor:
         return _diagonal_block(flat, n, mirror, 0, n)
     square = _empty(flat, *flat.shape[:-1], n, n)
     starts = _offsets(n, torch.arange(n, device=flat.device))
-    for begin, end in _panels(n, flat.shape[:-1]):
+    for begin, end in _panels(flat, n, flat.shape[:-1]):
         square[..., begin:end, begin:end] = _diagonal_block(flat, n, mirror, begin, end)
         if end < n:
             # The rest of each row is a run of `flat`, so it takes one index.
@@ -161,7 +162,7 @@ def _fold_panels(matrix: Tensor, n: int, mirror: bool) -> Tensor:
     if matrix.is_cpu and matrix.dtype in (torch.float32, torch.float64):
         _native.module.fold(matrix, flat.unsqueeze(-2), mirror, torch.get_num_threads())
         return flat
-    for begin, end in _panels(n, matrix.shape[:-2]):
+    for begin, end in _panels(matrix, n, matrix.shape[:-2]):
         panel = matrix[..., begin:end, begin:]
         if mirror:
             # Columns are read across several times faster once they are compact.

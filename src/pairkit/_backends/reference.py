@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from pairkit._backends.progress import listener
+from pairkit._dispatch.sizes import for_device
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.derivatives import Function, Masks, differentiate, mask_of, shaped_like_result
 from pairkit._pairs.operation import Gradients, Operation
 
 # A formula holds about six temporaries of this many float64 elements.
-_CHUNK = 2**18
+_CHUNK, _DEVICE_CHUNK = 2**18, 2**23
 
 
 def supports(operation: Operation) -> bool:
@@ -72,6 +73,15 @@ def evaluate(operation: Operation, masks: Masks, cotangents: Sequence[Tensor], o
             out.copy_(total.sum)
 
 
+def device_chunk(operation: Operation, order: int) -> int:
+    """How many differences fit in about 512 MiB of temporaries.
+
+    Each pair's own are worth three more features, and each order of derivative keeps about four times as many.
+    """
+    width = operation.x1.width
+    return _DEVICE_CHUNK * width // (width + 3) // 4**order
+
+
 def row_ranges(operation: Operation, budget: int) -> list[tuple[int, int]]:
     """Cuts the reduction's rows into ranges of about `budget` differences per batch entry."""
     rows, step = operation.reduction.rows(operation.x1.count), max(budget // _row_size(operation), 1)
@@ -88,7 +98,8 @@ def _chunks(operation: Operation, masks: Masks) -> Iterator[tuple[tuple[slice, .
         return
     # Each chunk makes a whole gradient of the points, which must not outweigh its share of the work.
     sizes = [points.count * points.width for points in (operation.x1, operation.second)]
-    budget = max(_CHUNK, *sizes) if masks else _CHUNK
+    chunk = for_device(operation.x1.data, _CHUNK, device_chunk(operation, len(masks)))
+    budget = max(chunk, *sizes) if masks else chunk
     room = budget // max(operation.x1.count * _row_size(operation), 1)
     cuts: list[list[slice]] = []
     for size in reversed(shape[:-2]):
@@ -153,7 +164,7 @@ class _CompensatedSum:
 def _mirror(square: Tensor) -> None:
     """Torch's vector and scalar code round differently, so equal pairs need not give equal bits."""
     n = square.shape[-1]
-    step = max(_CHUNK // (square.numel() // n), 1)
+    step = max(for_device(square, _CHUNK, _DEVICE_CHUNK) // (square.numel() // n), 1)
     for begin in range(0, n, step):
         end = min(begin + step, n)
         lower = square[..., begin:end, :end]

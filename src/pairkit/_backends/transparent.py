@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pairkit._backends import reference
 from pairkit._dispatch import modes
+from pairkit._dispatch.sizes import for_device
 from pairkit._pairs.derivatives import Function, Masks, differentiate
 from pairkit._pairs.operation import Operation
 
@@ -33,7 +34,9 @@ def _result(operation: Operation) -> Tensor:
     ranges = [(0, reduction.rows(operation.x1.count))]
     # A compiler fuses the differences away, and would unroll the loop.
     if not modes.is_observed():
-        ranges = reference.row_ranges(operation, _CHUNK // max(math.prod(operation.batch()), 1)) or ranges
+        # Tangents double the temporaries.
+        chunk = for_device(operation.x1.data, _CHUNK, reference.device_chunk(operation, 0) // 2)
+        ranges = reference.row_ranges(operation, chunk // max(math.prod(operation.batch()), 1)) or ranges
     parts = [reduction.formula(operation, begin, end) for begin, end in ranges]
     result = torch.stack(parts).sum(0) if reduction.axis is None else torch.cat(parts, reduction.axis)
     if reduction.is_mirrored(operation):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pairkit._dispatch.sizes import for_device
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.masking import shielded
 from pairkit._pairs.operation import Gradients, Operation, Points, Reduction
@@ -16,7 +17,7 @@ from pairkit._pairs.terms import Form
 from pairkit._pairs.values import pair_values
 
 # Elements of x2 that the search for neighbors takes at a time.
-_BLOCK = 2**20
+_BLOCK, _DEVICE_BLOCK = 2**20, 2**23
 
 
 class Dense(Reduction, name="dense"):
@@ -217,7 +218,7 @@ class Nearest(Reduction, name="nearest"):
         x, y, k = operation.x1.data[..., begin:end, :], operation.second.data, self.k
         dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
         # Even one row's differences from a large database would be several times its size.
-        blocks = y.split(max(_BLOCK // y.shape[-1], 1), -2)
+        blocks = y.split(max(for_device(y, _BLOCK, _DEVICE_BLOCK) // y.shape[-1], 1), -2)
         distances = torch.cat([pair_values(operation, x, block).to(dtype) for block in blocks], -1)
         order = distances.argsort(dim=-1, stable=True)
         if operation.x2 is not None:

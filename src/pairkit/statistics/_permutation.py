@@ -10,6 +10,7 @@ from torch import Tensor
 from pairkit import _backends
 from pairkit._backends import progress as bars
 from pairkit._dispatch.precision import full_precision
+from pairkit._dispatch.sizes import for_device
 from pairkit._engine.products import dot_products
 from pairkit._inputs.arguments import ArrayLike, as_integer
 from pairkit._inputs.points import computing_dtype
@@ -22,6 +23,8 @@ from pairkit.statistics._samples import kernel_or_default, pool
 
 # A block of the kernel matrix has this shape. Short blocks waste little below the diagonal.
 _HEIGHT, _WIDTH = 256, 2048
+# Off the CPU it is a square. A wider one would round its longer sums by more than a tie allows.
+_DEVICE_SIDE = 4096
 # Labellings in one product with a block: a few MiB.
 _LOT = 1024
 # Statistics this many times their rounding error apart count as equal.
@@ -117,6 +120,7 @@ def _statistics(
 ) -> tuple[Tensor, Tensor]:
     """Every labelling's statistic, with the observed one first, and the size of their rounding error."""
     rows, dtype = len(points), computing_dtype(points, None)
+    height, width = for_device(points, _HEIGHT, _DEVICE_SIDE), for_device(points, _WIDTH, _DEVICE_SIDE)
 
     def kernel(x1: Tensor, x2: Tensor | None, centred: bool) -> Tensor:
         values = ready.reduce(x1, x2, ALL, Dense(centred), dtype)
@@ -140,9 +144,9 @@ def _statistics(
 
     def add_block(corner: tuple[int, int]) -> Tensor:
         top, panel = corner
-        a, b = slice(top, top + _HEIGHT), slice(max(top, panel), panel + _WIDTH)
+        a, b = slice(top, top + height), slice(max(top, panel), panel + width)
         values = kernel(points[a], points[b], centred)
-        on_diagonal = values[:, : _HEIGHT * (top >= panel)].triu_(1)
+        on_diagonal = values[:, : height * (top >= panel)].triu_(1)
         size.add_(2 * values.abs().sum(1).sum(dtype=torch.float64))
         values -= offsets[centred]
         on_diagonal.triu_(1)
@@ -150,18 +154,18 @@ def _statistics(
         row_sums[b] += values.sum(0)
         for first in lots:
             right = panel_labels(panel, b.stop, first)[:, b.start - panel :]
-            left = right[:, :_HEIGHT] if top >= panel else labellings.centred(top, a.stop, first)
+            left = right[:, :height] if top >= panel else labellings.centred(top, a.stop, first)
             quadratic[first : first + len(left)] += 2 * _products(right, values).mul_(left).sum(1)
         return size
 
-    panels = range(0, rows, _WIDTH)
-    bars.each(title, [(top, p) for p in panels for top in range(0, min(p + _WIDTH, rows), _HEIGHT)], add_block)
+    panels = range(0, rows, width)
+    bars.each(title, [(top, p) for p in panels for top in range(0, min(p + width, rows), height)], add_block)
     total = row_sums.sum()
     row_sums -= total / rows
     linear = torch.zeros_like(quadratic)
     for panel, first in itertools.product(panels, lots):
-        labels = panel_labels(panel, panel + _WIDTH, first)
-        linear[first : first + len(labels)] += labels @ row_sums[panel : panel + _WIDTH].to(dtype)
+        labels = panel_labels(panel, panel + width, first)
+        linear[first : first + len(labels)] += labels @ row_sums[panel : panel + width].to(dtype)
 
     # The three sums of MMD, with x's indicator written as a + n/rows.
     m = rows - n
