@@ -4,14 +4,21 @@ The first ceil(n / 2) columns are stored column by column. The triangle that rem
 them, row by row. Both are strided views of the data, and what lies above a view's diagonal is the other's.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pairkit._dispatch.sizes import for_device
+
 # Columns handled at a time. Narrower panels make more passes over the matrix, and wider ones larger temporaries.
 PANEL = 192
+# Off the CPU they are wider: there are at most so many, and fewer if they would hold less than so many numbers.
+_MOST_PANELS, _LEAST_NUMBERS = 16, 2**22
+# A GPU's matrix products work in tiles, and a part of one costs as much as the whole.
+_TILE = 64
 
 
 class Panel(NamedTuple):
@@ -43,14 +50,30 @@ def _views(data: Tensor, n: int) -> tuple[Tensor, Tensor]:
     return array.narrow(-1, 1 - odd, n).mT, array.narrow(-2, odd, n // 2).narrow(-1, 0, n // 2)
 
 
+def panel_width(like: Tensor, n: int) -> int:
+    """For the matrices of a tensor whose dimensions but the last are their batch."""
+    rows = max(math.prod(like.shape[:-1]) * n, 1)
+    wide = max(math.ceil(n / (_MOST_PANELS * _TILE)), _LEAST_NUMBERS // (rows * _TILE)) * _TILE
+    return for_device(like, PANEL, max(PANEL, wide))
+
+
 def panels(data: Tensor, n: int) -> list[Panel]:
-    found = []
+    found, width = [], panel_width(data, n)
     for offset, view in zip((0, (n + 1) // 2), _views(data, n), strict=True):
-        for begin in range(0, view.shape[-1], PANEL):
-            end = min(begin + PANEL, view.shape[-1])
+        for begin in range(0, view.shape[-1], width):
+            end = min(begin + width, view.shape[-1])
             found.append(
                 Panel(offset + begin, offset + end, view[..., begin:end, begin:end], view[..., end:, begin:end])
             )
+    return found
+
+
+def rectangle(data: Tensor, n: int, begin: int, end: int) -> list[tuple[slice, Tensor]]:
+    """Some rows, in the columns before the first one's diagonal: at most two views, each with its columns."""
+    found = []
+    for offset, view in zip((0, (n + 1) // 2), _views(data, n), strict=True):
+        if (width := min(begin - offset, view.shape[-1])) > 0:
+            found.append((slice(offset, offset + width), view[..., begin - offset : end - offset, :width]))
     return found
 
 

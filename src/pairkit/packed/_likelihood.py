@@ -42,7 +42,7 @@ def log_density(source: Source, y: Tensor) -> Tensor:
 
     def of_columns(columns: Tensor) -> Tensor:
         if modes.is_eager(columns, *tensors):
-            if source.n <= _layout.PANEL:
+            if source.n <= _layout.panel_width(source.noise, source.n):
                 return _OnePanel.apply(columns, source.noise, source.dense())
             return _InPlace.apply(source, columns, *tensors)
         factor = _operations.run("cholesky", source.n, source.build())
@@ -104,10 +104,11 @@ class _OnePanel(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, noise: Tensor, matrix: Tensor) -> Tensor:
-        ctx.factor = factor = _blocked.dense_factor(matrix + noise.diag_embed())
-        pivots = factor.diagonal(0, -2, -1)
-        _routines.check_pivots(pivots)
-        ctx.solved = torch.cholesky_solve(y, factor)
+        with full_precision(y):
+            ctx.factor = factor = _blocked.dense_factor(matrix + noise.diag_embed())
+            pivots = factor.diagonal(0, -2, -1)
+            _routines.check_pivots(pivots)
+            ctx.solved = torch.cholesky_solve(y, factor)
         ctx.save_for_backward(y, noise, matrix)
         return _density(y, ctx.solved, 2 * pivots.log().sum(-1))
 

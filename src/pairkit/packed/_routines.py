@@ -4,12 +4,14 @@ They take plain tensors with equal batch dimensions, and know nothing of autogra
 """
 
 import math
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from pairkit import _backends
 from pairkit._pairs.shapes import condensed_start
-from pairkit.packed import _blocked, _layout
+from pairkit.packed import _blocked, _layout, _products, _updates
 
 
 class NotPositiveDefinite(torch.linalg.LinAlgError):  # type: ignore[name-defined,misc]
@@ -20,6 +22,10 @@ def _flat(tensor: Tensor, rank: int) -> Tensor:
     """With at most one batch dimension. For a contiguous tensor it is a view."""
     count, core = math.prod(tensor.shape[:-rank]), tensor.shape[-rank:]
     return tensor.reshape(core) if count == 1 else tensor.reshape(count, *core)
+
+
+def _method(data: Tensor) -> ModuleType:
+    return _updates if _backends.choose(data) == "cpu" else _products
 
 
 def copied(tensor: Tensor) -> Tensor:
@@ -79,13 +85,13 @@ def product(n: int, data: Tensor, b: Tensor) -> Tensor:
 
 def add_outer(n: int, data: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Adds the lower triangle of left rightᵀ, in place."""
-    _blocked.add_outer(n, _flat(data, 1), _flat(left, 2), _flat(right, 2))
+    _method(data).add_outer(n, _flat(data, 1), _flat(left, 2), _flat(right, 2))
     return data
 
 
 def factorise(n: int, data: Tensor) -> Tensor:
     """In place."""
-    _blocked.factorise(n, _flat(data, 1))
+    _method(data).factorise(n, _flat(data, 1))
     check_pivots(_layout.diagonal(data, n))
     return data
 
@@ -116,7 +122,7 @@ def logdet(n: int, factor: Tensor) -> Tensor:
 
 def invert(n: int, factor: Tensor) -> Tensor:
     """In place."""
-    _blocked.invert(n, _flat(factor, 1))
+    _method(factor).invert(n, _flat(factor, 1))
     return factor
 
 
