@@ -9,13 +9,19 @@ import torch
 from pairkit._dispatch.precision import full_precision
 
 
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
 @pytest.mark.parametrize("first_to_leave", [0, 1])
 @pytest.mark.parametrize("error", [None, KeyError()])
-def test_the_last_caller_to_leave_restores(request, first_to_leave, error):
-    matmul = torch.backends.mkldnn.matmul
+@pytest.mark.parametrize(("library", "lowered"), [("mkldnn", "bf16"), ("cuda", "tf32")])
+def test_the_last_caller_to_leave_restores(request, first_to_leave, error, library, lowered):
+    matmul = getattr(torch.backends, library).matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    matmul.fp32_precision = "bf16"
-    guards, seen = [full_precision(torch.zeros(1)) for _ in range(2)], []
+    matmul.fp32_precision = lowered
+    like = torch.zeros(1).as_subclass(OnGpu if library == "cuda" else torch.Tensor)
+    guards, seen = [full_precision(like) for _ in range(2)], []
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
         callers = list(zip((one, other), guards, strict=True))
         for thread, guard in callers:
@@ -24,4 +30,4 @@ def test_the_last_caller_to_leave_restores(request, first_to_leave, error):
         for thread, guard in callers[first_to_leave], callers[1 - first_to_leave]:
             thread.submit(guard.__exit__, error and type(error), error, None).result()
             seen.append(matmul.fp32_precision)
-    assert seen == ["ieee", "ieee", "ieee", "bf16"]
+    assert seen == ["ieee", "ieee", "ieee", lowered]
