@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import widest
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import ArrayLike, device_of
 from pairkit._inputs.points import as_factors, as_points, as_product
 from pairkit._kernels.passes import Pass
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import LogSumExp, Matmul
+from pairkit._pairs.sums import summed
 from pairkit._pairs.terms import Profile
 from pairkit.kernels import Kernel, prepared
 
@@ -59,7 +61,7 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
 
 
 def _log_sum(part: Pass, bias: Tensor | None) -> Tensor:
-    return run(part.operation(ALL, LogSumExp(bias), torch.float64)).sum(-1)
+    return run(part.operation(ALL, LogSumExp(bias), widest(part.x1.data))).sum(-1)
 
 
 def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
@@ -84,8 +86,8 @@ def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
 
 def _log_mixture(factors: Tensor, logs: Tensor) -> Tensor:
     """log Σ factor exp(log). torch's logsumexp would give a row with no terms a gradient of NaN."""
-    lowest = torch.finfo(torch.float64).min
+    lowest, highest = torch.finfo(logs.dtype).min, 700 if logs.dtype is torch.float64 else 80
     peak = torch.where(factors == 0, lowest, logs.detach()).amax(0).clamp(min=lowest)
     # A pass with a scale of 0 may lie far above the peak, and must not overflow.
-    mass = (factors * torch.where(logs == torch.inf, 0, logs - peak).clamp(max=700).exp()).sum(0)
+    mass = summed(factors * torch.where(logs == torch.inf, 0, logs - peak).clamp(max=highest).exp(), 0)
     return torch.where(mass == 0, -torch.inf, peak + torch.where(mass == 0, 1, mass).log())

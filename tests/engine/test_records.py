@@ -17,6 +17,8 @@ X, Y = torch.arange(12.0).view(4, 3).sin(), torch.arange(15.0).view(5, 3).cos()
 PARAMS = torch.tensor([[2.0, 0.5, 0.0]], dtype=torch.float64)
 PARTS = {PairSet: "pairs", Measure: "measure", Reduction: "reduction", Term: "profile"}
 KINDS = [(family, kind) for family in PARTS for kind in family.kinds.values()]
+# Only a device without float64 splits its points.
+ON_THE_CPU = [(family, kind) for family, kind in KINDS if not issubclass(kind, measures.Split)]
 COMPANIONS = [
     (pairsets.ALL, reductions.DENSE),
     (pairsets.Rowwise(), reductions.DENSE),
@@ -76,7 +78,7 @@ def test_a_name_is_taken_once(new_kinds):
             pass
 
 
-@pytest.mark.parametrize(("family", "kind"), KINDS, ids=[kind.name for _, kind in KINDS])
+@pytest.mark.parametrize(("family", "kind"), ON_THE_CPU, ids=[kind.name for _, kind in ON_THE_CPU])
 def test_the_cpu_has_a_kernel_for_every_record(family, kind):
     """Without one, a call would still be right, and many times slower."""
     record = kind(**dict.fromkeys(kind.settings, 1), **dict.fromkeys(kind.tensor_fields))

@@ -14,6 +14,7 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.sizes import for_device
 from pairkit._pairs.derivatives import Function, Masks, differentiate
 from pairkit._pairs.operation import Operation
+from pairkit._pairs.sums import summed
 
 # Differences in one chunk: a bound on memory, unless autograd is keeping them all.
 _CHUNK = 2**21
@@ -38,7 +39,7 @@ def _result(operation: Operation) -> Tensor:
         chunk = for_device(operation.x1.data, _CHUNK, reference.device_chunk(operation, 0) // 2)
         ranges = reference.row_ranges(operation, chunk // max(math.prod(operation.batch()), 1)) or ranges
     parts = [reduction.formula(operation, begin, end) for begin, end in ranges]
-    result = torch.stack(parts).sum(0) if reduction.axis is None else torch.cat(parts, reduction.axis)
+    result = summed(torch.stack(parts), 0) if reduction.axis is None else torch.cat(parts, reduction.axis)
     if reduction.is_mirrored(operation):
         result = result.triu() + result.triu(1).mT
     return result.to(operation.dtype)

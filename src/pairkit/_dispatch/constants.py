@@ -1,4 +1,4 @@
-"""Small float64 tensors made from Python numbers, and the places for which tensors may be kept between calls."""
+"""Small tensors made from Python numbers, and the places for which tensors may be kept between calls."""
 
 import functools
 from typing import Any, TypeAlias
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import check_number, has_float64
 
 # A number, or nested tuples of them.
 Numbers: TypeAlias = Any
@@ -19,7 +20,7 @@ _STAGED = 2**16
 
 
 def constant(numbers: Numbers, like: Tensor) -> Tensor:
-    """A tensor on `like`'s device, which must not be modified."""
+    """A tensor on `like`'s device, in its widest float, which must not be modified."""
     if place := place_of(like):
         return _kept(numbers, place)
     if like.is_cuda and (modes.is_observed() or modes.in_transform() or _is_capturing(like)):
@@ -53,10 +54,21 @@ def _kept(numbers: Numbers, place: Place) -> Tensor:
 
 
 def _copied(numbers: Numbers, device: torch.device) -> Tensor:
+    if not has_float64(device):
+        _check(numbers, device)
+        return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device)
     if device.type != "cuda":
         return torch.tensor(numbers, dtype=torch.float64, device=device)
     host = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     return (host if host.nbytes <= _STAGED else host.pin_memory()).to(device, non_blocking=True)
+
+
+def _check(numbers: Numbers, device: torch.device) -> None:
+    if isinstance(numbers, tuple):
+        for item in numbers:
+            _check(item, device)
+    else:
+        check_number("a parameter, or a product of them,", numbers, device)
 
 
 def _filled(numbers: Numbers, device: torch.device) -> Tensor:

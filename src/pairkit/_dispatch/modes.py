@@ -1,7 +1,7 @@
 """Which of PyTorch's modes a call runs under. Every use of torch's private state is in this file."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_Function = TypeVar("_Function")
 
 
 def in_forward_mode() -> bool:
@@ -24,6 +25,12 @@ def in_forward_mode() -> bool:
 def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The function's ``apply``, less the Python wrapper that looks for ``torch.func``."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def asked_while_compiling(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def may_have_tangents(tensors: Iterable[Tensor | None]) -> bool:

@@ -30,12 +30,15 @@ def device_of(*values: ArrayLike) -> torch.device | None:
     return None
 
 
-def as_tensor(name: str, value: ArrayLike, device: torch.device | None = None, *, opaque: bool = False) -> Tensor:
+def as_tensor(
+    name: str, value: ArrayLike, device: torch.device | None = None, *, opaque: bool = False, exact: bool = False
+) -> Tensor:
     """A dense real tensor on ``device``. Tensors pass through untouched; Python floats become float64.
 
-    An ``opaque`` one is only indexed, so it may have any dtype and size.
+    An ``opaque`` one is only indexed, so it may have any dtype and size. On a device without float64, floats are
+    rounded to float32, or refused if that would change an ``exact`` one.
     """
-    tensor = value if isinstance(value, Tensor) else convert(name, value, device)
+    tensor = value if isinstance(value, Tensor) else convert(name, value, device, exact)
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
         raise TypeError(f"{name} is a {kind} tensor; only dense tensors are accepted")

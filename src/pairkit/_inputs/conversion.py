@@ -11,9 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pairkit._dispatch.floats import HOST, has_float64
+from pairkit._inputs.narrowing import narrowed
+
 _PYTHON_NUMBERS = {float, int}
 # Up to this many bytes, copying an array is quicker than finding a way not to.
 _SMALL = 2**14
+_EMPTY = torch.empty(0, device="cpu")
 
 
 def item_types(value: Any) -> set[type]:
@@ -38,11 +42,20 @@ def is_read_only(value: Any) -> bool:
     return not np.asarray(value).flags.writeable
 
 
-def convert(name: str, value: Any, device: torch.device | None) -> Tensor:
+def default_device() -> torch.device:
+    # It is set by a function mode, and asking for it takes longer than a small call.
+    is_set = torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(_EMPTY)
+    return torch.empty(0).device if is_set else HOST
+
+
+def convert(name: str, value: Any, device: torch.device | None, exact: bool = False) -> Tensor:
     """The tensor views an array's memory where it can, even if that is read-only."""
     if isinstance(value, (array_module.array, bytearray, deque)):
         value = list(value)
     types = item_types(value)
+    device = device or (_first_device(value) if has_subclass(types, Tensor) else None)
+    if not has_float64(target := device or default_device()):
+        return narrowed(name, convert(name, value, HOST), target, exact).to(target)
     if not types <= _PYTHON_NUMBERS:
         if has_subclass(types, Tensor, np.ma.MaskedArray):
             return _stacked(name, value, device)
@@ -81,22 +94,25 @@ def _beyond_int64(name: str) -> ValueError:
 
 
 def _stacked(name: str, items: Any, device: torch.device | None) -> Tensor:
-    device = device or _first_device(items)
-    tensors = [item if isinstance(item, Tensor) else convert(name, item, device) for item in items]
+    tensors = [_moved(item, device) if isinstance(item, Tensor) else convert(name, item, device) for item in items]
     # As in torch.as_tensor, a tensor of one element is a number.
-    singles = [t.numel() == 1 and (t is item or not t.ndim) for t, item in zip(tensors, items, strict=True)]
-    are_numbers = all(singles)
+    pairs = zip(tensors, items, strict=True)
+    are_numbers = all([t.numel() == 1 and (isinstance(item, Tensor) or not t.ndim) for t, item in pairs])  # noqa: C419
     tensors = [tensor.reshape(()) for tensor in tensors] if are_numbers else tensors
     floats = [tensor.is_floating_point() for tensor in tensors]
     # Listed numbers count as float64, and torch would round integers to the type of the floats beside them.
     if any(floats) and (are_numbers or not all(floats)):
         tensors = [tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in tensors]
     try:
-        return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
+        return torch.stack(tensors)
     except RuntimeError as error:
         if len({tensor.shape for tensor in tensors}) == 1:
             raise
         raise _not_an_array(name, items, error) from error
+
+
+def _moved(tensor: Tensor, device: torch.device | None) -> Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def _first_device(items: Any) -> torch.device | None:

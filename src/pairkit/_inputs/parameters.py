@@ -9,15 +9,17 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import constant
+from pairkit._dispatch.floats import HOST, check_number, widest
 from pairkit._inputs.arguments import ArrayLike, as_number, as_tensor
 from pairkit._inputs.conversion import has_subclass, item_types
+from pairkit._inputs.narrowing import narrowed
 from pairkit._inputs.points import check_storage
+from pairkit._pairs.arithmetic import widen
 
 # A float, the user's own tensor or a stack of them, or nested tuples of floats for any other array.
 Parameter: TypeAlias = Any
 
 _MAY_BE_ZERO = ("scale", "coef0", "noise", "w")
-_CPU = torch.device("cpu")
 
 
 def as_parameter(name: str, value: Any) -> Parameter:
@@ -27,7 +29,7 @@ def as_parameter(name: str, value: Any) -> Parameter:
         return number
     has_tensors = isinstance(value, Tensor) or has_subclass(item_types(value), Tensor)
     # The default device may hold no values.
-    tensor = as_tensor(name, value, None if has_tensors else _CPU)
+    tensor = as_tensor(name, value, None if has_tensors else HOST)
     per_feature = name == "lengthscale"
     if (tensor.ndim >= 2 and tensor.shape[-2] != 1) or (not per_feature and tensor.ndim and tensor.shape[-1] != 1):
         accepted = "a scalar, (d,) or (..., 1, d or 1)" if per_feature else "a scalar or (..., 1, 1)"
@@ -40,7 +42,7 @@ def as_parameter(name: str, value: Any) -> Parameter:
         )
     if tensor is value or (has_tensors and not modes.is_eager(tensor)):
         return tensor
-    return _frozen(tensor.double().tolist())
+    return _frozen(widen(tensor).tolist())
 
 
 def check_values(name: str, tensor: Tensor) -> bool:
@@ -61,20 +63,25 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
 
 
 def current_value(name: str, parameter: Parameter, points: Tensor) -> float | Tensor:
-    """A float, or a float64 tensor (..., 1, d or 1) with NaN for any invalid value that could not be checked."""
+    """A float, or a tensor (..., 1, d or 1) of the widest float, with NaN for any invalid value that went unchecked."""
     if isinstance(parameter, float):
+        if not points.is_cpu:
+            check_number(name, parameter, points.device)
         return parameter
     if isinstance(parameter, tuple):
         tensor = constant(parameter, points)
     else:
-        tensor = checked_beside(name, parameter, points).double()
+        tensor = widen(checked_beside(name, parameter, points))
     return tensor if tensor.ndim >= 2 else tensor.reshape(1, tensor.numel())
 
 
 def checked_beside(name: str, value: ArrayLike, points: Tensor) -> Tensor:
     """Like `checked`, on the points' device. As in torch, a 0-d CPU tensor goes with any device."""
     if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not points.is_cpu:
-        if check_values(name, as_tensor(name, value)):
+        is_checked = check_values(name, as_tensor(name, value))
+        if widest(points) is torch.float32:
+            value = narrowed(name, value, points.device)
+        if is_checked:
             # A product takes the number as an argument of its launch, where a copy would wait for the device.
             return torch.ones((), dtype=value.dtype, device=points.device) * value
         value = value.to(points.device)

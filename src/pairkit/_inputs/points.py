@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_tensor, check_size, device_of
+from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.shapes import broadcast
 
 _HALVES = (torch.float16, torch.bfloat16)
 _NATIVE = (torch.float32, torch.float64)
 _FLOATS = (*_NATIVE, *_HALVES)
 _STRIDED = torch.strided
-_EXACT_INTEGERS = 2**53
+# Each float holds every integer of so many bits.
+_INTEGER_BITS = {torch.float32: 24, torch.float64: 53}
 # The back ends multiply a width by their tiles' sizes, in 64 bits.
 _WIDEST = 2**32
 
@@ -30,8 +33,8 @@ def _converted(
     x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str], device: torch.device | None
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     device = device_of(x1, x2) or device
-    first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device)
-    second = None if x2 is None else as_tensor(names[1], x2, first.device)
+    first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device, exact=True)
+    second = None if x2 is None else as_tensor(names[1], x2, first.device, exact=True)
     dtype = first.dtype
     if dtype in _FLOATS and (second is None or second.dtype is dtype):
         return first, second, _under_autocast(dtype, first) if dtype in _HALVES else dtype
@@ -136,7 +139,7 @@ def with_a_feature(points: Tensor) -> Tensor:
 def as_factors(name: str, value: ArrayLike, points: Tensor) -> Tensor:
     """Numbers that go with the points, as floats of at least 16 bits."""
     tensor = as_tensor(name, value, points.device)
-    return tensor if tensor.is_floating_point() and tensor.itemsize > 1 else tensor.double()
+    return tensor if tensor.is_floating_point() and tensor.itemsize > 1 else widen(tensor)
 
 
 def as_product(x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike) -> tuple[Tensor, Tensor | None, Tensor, torch.dtype]:
@@ -169,22 +172,27 @@ def _under_autocast(dtype: torch.dtype, points: Tensor) -> torch.dtype:
 
 
 def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tensor:
+    wide = widest(points)
+    bits = _INTEGER_BITS[wide]
+    may_round = 8 * points.itemsize > bits
     if modes.is_observed() or not modes.is_plain(points):
-        floats = points.double()
-        return torch.where(_is_inexact(points, floats), torch.nan, floats) if points.itemsize == 8 else floats
+        floats = points.to(wide)
+        return torch.where(_is_inexact(points, floats), torch.nan, floats) if may_round else floats
     check_storage(points)
     # A broadcast is converted once, not per copy.
     distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
-    if points.itemsize == 8 and points.numel():
-        least, most = distinct.view(torch.int64).aminmax()
-        if least.item() < (-_EXACT_INTEGERS if points.is_signed() else 0) or most.item() > _EXACT_INTEGERS:
+    if may_round and points.numel():
+        least, most = distinct.view(torch.int64 if points.itemsize == 8 else torch.int32).aminmax()
+        if least.item() < (-(2**bits) if points.is_signed() else 0) or most.item() > 2**bits:
+            kind = "float64" if wide is torch.float64 else f"float32, the widest float of {points.device},"
             raise ValueError(
-                f"{name} holds integers above 2**53 in magnitude, which float64 cannot tell apart; subtract an offset"
+                f"{name} holds integers above 2**{bits} in magnitude, which {kind} cannot tell apart; subtract an "
+                "offset"
             )
-    floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else torch.float64)
+    floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else wide)
     return floats.expand(points.shape)
 
 
 def _is_inexact(integers: Tensor, floats: Tensor) -> Tensor:
-    # 2**53 + 1 rounds down to the limit.
-    return (floats.abs() > _EXACT_INTEGERS) | (floats.to(torch.int64) != integers.to(torch.int64))
+    # The first integer past the limit rounds down to it.
+    return (floats.abs() > 2 ** _INTEGER_BITS[floats.dtype]) | (floats.to(torch.int64) != integers.to(torch.int64))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import constant
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.parameters import Parameter, current_value, extremes
 from pairkit._inputs.points import check_storage, common_batch, computing_dtype
 from pairkit._kernels.passes import Pass
@@ -149,7 +150,7 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
     doubtful = [resolved for resolved in group if not resolved.ordinary]
     if doubtful:
         check_storage(x1, x2)
-        dtype = torch.float64 if doubtful[0].ordinary is False else computing_dtype(x1, x2)
+        dtype = widest(x1) if doubtful[0].ordinary is False else computing_dtype(x1, x2)
         x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
         if measure.is_stationary:
             unit = _power_of_two_unit(group[:1] if first.per_feature else group, measure.degree, x1)
@@ -191,8 +192,8 @@ def _power_of_two_unit(group: list[_Resolved], degree: int, points: Tensor) -> T
     # The least shift that makes all ordinary, so that ordinary lengthscales leave the points as they are.
     slack = (math.log2(_ORDINARY) - reach).clamp(min=0)
     unit = (middle - middle.clamp(-slack, slack)).round().exp2()
-    widest = _ORDINARY_FLOAT64 if points.dtype is torch.float64 else _ORDINARY
-    return torch.where(reach <= math.log2(widest), unit, torch.nan)
+    furthest = _ORDINARY_FLOAT64 if points.dtype is torch.float64 else _ORDINARY
+    return torch.where(reach <= math.log2(furthest), unit, torch.nan)
 
 
 def _table(settings: list[Any], points: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from pairkit._backends import progress
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import widest
 from pairkit._engine.request import run
 from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 from pairkit._pairs.shapes import broadcast
+from pairkit._pairs.sums import rounding_error
 from pairkit._pairs.terms import Profile
 
 # Terms are added one by one, and then passes. A longer chain of float32 additions would pass the bound.
@@ -40,15 +42,23 @@ def add_passes(
     if len(passes) == 1 and not title:
         return run(passes[0].operation(pairs, reduction, dtype))
     additions = len(passes) + max([len(part.profile.terms) for part in passes])
-    wide = torch.promote_types(dtype, torch.float32 if additions <= _MOST_ADDITIONS else torch.float64)
+    is_long = additions > _MOST_ADDITIONS
+    wide = torch.promote_types(dtype, widest(passes[0].x1.data) if is_long else torch.float32)
+    compensates = is_long and wide is torch.float32
+    # The sum so far, and then its rounding error if that is kept.
     total: list[Tensor] = []
 
     def add(part: Pass) -> None:
         values = run(part.operation(pairs, reduction, wide))
-        total.append(_added(total.pop(), values) if total else values)
+        if compensates and total:
+            rounded = total[0] + values
+            total[:] = rounded, sum(total[1:], rounding_error(total[0], values, rounded))
+        else:
+            total.append(_added(total.pop(), values) if total else values)
 
     progress.each(title, passes, add)
-    return total[0] if dtype is wide else total[0].to(dtype)
+    result = total[0] + total[1] if len(total) > 1 else total[0]
+    return result if dtype is wide else result.to(dtype)
 
 
 def _added(total: Tensor, values: Tensor) -> Tensor:

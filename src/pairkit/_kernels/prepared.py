@@ -14,6 +14,7 @@ from pairkit._inputs.points import check_storage
 from pairkit._kernels.lowering import check_batches, lower
 from pairkit._kernels.passes import Pass, add_passes
 from pairkit._kernels.summands import Summand
+from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
@@ -58,7 +59,7 @@ class PreparedKernel:
         if kept is None or logarithm:
             largest = _SAFE_SCALED if logarithm else min([_largest_safe(summand) for summand in self.summands])
             if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
-                x1, x2 = x1.double(), None if x2 is None else x2.double()
+                x1, x2 = widen(x1), None if x2 is None else widen(x2)
         if kept is None:
             return lower(self.summands, x1, x2, others, logarithm)
         if others:

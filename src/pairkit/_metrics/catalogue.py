@@ -18,6 +18,8 @@ class Metric(NamedTuple):
     takes: str = "w"  # or "V", "VI" or ""
     # If only one width will do: that, and what the columns are.
     columns: tuple[int, str] | None = None
+    # If its prepared points need float64: the measure that takes them in two parts, on a device that has none.
+    split: measures.Split | None = None
     # Every metric is symmetric and never negative. The tests hold it to these axioms too.
     zero_for_equal_rows: bool = True
     triangle_inequality: bool = True
@@ -37,7 +39,7 @@ METRICS = {
         Metric("minkowski", measures.Minkowski(2.0), ("mi", "m", "pnorm")),
         Metric("nan_euclidean", measures.NanEuclidean(), takes="", triangle_inequality=False),
         Metric("seuclidean", measures.Euclidean(), ("se", "s"), takes="V"),
-        Metric("mahalanobis", measures.Euclidean(), ("mahal", "mah"), takes="VI"),
+        Metric("mahalanobis", measures.Euclidean(), ("mahal", "mah"), takes="VI", split=measures.SplitEuclidean()),
         Metric("cosine", measures.Cosine(), ("cos",), preparations.directions, triangle_inequality=False),
         Metric("correlation", measures.Cosine(), ("co",), preparations.centred_directions, triangle_inequality=False),
         Metric("braycurtis", measures.BrayCurtis(), triangle_inequality=False),
@@ -50,6 +52,7 @@ METRICS = {
             preparations.on_the_sphere,
             takes="",
             columns=(2, "latitude and longitude in radians"),
+            split=measures.SplitArc(),
         ),
         Metric("hamming", measures.Hamming(), ("matching", "hamm", "ha", "h")),
         _boolean(measures.Jaccard(), ("jacc", "ja", "j")),

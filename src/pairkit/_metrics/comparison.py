@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.narrowing import split
 from pairkit._inputs.parameters import checked, extremes
 from pairkit._inputs.points import as_points, check_storage, computing_dtype, with_a_feature
 from pairkit._metrics import whitening
@@ -38,6 +40,8 @@ def compared(
         return Points(x1), None if x2 is None else Points(x2), metric.measure, dtype
     value = _taken(metric, {"w": w, "V": V, "VI": VI}) if has_parameter else None
     x1, x2, dtype = as_points(x1, x2, names, device_of(value), needs_a_feature=False)
+    if metric.split is not None and widest(x1) is torch.float32:
+        return *_prepared_on_the_host(metric, x1, x2, value, one_set), metric.split, dtype
     if metric.columns is not None and x1.shape[-1] != metric.columns[0]:
         width, meaning = metric.columns
         raise ValueError(f"the points have {x1.shape[-1]} columns; metric {metric.name!r} takes {width}: {meaning}")
@@ -62,6 +66,18 @@ def compared(
         x1, x2 = metric.prepare(x1.to(wide), weights), None if x2 is None else metric.prepare(x2.to(wide), weights)
         measure = measure.for_points_of(wide)
     return Points(x1), None if x2 is None else Points(x2), measure, dtype
+
+
+def _prepared_on_the_host(
+    metric: Metric, x1: Tensor, x2: Tensor | None, value: ArrayLike | None, one_set: bool
+) -> tuple[Points, Points | None]:
+    """Only the work on single points goes there. The pairs stay on the device."""
+    check_storage(x1, x2)
+    if isinstance(value, Tensor):
+        value = as_tensor(metric.takes, value, x1.device).cpu()
+    w, V, VI = [value if name == metric.takes else None for name in ("w", "V", "VI")]
+    first, second, _, _ = compared(metric, x1.cpu(), None if x2 is None else x2.cpu(), w, V, VI, one_set)
+    return Points(split(first.data, x1.device)), None if second is None else Points(split(second.data, x1.device))
 
 
 def _taken(metric: Metric, values: dict[str, ArrayLike | None]) -> ArrayLike:

@@ -15,6 +15,7 @@ from pairkit._dispatch import modes
 from pairkit._inputs.arguments import warn
 from pairkit._pairs.arithmetic import corrected, exact_unit, widen
 from pairkit._pairs.masking import finite_part, nan_unless
+from pairkit._pairs.sums import spread, summed
 
 # Takes points (..., n, d) in the type that is computed in, and the weights (..., 1, d) or None.
 Preparation: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
@@ -39,19 +40,19 @@ def directions(points: Tensor, weights: Tensor | None) -> Tensor:
     scaled = points / exact_unit(points)
     squared = _squared_lengths(scaled, weights)
     has_length = squared > 0
-    return nan_unless(finite & has_length, scaled / torch.where(has_length, squared, 1).sqrt())
+    return nan_unless(finite & has_length, scaled / spread(torch.where(has_length, squared, 1).sqrt(), scaled))
 
 
 def _squared_lengths(points: Tensor, weights: Tensor | None) -> Tensor:
-    squares = points.square() if weights is None else points.square() * weights
-    rough = squares.sum(-1, keepdim=True)
+    squares = points.square() if weights is None else points.square() * spread(weights, points)
+    rough = summed(squares, keepdim=True)
     # A compiler's sum is longer still.
     if not modes.is_observed() and points.shape[-1] <= _WIDEST_PLAIN_SUM:
         return rough
     # Multiples of one ulp of the grid add up exactly, and the rest is too small for its rounding to show.
     grid = 2 * rough.detach()
     coarse = (squares.detach() + grid).sub_(grid)
-    return corrected(rough, coarse.sum(-1, keepdim=True) - coarse.sub_(squares.detach()).sum(-1, keepdim=True))
+    return corrected(rough, coarse.sum(-1, keepdim=True) - summed(coarse.sub_(squares.detach()), keepdim=True))
 
 
 def _keeping_nan(prepare: Preparation) -> Preparation:
@@ -69,13 +70,13 @@ def _keeping_nan(prepare: Preparation) -> Preparation:
 @_keeping_nan
 def centred_directions(points: Tensor, weights: Tensor | None) -> Tensor:
     wide = widen(points).contiguous()
-    shares = 1 / wide.shape[-1] if weights is None else weights / weights.sum(-1, keepdim=True)
-    centred = wide - (wide * shares).sum(-1, keepdim=True)
+    shares = 1 / wide.shape[-1] if weights is None else spread(weights / summed(weights, keepdim=True), wide)
+    centred = wide - spread(summed(wide * shares, keepdim=True), wide)
     # What rounding left of the mean. In a constant row that is everything, and no direction remains.
-    rest = (centred * shares).sum(-1, keepdim=True)
-    centred = centred - rest
-    spread = (centred.detach().abs() * shares).sum(-1, keepdim=True)
-    varies = spread > 64 * torch.finfo(wide.dtype).eps * rest.abs()
+    rest = summed(centred * shares, keepdim=True)
+    centred = centred - spread(rest, centred)
+    deviation = (centred.detach().abs() * shares).sum(-1, keepdim=True)
+    varies = deviation > 64 * torch.finfo(wide.dtype).eps * rest.abs()
     return directions(centred * varies, weights).to(points.dtype)
 
 
@@ -91,8 +92,8 @@ def _shares(points: Tensor, weights: Tensor | None) -> Tensor:
     wide = torch.where(wide <= 0, 0, wide)
     # The sum of finite values may overflow.
     scaled = wide / exact_unit(wide)
-    mass = scaled.sum(-1, keepdim=True)
-    return torch.where(mass == 0, -1, scaled / torch.where(mass == 0, 1, mass)).to(points.dtype)
+    mass = summed(scaled, keepdim=True)
+    return torch.where(mass == 0, -1, scaled / spread(torch.where(mass == 0, 1, mass), scaled)).to(points.dtype)
 
 
 @_keeping_nan

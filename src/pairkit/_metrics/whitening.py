@@ -1,6 +1,7 @@
 """The variances of the standardised Euclidean distance, and the map that makes the Mahalanobis one Euclidean."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from pairkit._dispatch import modes
 from pairkit._engine.products import dot_products
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.shapes import broadcast
+from pairkit._pairs.sums import spread, summed
 
 # The rows whose median is taken as the origin.
 _SAMPLE = 15
@@ -19,7 +21,7 @@ _STEPS = (0.0, 2.0**-32, 2.0**-16, 2.0**-8, 2.0**-4, 2.0**-2)
 def variances(x1: Tensor, x2: Tensor | None, one_set: bool) -> Tensor:
     """(..., d), of the pooled rows."""
     deviations, count = _deviations(x1, x2, one_set)
-    estimate = torch.stack([part.square().sum(-2) for part in deviations]).sum(0) / max(count - 1, 1)
+    estimate = torch.stack([summed(part.square(), -2) for part in deviations]).sum(0) / max(count - 1, 1)
     # An overflow must not pass for a feature that does not matter.
     return torch.where(estimate == math.inf, torch.nan, estimate)
 
@@ -63,8 +65,8 @@ def _deviations(x1: Tensor, x2: Tensor | None, one_set: bool) -> tuple[list[Tens
     count = sum(side.shape[-2] for side in sides)
     # The second round removes the rounding of the first, which leaves a constant feature exactly 0.
     for _ in range(2):
-        mean = sum(side.sum(-2, keepdim=True) for side in sides) / max(count, 1)
-        sides = [side - mean for side in sides]
+        mean: Any = sum(summed(side, -2, keepdim=True) for side in sides) / max(count, 1)
+        sides = [side - spread(mean, side) for side in sides]
     return (sides * 2, 2 * count) if x2 is None and not one_set else (sides, count)
 
 

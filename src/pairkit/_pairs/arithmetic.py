@@ -6,10 +6,13 @@ Where a derivative does not exist, a `where` on both sides of the singular funct
 import torch
 from torch import Tensor
 
+from pairkit._dispatch.floats import widest
+from pairkit._pairs.sums import summed
+
 
 def widen(tensor: Tensor) -> Tensor:
-    """To the type that the formulas compute in. Apple's GPUs have no float64."""
-    return tensor.to(torch.float32 if tensor.is_mps else torch.float64)
+    """To the type that the formulas compute in."""
+    return tensor.to(dtype=widest(tensor))
 
 
 def power(base: Tensor, exponent: float) -> Tensor:
@@ -25,7 +28,7 @@ def ratio(top: Tensor, bottom: Tensor, zero_by_zero: float = torch.nan) -> Tenso
 
 
 def total(terms: Tensor, weights: Tensor | None) -> Tensor:
-    return (terms if weights is None else terms * weights).sum(-1)
+    return summed(terms if weights is None else terms * weights)
 
 
 def unit_of(vectors: Tensor) -> Tensor:

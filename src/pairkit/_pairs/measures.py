@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pairkit._pairs.arithmetic import corrected, exact_unit, power, ratio, total, unit_of
 from pairkit._pairs.record import Record
+from pairkit._pairs.sums import spread, summed
 
 # Equal rows may have been normalised by sums in different orders, and must still be at distance 0.
 _COSINE_FLOORS = {dtype: 32 * torch.finfo(dtype).eps ** 2 for dtype in (torch.float32, torch.float64)}
@@ -104,6 +105,29 @@ class Arc(Measure, name="arc"):
         return torch.where(opposite, torch.pi, 2 * torch.where(opposite, 0, sine).asin())
 
 
+class Split(Measure):
+    """Of points that need more digits than their device has: rounded coordinates, then what rounding took from each."""
+
+    @staticmethod
+    def length(parts: Tensor) -> Tensor:
+        """Of a sum or a difference of two such points."""
+        rounded, rest = parts.chunk(2, -1)
+        return Euclidean().formula(rounded, -rest, None)
+
+
+class SplitEuclidean(Split, name="split_euclidean"):
+    def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        return self.length(x - y)
+
+
+class SplitArc(Split, name="split_arc"):
+    is_stationary = False
+
+    def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        # An arcsine would lose half its digits near antipodes.
+        return 2 * torch.atan2(self.length(x - y), self.length(x + y))
+
+
 class Cityblock(Measure, name="cityblock"):
     degree = 1
 
@@ -145,7 +169,7 @@ class InverseMinkowski(Measure, name="inverse_minkowski"):
         least = size.detach().amin(-1, keepdim=True)
         is_settled = (least == 0) | (least == torch.inf)
         unit = torch.where(is_settled, 1, least)
-        norm = unit * (torch.where(is_settled, 1, size / unit) ** self.p).sum(-1, keepdim=True) ** (1 / self.p)
+        norm = unit * summed(torch.where(is_settled, 1, size / unit) ** self.p, keepdim=True) ** (1 / self.p)
         return torch.where(is_settled, least, norm).squeeze(-1)
 
 
@@ -167,7 +191,7 @@ class Differing(Measure, name="differing"):
 class Hamming(Measure, name="hamming"):
     def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         count = Differing().formula(x, y, weights)
-        return count / x.shape[-1] if weights is None else ratio(count, weights.sum(-1))
+        return count / x.shape[-1] if weights is None else ratio(count, summed(weights))
 
 
 class BrayCurtis(Measure, name="braycurtis"):
@@ -202,7 +226,7 @@ class JensenShannon(Measure, name="jensenshannon"):
         is_close = skew.abs() < 0.5
         skew = torch.where(is_close, skew, 0)
         close = both * (skew * skew.atanh() + (-skew.square()).log1p() / 2)
-        return torch.where(invalid, torch.inf, power(torch.where(is_close, close, apart).sum(-1) / 2, 0.5))
+        return torch.where(invalid, torch.inf, power(summed(torch.where(is_close, close, apart)) / 2, 0.5))
 
 
 class Dot(Measure, name="dot"):
@@ -227,8 +251,10 @@ class Similarity(Measure, name="similarity"):
     def _unit_vectors(self, points: Tensor) -> Tensor:
         unit, floor = unit_of(points), self.floor
         scaled = points / unit
-        norm = power(scaled.square().sum(-1, keepdim=True), 0.5)
-        return scaled / (torch.where(norm * unit > floor, norm, torch.full_like(unit, floor) / unit) if floor else norm)
+        norm = power(summed(scaled.square(), keepdim=True), 0.5)
+        if floor:
+            norm = torch.where(norm * unit > floor, norm, torch.full_like(unit, floor) / unit)
+        return scaled / spread(norm, scaled)
 
 
 class Boolean(Measure):

@@ -6,6 +6,7 @@ from torch import Tensor
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, PairSet
 from pairkit._pairs.shapes import batch_of
+from pairkit._pairs.sums import rounding_error, spread
 from pairkit._pairs.values import pair_values, partner_values
 
 
@@ -69,8 +70,12 @@ class Rowwise(PairSet, name="rowwise"):
         x, y = widen(operation.x1.data), widen(operation.second.data)
         if not self.shift:
             return pair_values(operation, x, y)
-        difference = x - y
+        difference = spread(x, y) - spread(y, x)
         # The subtraction's rounding error matters where the shift cancels the rest.
-        lost = x - difference
-        error = ((x - (difference + lost)) + (lost - y)).detach().nan_to_num(0.0)
-        return pair_values(operation, (difference + self.shift) + error, x.new_zeros((1, 1)))
+        shift, error = self.shift, rounding_error(x, -y, difference)
+        if x.dtype is torch.float32:
+            # So does the shift's own. Veltkamp's split gives its leading 24 bits.
+            stretched = self.shift * (2**29 + 1)
+            shift = stretched - (stretched - self.shift)
+            error = error + (self.shift - shift)
+        return pair_values(operation, (difference + shift) + error, x.new_zeros((1, 1)))

@@ -13,6 +13,7 @@ from pairkit._pairs.masking import shielded
 from pairkit._pairs.operation import Gradients, Operation, Points, Reduction
 from pairkit._pairs.pairsets import ALL, All, Listed, Rowwise, Segments, Triangle
 from pairkit._pairs.shapes import condensed_start
+from pairkit._pairs.sums import product, spread, summed
 from pairkit._pairs.terms import Form
 from pairkit._pairs.values import pair_values
 
@@ -117,7 +118,7 @@ class Matmul(Reduction, name="matmul"):
         return operation.x1.count, self.v.shape[-1]
 
     def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
-        return shielded(lambda rows: rows @ widen(self.v), operation.pairs.values(operation, begin, end))
+        return shielded(lambda rows: product(rows, widen(self.v)), operation.pairs.values(operation, begin, end))
 
     def pull_back(
         self, operation: Operation, upstream: Tensor, gradients: Gradients, compute: Callable[[Operation], Tensor]
@@ -132,14 +133,14 @@ class Matmul(Reduction, name="matmul"):
         """Kᵀ @ upstream, to which a row whose upstream is 0 adds 0, whatever it holds."""
         turned, dtype = Matmul(upstream, self.centred), torch.promote_types(operation.dtype, torch.float32)
 
-        def product(rows: Points | None) -> Tensor:
+        def times(rows: Points | None) -> Tensor:
             return compute(Operation(operation.second, rows, ALL, operation.measure, operation.profile, turned, dtype))
 
         # Masking costs a copy of the points, and the symmetry of one set.
-        if upstream.is_cpu and math.isfinite((plain := product(operation.x2 and operation.x1)).sum()):
+        if upstream.is_cpu and math.isfinite((plain := times(operation.x2 and operation.x1)).sum()):
             return plain
         pulled = upstream.any(-1, keepdim=True)
-        return torch.where(pulled.any(-2, keepdim=True), product(Points(torch.where(pulled, operation.x1.data, 0))), 0)
+        return torch.where(pulled.any(-2, keepdim=True), times(Points(torch.where(pulled, operation.x1.data, 0))), 0)
 
 
 class LogSumExp(Reduction, name="logsumexp"):
@@ -164,13 +165,13 @@ class LogSumExp(Reduction, name="logsumexp"):
         logs = operation.pairs.values(operation, begin, end)
         if self.bias is not None:
             bias = widen(self.bias).mT
-            logs = torch.where(bias == -torch.inf, -torch.inf, logs + bias)
+            logs = torch.where(bias == -torch.inf, -torch.inf, logs + spread(bias, logs))
         peak = pad(logs.detach(), (0, 1), value=torch.finfo(logs.dtype).min).amax(-1, keepdim=True)
         is_empty = (logs == -torch.inf).all(-1, keepdim=True)
 
         def rest(rows: Tensor) -> Tensor:
             below_peak = torch.where(rows == torch.inf, 0, rows - peak.nan_to_num(0.0, torch.inf))
-            return torch.where(is_empty, 1, below_peak.exp().sum(-1, keepdim=True)).log()
+            return torch.where(is_empty, 1, summed(below_peak.exp(), keepdim=True)).log()
 
         return torch.cat([peak, torch.where(is_empty, -torch.inf, shielded(rest, logs))], -1)
 
@@ -181,7 +182,7 @@ class Contrast(Reduction, name="contrast"):
     A pair off the diagonal counts for (j, i) too.
     """
 
-    members: Tensor  # (..., n, 3) float64: a, within (the same throughout a group) and the group
+    members: Tensor  # (..., n, 3), in the widest float: a, within (the same throughout a group) and the group
 
     takes = (Triangle, Segments)
     axis = None
@@ -195,10 +196,12 @@ class Contrast(Reduction, name="contrast"):
 
     def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
         rows, columns = self.members[..., begin:end, :], self.members[..., begin:, :].mT
-        sign = torch.where(rows[..., 2:] == columns[..., 2:, :], columns[..., 1:2, :], -1)
-        factors = rows[..., :1] * columns[..., :1, :] * sign
+        together = rows[..., 2:] == columns[..., 2:, :]
+        sign = torch.where(together, spread(columns[..., 1:2, :], together), -1)
+        factors = spread(rows[..., :1], sign) * spread(columns[..., :1, :], sign) * sign
         values = operation.pairs.values(operation, begin, end)
-        return shielded(lambda counted: (counted * factors).sum((-2, -1), keepdim=True), values + values.triu(1))
+        counted = values + values.triu(1)
+        return shielded(lambda k: summed((k * factors).flatten(-2), keepdim=True).unsqueeze(-1), counted)
 
 
 class Nearest(Reduction, name="nearest"):

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from pairkit._pairs.arithmetic import power
 from pairkit._pairs.record import Record
+from pairkit._pairs.sums import spread
 
 HIGHEST_MATERN_ORDER = 20
+# Up to this, the polynomial of every order stays far inside float32's range.
+_LARGE = 128.0
 
 # k; k - k(0) for a decaying term and k for the others; log k, for decaying terms only.
 Form: TypeAlias = Literal["value", "centred", "log"]
@@ -53,7 +56,10 @@ class RationalQuadratic(Term, name="rational_quadratic"):
     has_heavy_tail = True
 
     def log(self, u: Tensor, shape: Tensor) -> Tensor:
-        return -shape * (u / shape).log1p()
+        # The quotient may overflow where a small shape leaves k far above 0.
+        is_far = u > shape * (torch.finfo(u.dtype).max / 2)
+        far = torch.where(is_far, u, 1).log() - shape.log()
+        return -shape * torch.where(is_far, far, (torch.where(is_far, 0, u) / shape).log1p())
 
 
 class Matern(Term, name="matern"):
@@ -67,9 +73,12 @@ class Matern(Term, name="matern"):
         if order == 0:
             return -a
         factor, excess, reach = matern_series(order)
-        # Beyond this the polynomial is its leading term, and could overflow.
-        huge = 1e15
-        far = _horner(a.clamp(max=huge), factor).log() + order * (a / huge).clamp(min=1).log() - a
+        # Where the polynomial could overflow, its leading term is taken out.
+        is_large = a > _LARGE
+        moderate, large = torch.where(is_large, 0, a), torch.where(is_large, a, _LARGE)
+        rest = _horner(1 / large, [coefficient / factor[-1] for coefficient in factor[::-1]])
+        log_large = order * large.log() + math.log(factor[-1]) + rest.log()
+        far = torch.where(is_large, log_large, _horner(moderate, factor).log()) - a
         # The closed form's derivative cancels near 0.
         is_near = a < reach
         near_a, near_u = torch.where(is_near, a, 0), torch.where(is_near, u, 0)
@@ -114,7 +123,7 @@ class Profile(Record):
 
     def formula(self, measured: Tensor, params: Tensor, form: Form) -> Tensor:
         """The kernel, from a matrix of the measure's values."""
-        rows = [[params[..., t : t + 1, i : i + 1] for i in range(3)] for t in range(len(self.terms))]
+        rows = [[spread(params[..., t : t + 1, i : i + 1], measured) for i in range(3)] for t in range(len(self.terms))]
         parts = [(f, scale, measured * rate, shape) for f, (scale, rate, shape) in zip(self.terms, rows, strict=True)]
         if form != "log":
             values = [scale * term.value(u, shape, form == "centred") for term, scale, u, shape in parts]

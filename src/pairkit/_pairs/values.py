@@ -7,6 +7,7 @@ from pairkit._dispatch import modes
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.masking import spoiler, stand_in
 from pairkit._pairs.operation import Operation
+from pairkit._pairs.sums import spread
 
 
 def pair_values(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
@@ -18,7 +19,8 @@ def partner_values(operation: Operation, x: Tensor, partners: Tensor) -> Tensor:
     """Each of the n rows of x against its own (..., n or 1, m, d) partners."""
     measure, profile, form = operation.measure, operation.profile, operation.reduction.form
     x, y = widen(x).unsqueeze(-2), widen(partners)
-    weights = None if measure.weights is None else widen(measure.weights).unsqueeze(-2)
+    weights = None if measure.weights is None else spread(widen(measure.weights).unsqueeze(-2), x, y)
+    x, y = spread(x, y), spread(y, x)
 
     def evaluate(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         measured = measure.formula(x, y, weights)

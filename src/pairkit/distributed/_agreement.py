@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pairkit._backends.progress import each
+from pairkit._dispatch.floats import float64_device
 from pairkit._inputs.points import check_storage
 from pairkit.distributed._ring import Ring
 
@@ -30,7 +31,7 @@ class Described:
 
 def fingerprint(tensor: Tensor) -> tuple[tuple[int, ...], int]:
     """Tells tensors of different values apart, whatever their dtype and device."""
-    bits = (tensor.detach().double() + 0.0).flatten().view(torch.int64)
+    bits = (tensor.detach().to(float64_device(tensor)).double() + 0.0).flatten().view(torch.int64)
     # Folding brings a round number's few high bits down, where the wrapping products cannot all drop them.
     mixed = (bits ^ (bits >> 32)) * (2 * torch.arange(len(bits), device=bits.device) + 1)
     return tuple(tensor.shape), int((mixed * (mixed >> 17 | 1)).sum())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _backends
+from pairkit._dispatch.floats import widest
 from pairkit._engine.request import pull_back, run
 from pairkit._kernels.prepared import PreparedKernel, prepare
 from pairkit._kernels.summands import Summand
@@ -19,7 +20,7 @@ from pairkit.distributed._agreement import Agreement, Described, fingerprint
 from pairkit.distributed._ring import Ring, Shard, refuse_second_order
 from pairkit.kernels import Kernel, prepared
 
-# Takes x1 and x2, and gives the kernel's result in float64.
+# Takes x1 and x2, and gives the kernel's result in the widest float.
 Reduce = Callable[[Tensor, Tensor | None, PairSet, Reduction], Tensor]
 
 
@@ -60,7 +61,7 @@ def _parameters(kernel: PreparedKernel) -> list[Tensor]:
 
 def _reducer(kernel: PreparedKernel, evaluate: Callable[[Operation], Tensor]) -> Reduce:
     def reduce(x1: Tensor, x2: Tensor | None, pairs: PairSet, reduction: Reduction) -> Tensor:
-        parts = (evaluate(part.operation(pairs, reduction, torch.float64)) for part in kernel.passes(x1, x2, {}))
+        parts = (evaluate(part.operation(pairs, reduction, widest(x1))) for part in kernel.passes(x1, x2, {}))
         return functools.reduce(torch.add, parts)
 
     return reduce
@@ -87,7 +88,7 @@ class _SumBlocks(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.settings = tour, kernel, staying, travelling, _backends.forced()
         ctx.save_for_backward(*tensors)
-        sums = [tensors[0].new_zeros((), dtype=torch.float64)] * 2
+        sums = [tensors[0].new_zeros((), dtype=widest(tensors[0]))] * 2
         reduce = _reducer(kernel, run)
 
         def add_block(step: int, visiting: Shard) -> None:
@@ -105,7 +106,7 @@ class _SumBlocks(torch.autograd.Function):
         stand_ins = {id(tensor): leaf for tensor, leaf in zip(_parameters(kernel), local[staying:], strict=True)}
         kernel = prepare(_mapped(kernel.summands, lambda tensor: stand_ins[id(tensor)]))
         reduce = _reducer(kernel, lambda block: _GradientOnly.apply(backend, block, *block.tensors().values()))
-        totals = [torch.zeros_like(t, dtype=torch.float64) for t, need in zip(tensors, needs, strict=True) if need]
+        totals = [torch.zeros_like(t, dtype=widest(t)) for t, need in zip(tensors, needs, strict=True) if need]
         homing = sum(needs[:travelling])
         returning: Callable[[], Shard] = tuple
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._ring import Ring
@@ -41,6 +42,10 @@ def choice(
         weights = as_weights("weights", weights, None if isinstance(weights, Tensor) else device)
         if weights.ndim != 1:
             raise ValueError(f"weights has shape {tuple(weights.shape)}; it must have one dimension")
+        if widest(weights) is not torch.float64:
+            raise ValueError(
+                f"weights is on {weights.device}, which has no float64 for the ranks' totals; pass weights on the CPU"
+            )
         if weights.dtype not in (torch.float32, torch.float64):
             weights = weights.double()
         agreement.settings |= {"size": shape, "replace": replace, "the device type of weights": weights.device.type}

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pairkit import neighbors
+from pairkit._dispatch.floats import HOST
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tensor, device_of
 from pairkit._inputs.points import as_points, computing_dtype
 from pairkit._metrics.catalogue import find_metric
@@ -51,7 +52,7 @@ def knn(
         compared(found, first, second, w, V, VI)
         agreement.settings |= {"k": k, "metric": found.name, "p": Described(found.measure, repr(as_number("p", p)))}
         for name, given in options.items():
-            key = None if given is None else fingerprint(as_tensor(name, given))
+            key = None if given is None else fingerprint(as_tensor(name, given, device_of(given) or HOST))
             agreement.settings[name] = Described(key, "None" if key is None else f"values with checksum {key[1]:x}")
         agreement.shard("x1", x1)
         agreement.shard("x2", None if with_itself else x2)

@@ -12,8 +12,10 @@ from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.points import computing_dtype
 from pairkit._kernels.padding import detached_at, find_padding
 from pairkit._kernels.summands import Summand
+from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import ALL, Triangle
 from pairkit._pairs.reductions import Contrast, Matmul
+from pairkit._pairs.sums import summed
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
 from pairkit.distributed._ring import Ring, Shard
@@ -80,14 +82,14 @@ def mmd2(
     own, others = sum_blocks(tour, ready, (points, members), (points, right))
     # Where the others' sum is NaN, even a gradient of 0 would come to the weights as NaN.
     left = torch.where(others.isfinite(), left, left.detach())
-    share = own.squeeze((-2, -1)) + 2 * (left * others).sum((-2, -1))
+    share = own.squeeze((-2, -1)) + 2 * summed((left * others).flatten(-2))
     total = ring.gather(share, reduces_gradient=False).sum(-1)
     # Only rounding makes the biased estimate negative, which is no reason to lose the gradient.
     return (total if unbiased else total - total.detach().clamp(max=0)).to(dtype)
 
 
 def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tensor:
-    weights = as_tensor(name, given, points.device).double()
+    weights = widen(as_tensor(name, given, points.device))
     if weights.shape[-1:] != (size,):
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
     invalid = weights.detach()[~((weights >= 0) & (weights < math.inf))]

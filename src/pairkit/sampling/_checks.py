@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from pairkit._dispatch.floats import HOST, has_float64
 from pairkit._dispatch.modes import is_compiling
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_tensor
-from pairkit._inputs.conversion import has_subclass, item_types
+from pairkit._inputs.conversion import default_device, has_subclass, item_types
+from pairkit._inputs.narrowing import narrowed
 
 Size: TypeAlias = int | Sequence[int] | None
 
@@ -37,6 +39,8 @@ def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
 def as_weights(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
     # Straight to float64, where large integers may round. If that fails, as_tensor says why.
     if (type(value) is list or type(value) is tuple) and _are_real_numbers(value):
+        if not has_float64(target := device or default_device()):
+            return narrowed(name, as_weights(name, value, HOST), target).to(target)
         with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
             return torch.as_tensor(value, dtype=torch.float64, device=device)
     return as_tensor(name, value, device)

@@ -77,7 +77,7 @@ def choice(
         population = input
     elif isinstance(input, Tensor) or not _is_scalar(input):
         device = None if isinstance(input, Tensor) else _device_of(p, generator)
-        items = as_tensor("input", input, device, opaque=True)
+        items = as_tensor("input", input, device, opaque=True, exact=True)
         axis = _as_axis(items, axis, dim)
         population = items.shape[axis]
     else:

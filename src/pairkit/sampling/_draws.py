@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from pairkit._backends import choose
+from pairkit._dispatch.floats import widest
 from pairkit._dispatch.modes import is_compiling
 from pairkit._dispatch.operators import define_on_host
 from pairkit._dispatch.router import route_of
@@ -102,6 +103,10 @@ def _uniform(seed: Tensor, population: int, count: int, replace: bool, backend: 
 def _weighted(
     source: Generator | Tensor | None, name: str, weights: Tensor, count: int, replace: bool, backend: str
 ) -> Tensor:
+    if widest(weights) is torch.float32:
+        # Float32 would bias the draws, and checking the weights waits for the device anyway.
+        seed = source if isinstance(source, Tensor) else _draw_seed(weights, source)
+        return _weighted(seed.cpu(), name, weights.cpu(), count, replace, "cpu").to(weights.device)
     weights = _widened(weights)
     module = _native_draws if backend == "cpu" else _tensor_draws
     indices = module.draw_weighted(source, weights, count, replace)
@@ -111,6 +116,8 @@ def _weighted(
 
 
 def _alias_table(weights: Tensor, backend: str) -> Tensor:
+    if widest(weights) is torch.float32:
+        return _alias_table(weights.cpu(), "cpu").to(weights.device)
     weights = _widened(weights)
     table = (_native_draws if backend == "cpu" else _tensor_draws).build_alias(weights)
     if table is None:

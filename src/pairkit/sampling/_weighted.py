@@ -6,6 +6,7 @@ import torch
 import torch.utils.data
 from torch import Generator, Tensor
 
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_integer
 from pairkit._inputs.conversion import is_read_only
 from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator, check_population
@@ -87,10 +88,9 @@ class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
             self.replacement = as_flag("replacement", replacement)
         except TypeError as error:
             raise ValueError(*error.args) from None  # as torch's does
+        row = _as_row(weights, self.num_samples, self.replacement)
         # Users edit this attribute in place.
-        self.weights = _as_row(weights, self.num_samples, self.replacement).to(
-            torch.float64, copy=is_read_only(weights)
-        )
+        self.weights = row.to(widest(row), copy=is_read_only(weights))
         if generator is not None:
             check_generator(generator)
         self.generator = generator

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import constant
+from pairkit._pairs.sums import spread, summed
 
 
 def uniform_members(held: int, rows: int, sample: float, unbiased: bool, like: Tensor) -> Tensor:
@@ -30,21 +31,21 @@ def weighted_members(
 ) -> Tensor:
     """(..., held, 3). `largest` (..., 1) is the whole sample's, and `gather` lists a value of each shard, last."""
     weights = weights / largest
-    sums = weights.sum(-1, keepdim=True) if gather is None else gather(weights.sum(-1))
+    sums = summed(weights, keepdim=True) if gather is None else gather(summed(weights))
     total = sums if gather is None else sums.sum(-1, keepdim=True)
     if unbiased:
         pairs = _distinct_products(weights)
         if gather is not None:
             pairs = gather(pairs).sum(-1) + _distinct_products(sums)
-        within = (total.square() / pairs.unsqueeze(-1)).expand_as(weights)
+        within = spread(total.square() / pairs.unsqueeze(-1), weights).expand_as(weights)
     else:
         within = torch.ones_like(weights)
-    return torch.stack([weights / total, within, torch.full_like(weights, sample)], -1)
+    return torch.stack([weights / spread(total, weights), within, torch.full_like(weights, sample)], -1)
 
 
 def _distinct_products(weights: Tensor) -> Tensor:
     """Σ wᵢwⱼ over i ≠ j. The largest is set apart, as (Σw)² - Σw² would cancel if it dominates."""
     largest, place = weights.max(-1, keepdim=True)
     rest = weights.scatter(-1, place, 0)
-    others = rest.sum(-1)
-    return others * others.add(largest.squeeze(-1), alpha=2) - rest.square().sum(-1)
+    others = summed(rest)
+    return others * others.add(largest.squeeze(-1), alpha=2) - summed(rest.square())

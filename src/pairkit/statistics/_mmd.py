@@ -10,11 +10,13 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import as_points, check_storage, common_batch
 from pairkit._kernels.padding import detached_at, find_padding, is_harmless, without_padding
 from pairkit._kernels.prepared import PreparedKernel
+from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
 from pairkit.kernels import Kernel, prepared
@@ -113,8 +115,8 @@ def _weighted(
 
 def _checked(name: str, given: ArrayLike | None, size: int, unbiased: bool, points: Tensor) -> _Weights:
     if given is None:
-        return _Weights(torch.ones(size, dtype=torch.float64, device=points.device), True)
-    weights = as_tensor(name, given, points.device).double()
+        return _Weights(torch.ones(size, dtype=widest(points), device=points.device), True)
+    weights = widen(as_tensor(name, given, points.device))
     if weights.ndim == 0 or weights.shape[-1] != size:
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
     if not modes.is_readable(weights):
@@ -161,7 +163,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: Arr
 
 def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
     """The columns of the labels."""
-    labels, n = as_tensor(name, labels, points.device).detach(), points.shape[0]
+    labels, n = as_tensor(name, labels, points.device, exact=True).detach(), points.shape[0]
     several = name == "strata"
     if labels.ndim not in (1, 2) or labels.shape[0] != n or not (several or labels.numel() == n):
         accepted = f"({n},) or ({n}, columns)" if several else f"({n},)"
@@ -188,7 +190,7 @@ def _arrange(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, 
     # A group meets each of the others in its stratum once.
     others = cell_counts.index_select(0, stratum_of_cell) - 1
     numbers = torch.arange(len(cells), device=cells.device)
-    by_cell = torch.stack([cell_sizes.double().reciprocal(), others, numbers], -1)
+    by_cell = torch.stack([widen(cell_sizes).reciprocal(), others, numbers], -1)
     members = by_cell.index_select(0, cell_of_row)
     sizes = torch.zeros_like(cell_counts).scatter_add_(0, stratum_of_cell, cell_sizes)
     if not others.all():

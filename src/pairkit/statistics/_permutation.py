@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pairkit import _backends
 from pairkit._backends import progress as bars
+from pairkit._dispatch.floats import float64_device
 from pairkit._dispatch.precision import full_precision
 from pairkit._dispatch.sizes import for_device
 from pairkit._engine.products import dot_products
@@ -17,6 +18,7 @@ from pairkit._inputs.points import computing_dtype
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import Dense
+from pairkit._pairs.sums import summed
 from pairkit.kernels import Kernel
 from pairkit.sampling._draws import draw_subsets
 from pairkit.statistics._samples import kernel_or_default, pool
@@ -78,7 +80,8 @@ def mmd_test(
     observed = statistics[0]
     pvalue = (statistics >= observed - _TIE * rounding).double().mean()
     pvalue = torch.where(observed.isfinite(), pvalue, torch.nan)
-    return MMDTestResult(observed.to(dtype), pvalue.to(torch.promote_types(dtype, torch.float32)))
+    pvalue = pvalue.to(torch.promote_types(dtype, torch.float32))
+    return MMDTestResult(observed.to(dtype).to(pooled.device), pvalue.to(pooled.device))
 
 
 def _device_of(generator: torch.Generator | None) -> torch.device:
@@ -135,8 +138,9 @@ def _statistics(
     centred = bool(offsets[1].abs() < offsets[0].abs())
 
     # With a the centred labels and K without its diagonal: aᵀKa, the sums of K's rows, and the sum of |K|.
-    quadratic = points.new_zeros(labellings.count, dtype=torch.float64)
-    row_sums = points.new_zeros(rows, dtype=torch.float64)
+    home = float64_device(points)
+    quadratic = torch.zeros(labellings.count, dtype=torch.float64, device=home)
+    row_sums = quadratic.new_zeros(rows)
     size = quadratic.new_zeros(())
     lots = range(0, labellings.count, _LOT)
     # With one lot, a panel's labels serve all its blocks.
@@ -147,25 +151,25 @@ def _statistics(
         a, b = slice(top, top + height), slice(max(top, panel), panel + width)
         values = kernel(points[a], points[b], centred)
         on_diagonal = values[:, : height * (top >= panel)].triu_(1)
-        size.add_(2 * values.abs().sum(1).sum(dtype=torch.float64))
+        size.add_(2 * values.abs().sum(1).to(home).sum(dtype=torch.float64))
         values -= offsets[centred]
         on_diagonal.triu_(1)
-        row_sums[a] += values.sum(1)
-        row_sums[b] += values.sum(0)
+        row_sums[a] += summed(values, 1).to(home)
+        row_sums[b] += summed(values, 0).to(home)
         for first in lots:
             right = panel_labels(panel, b.stop, first)[:, b.start - panel :]
             left = right[:, :height] if top >= panel else labellings.centred(top, a.stop, first)
-            quadratic[first : first + len(left)] += 2 * _products(right, values).mul_(left).sum(1)
+            quadratic[first : first + len(left)] += 2 * summed(_products(right, values).mul_(left)).to(home)
         return size
 
     panels = range(0, rows, width)
     bars.each(title, [(top, p) for p in panels for top in range(0, min(p + width, rows), height)], add_block)
     total = row_sums.sum()
-    row_sums -= total / rows
+    deviations = (row_sums - total / rows).to(dtype).to(points.device)
     linear = torch.zeros_like(quadratic)
     for panel, first in itertools.product(panels, lots):
         labels = panel_labels(panel, panel + width, first)
-        linear[first : first + len(labels)] += labels @ row_sums[panel : panel + width].to(dtype)
+        linear[first : first + len(labels)] += (labels @ deviations[panel : panel + width]).to(home)
 
     # The three sums of MMD, with x's indicator written as a + n/rows.
     m = rows - n

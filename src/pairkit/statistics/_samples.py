@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import float64_device
 from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.points import as_points, check_storage, common_batch, computing_dtype
 from pairkit._kernels.prepared import PreparedKernel
@@ -92,7 +93,7 @@ def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tens
     if rows <= _MEDIAN_ROWS:
         median = _non_zero_median(_leading_distances(pooled, count))
     else:
-        chosen = _subsample(rows if count is None else count.clamp(min=_MEDIAN_ROWS), _MEDIAN_ROWS, pooled.device)
+        chosen = _subsample(rows if count is None else count.clamp(min=_MEDIAN_ROWS), _MEDIAN_ROWS, pooled)
         median = _non_zero_median(_leading_distances(_take_rows(pooled, chosen), count))
         # The subsample may have missed the few rows that differ.
         from_first = cdist(pooled[..., :1, :], pooled).squeeze(-2)
@@ -168,7 +169,7 @@ def _sorted_median(distances: Tensor) -> Tensor:
 def _bracketed_median(distances: Tensor) -> Tensor:
     """The same value. Selection is slow and serial, so it is given only the few that lie near the middle."""
     values = distances.detach()
-    some = values[_subsample(len(values), _SOME, values.device)]
+    some = values[_subsample(len(values), _SOME, values)]
     some = some[some > 0]
     if len(some):
         low, high = (some.kthvalue(int(share * len(some)) + 1).values for share in (0.47, 0.53))
@@ -181,8 +182,8 @@ def _bracketed_median(distances: Tensor) -> Tensor:
     return _selected_median(distances)
 
 
-def _subsample(size: int | Tensor, count: int, device: torch.device) -> Tensor:
+def _subsample(size: int | Tensor, count: int, like: Tensor) -> Tensor:
     """One index from each of `count` equal runs, at places that no period in the data lines up with."""
-    runs = torch.arange(count + 1, device=device)
-    bounds = runs * size // count
-    return bounds[..., :-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()
+    runs = torch.arange(count + 1, device=float64_device(like))
+    bounds = runs * (size.to(runs.device) if isinstance(size, Tensor) else size) // count
+    return (bounds[..., :-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()).to(like.device)
