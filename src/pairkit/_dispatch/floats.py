@@ -49,7 +49,7 @@ def _can_add(device: torch.device, dtype: torch.dtype) -> bool:
 
 def check_number(name: str, number: float, device: torch.device) -> None:
     """Refuses a finite number that the device would take for 0 or inf."""
-    if number and not (has_float64(device) or _FLOAT32.tiny <= abs(number) <= _FLOAT32.max):
+    if not (has_float64(device) or number == 0 or _FLOAT32.tiny <= abs(number) <= _FLOAT32.max):
         raise beyond_float32(name, number, device)
 
 
