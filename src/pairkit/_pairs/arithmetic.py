@@ -12,7 +12,8 @@ from pairkit._pairs.sums import summed
 
 def widen(tensor: Tensor) -> Tensor:
     """To the type that the formulas compute in."""
-    return tensor.to(dtype=widest(tensor))
+    # Small calls notice the arguments that `to` must parse.
+    return tensor.double() if widest(tensor) is torch.float64 else tensor.float()
 
 
 def power(base: Tensor, exponent: float) -> Tensor:
