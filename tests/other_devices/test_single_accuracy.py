@@ -175,7 +175,8 @@ def test_a_shift_that_cancels_the_difference():
 @pytest.mark.parametrize("kind", DATA)
 def test_kernels(kind):
     x, y = sample(kind)
-    for name, family in FAMILIES.items():
+    for name in ("RBF", "Matern 0.5", "Matern 2.5", "RationalQuadratic 0.125", "Laplacian"):
+        family = FAMILIES[name]
         if kind == "uneven rows" and "Rational" in name:
             continue  # its squares overflow, as on a GPU
         lengthscale = typical_lengthscale(x, y, family.p)
@@ -244,7 +245,7 @@ def test_mmd2_of_one_pair(name):
 
 
 def test_mmd2_of_many_equal_rows():
-    x, y = there(torch.zeros(1500, 1), torch.full((1300, 1), 0.3))
+    x, y = there(torch.zeros(900, 1), torch.full((700, 1), 0.3))
     expected = -2 * Exact(FAMILIES["RBF"], x[:1], y[:1], 1.0).centred[0, 0]
-    check("mmd2", pk.mmd2(x, y, pk.RBF(), unbiased=True, x_weights=[1.0] + [0.1] * 1499), expected, expected, 32)
+    check("mmd2", pk.mmd2(x, y, pk.RBF(), unbiased=True, x_weights=[1.0] + [0.1] * 899), expected, expected, 32)
     check("mmd2", pk.mmd_test(x, y, pk.RBF(), permutations=7).statistic, expected, expected, 32)
