@@ -1,10 +1,10 @@
-# Every target sets up what it needs in a virtual environment.
+# Every target but `gpu` sets up what it needs in a virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint bench chart sanitize arm clean
+.PHONY: demo test lint bench chart gpu sanitize arm clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,17 @@ bench: $(VENV)/.bench $(VENV)/.built
 
 chart: $(VENV)/.bench $(VENV)/.built
 	$(BIN)/python -m benchmarks.chart
+
+# For a machine with a CUDA device. It needs no network, so PYTHON must have what docs/gpu.md lists.
+GPU_TESTS := $(wildcard tests/gpu/test_cuda*.py tests/gpu/test_triton*.py)
+gpu: export PYTHONPATH := $(CURDIR)/build/gpu:$(PYTHONPATH)
+gpu: export OMP_NUM_THREADS := 1
+gpu: export TORCHINDUCTOR_COMPILE_THREADS := 1
+gpu:
+	$(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target build/gpu .
+	$(PYTHON) -m pytest -q -n logical --maxprocesses 16 --dist worksteal $(GPU_TESTS) $(ARGS)
+	$(PYTHON) -m benchmarks.card > build/gpu.md
+	cat build/gpu.md
 
 # The tests that drive the native code hardest.
 NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_accuracy.py \

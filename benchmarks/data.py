@@ -1,4 +1,4 @@
-"""Real data: handwritten digits, and sentence embeddings of the standard library's docstrings."""
+"""Real data: handwritten digits, patches of photographs, and embeddings of the standard library's docstrings."""
 
 import ast
 import functools
@@ -19,6 +19,17 @@ def digits() -> Tensor:
     from sklearn.datasets import load_digits
 
     return torch.as_tensor(load_digits().data / 15, dtype=torch.float32).contiguous()
+
+
+def patches(count: int, side: int) -> Tensor:
+    """Distinct places in scikit-learn's two photographs, as rows of side² × 3 values from 0 to 1."""
+    from sklearn.datasets import load_sample_images
+
+    with torch.device("cpu"):
+        photos = torch.stack([torch.tensor(image) for image in load_sample_images().images])
+        windows = photos.unfold(1, side, 1).unfold(2, side, 1)
+        places = torch.unravel_index(torch.randperm(windows.shape[:3].numel())[:count], windows.shape[:3])
+        return windows[places].flatten(1) / 255
 
 
 def _sentences() -> list[str]:

@@ -141,10 +141,6 @@ TARGETS = [
     *[(10**4, 10**7, *mode, target) for mode, target in zip(MODES[1:], [1.5, 6, 15], strict=True)],
     *[(6, 10, *mode, 0.8) for mode in MODES],
 ]
-GPU_TARGETS = [
-    *[(10**4, 10**7, *mode, 2) for mode in MODES[2:]],
-    *[(1000, 10**5, *mode, 1) for mode in MODES],
-]
 # Both sides of each change of algorithm: 1/256 and 3/4 for uniform draws, 1/2 for weighted ones.
 SWEEP = [1, 10, 100, 1000, 3800, 4000, *[n * 10**4 for n in (1, 3, 10, 25, 49, 51, 74, 76, 100)]]
 
@@ -152,7 +148,6 @@ WORKLOADS = [
     *[choice_speed(*row, from_tensor) for from_tensor in (False, True) for row in TARGETS],
     Speed("AliasTable.sample, 1,000,000 of 1,000,000", 2, functools.partial(alias_contest, 10**6, 10**6)),
     *[choice_speed(k, 10**6, *mode, None, prefix="sweep") for mode in [*MODES, (zipf_weights, False)] for k in SWEEP],
-    *[choice_speed(*row, True, "GPU choice", "cuda") for row in GPU_TARGETS if torch.cuda.is_available()],
     # O(k), read as 64 bytes a draw, whatever n is.
     *[
         Memory(

@@ -8,11 +8,12 @@ import re
 import oracle
 import pytest
 
-from pairkit._backends.triton import launch
+from pairkit._backends.triton import spec
 
 # For each file, patterns for the start of a test's name. The engine's name is cut from its parameters.
 CHOSEN = {
     "test_triton_kernels.py": [""],
+    "test_triton_products.py": [""],
     "test_accuracy.py": [
         r"euclidean\[(one large feature|uneven rows)",
         r"euclidean_gradient\[(near duplicates-dtype0|uneven rows-dtype1)",
@@ -59,8 +60,8 @@ CHOSEN = {
     "test_metric_values.py": [r"weighted_norms_at_any_scale\[(huge|tiny)-[23]\]", "all_weights_zero"],
     "test_metric_gradients.py": ["a_zero_weight"],
 }
-# Past one block of the sum. The expansion, which begins at 64, has tests of its own.
-WIDEST = launch.BLOCK + 3
+# Past one block of the sum. Matrix products have tests of its own.
+WIDEST = spec.BLOCK + 3
 
 
 def pytest_ignore_collect(collection_path):
@@ -83,12 +84,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _smaller(request, monkeypatch):
-    if request.path.name == "test_triton_kernels.py":
+    if request.path.name.startswith("test_triton"):
         return
-    for name, tile in launch.TILES.items():
-        monkeypatch.setitem(
-            launch.TILES, name, tile._replace(rows=512) if "paired" in name else launch.Tile(128, 128, 1)
-        )
+    for name, tile in spec.TILES.items():
+        larger = tile._replace(rows=512) if "paired" in name else tile._replace(rows=128, columns=128)
+        monkeypatch.setitem(spec.TILES, name, larger)
     sample = oracle.sample
 
     def smaller(kind, n, m, d, dtype):

@@ -22,6 +22,20 @@ class Compiled(NamedTuple):
     shared: int
     ptx: str
     disk_key: str
+    cubin: str
+
+    def loops(self):
+        """The instructions of each loop of the machine code, with those of the loops inside it."""
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", self.cubin], text=True)
+        lines, labels, found = [], {}, []
+        for label, text in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([^;]*);", listing, re.M):
+            if label:
+                labels[label] = len(lines)
+                continue
+            lines.append(text.split()[0])
+            if (target := re.search(r"BRA.*(\.L_x_\d+)", text)) and target[1] in labels:
+                found.append(lines[labels[target[1]] :])
+        return found
 
 
 def _inspect(kernel):
@@ -29,7 +43,7 @@ def _inspect(kernel):
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
     usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
     registers, stack = int(usage["REG"]), int(usage["STACK"])
-    return Compiled(kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], kernel.hash)
+    return Compiled(kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], kernel.hash, cubin)
 
 
 @contextmanager

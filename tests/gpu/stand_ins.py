@@ -26,6 +26,9 @@ class OnDevice:
     def supports(self, operation):
         return self.kernels.supports(operation)
 
+    def reads_result(self, operation):
+        return self.kernels.reads_result(operation)
+
     def forward(self, operation, result):
         there = self.mirror(result)
         self.kernels.forward(self.mirrored(operation), there)

@@ -1,7 +1,7 @@
 """Makes Triton's interpreter as unforgiving as a GPU, and faster.
 
 It adds what the interpreter does not model: addresses outside the tensors, races, masked loads with no value
-for the masked lanes, approximate float32 instructions, TF32 products, and the rounding of bfloat16.
+for the masked lanes, approximate and fused float32 instructions, the truncation of tensor cores, and bfloat16.
 """
 
 import dataclasses
@@ -23,11 +23,22 @@ def _tensors(arguments):
             yield argument
 
 
+def _check_endings(arguments):
+    """The rule in launch.py, for the tuples that could hold a stride of 1."""
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            nested = [item for item in argument if isinstance(item, tuple)]
+            if nested and not all(item is None or isinstance(item, tuple) for item in argument):
+                assert argument[-1] == 1, f"{type(argument).__name__} must end in a constant"
+            _check_endings(nested)
+
+
 class Memory:
     """The accesses of one launch."""
 
     def __init__(self, arguments):
-        self.spans, self.writes = [], [np.empty((2, 0), np.int64)]
+        self.spans, self.writes = [], [np.empty((4, 0), np.int64)]
+        self.barriers = 0
         for tensor in _tensors(arguments):
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             self.spans.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize))
@@ -40,14 +51,13 @@ class Memory:
     def write(self, pointers, mask):
         live = np.broadcast_to(mask.data, pointers.data.shape)
         self.read(pointers.data[live])
-        writers = builder.grid_idx[0] * 2**24 + np.flatnonzero(live)
-        self.writes.append(np.stack([pointers.data[live].astype(np.int64), writers]))
+        writer = np.broadcast_arrays(builder.grid_idx[0], self.barriers, np.flatnonzero(live))
+        self.writes.append(np.stack([pointers.data[live].astype(np.int64), *writer]))
 
     def check_races(self):
-        addresses, writers = np.concatenate(self.writes, 1)
-        order = addresses.argsort()
-        shared = (np.diff(addresses[order]) == 0) & (np.diff(writers[order]) != 0)
-        assert not shared.any(), "two threads write to one address"
+        writes = np.concatenate(self.writes, 1)
+        address, program, barriers, lane = np.diff(writes[:, writes[0].argsort(kind="stable")]) != 0
+        assert not (~address & (program | (lane & ~barriers))).any(), "two threads write to one address"
 
 
 def _approximate(result):
@@ -64,12 +74,28 @@ def _through_torch(handle, source, target):
     return values.view(torch.uint16).numpy() if target is torch.bfloat16 else values.numpy()
 
 
+def _truncated(values, like, bits):
+    unit = np.ldexp(1.0, np.frexp(like)[1] - bits)
+    return np.trunc(values / unit) * unit
+
+
+def truncating_product(left, right, total):
+    """The roughest tensor cores that the bounds allow for: they cut eight products to 25 bits of the largest."""
+    for first in range(0, len(right), 8):
+        terms = left.T[first : first + 8, :, None] * right[first : first + 8, None, :]
+        terms = np.concatenate([terms, total[None]])
+        total = _truncated(terms, np.abs(terms).max(0), 25).sum(0)
+        total = _truncated(total, total, 24).astype(np.float32)
+    return total
+
+
 def install(monkeypatch):
     plain, memory, patched = interpreter.InterpreterBuilder, None, set()
 
     def run(executor, *arguments, run=GridExecutor.__call__, **options):
         nonlocal memory
         memory = Memory(arguments)
+        _check_endings(arguments)
         patched.clear()
         patched.add("pairkit")
         with np.errstate(all="ignore"):
@@ -87,12 +113,25 @@ def install(monkeypatch):
         return plain.create_masked_store(builder, pointers, value, mask, *rest)
 
     def atomic(operation, pointers, value, mask, *rest):
-        memory.write(pointers, mask)
+        assert value.data.dtype.kind == "i", "the order of these sums would change their bits"
+        memory.read(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)])
         return plain.create_atomic_rmw(builder, operation, pointers, value, mask, *rest)
 
     def dot(a, b, c, precision, *rest):
-        assert precision.name == "IEEE" and a.data.shape[-1] >= 16
+        assert a.data.shape[-1] >= 32 // min(a.data.itemsize, 2)
+        if a.dtype.scalar == tl.bfloat16:
+            left, right = (_through_torch(side, torch.bfloat16, torch.float64) for side in (a, b))
+            return TensorHandle(truncating_product(left, right, c.data), tl.float32)
+        assert precision.name == "IEEE" or a.dtype.scalar == tl.int8
         return plain.create_dot(builder, a, b, c, precision, *rest)
+
+    def barrier():
+        memory.barriers += 1
+
+    def fma(x, y, z):
+        if z.data.dtype != np.float32:
+            return plain.create_fma(builder, x, y, z)
+        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32)
 
     def exp(x):
         if x.data.dtype != np.float32:
@@ -125,6 +164,9 @@ def install(monkeypatch):
         "create_masked_store": store,
         "create_atomic_rmw": atomic,
         "create_dot": dot,
+        "create_fma": fma,
+        "create_barrier": barrier,
+        "create_rsqrt": lambda x: _approximate(plain.create_rsqrt(builder, x)),
         "create_exp": exp,
         "create_exp2": lambda x: _approximate(plain.create_exp2(builder, x)),
         "create_sqrt": lambda x: _approximate(plain.create_sqrt(builder, x)),

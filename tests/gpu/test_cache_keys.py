@@ -17,7 +17,7 @@ if not _backends.HAS_TRITON or _backends.INTERPRETED:
 
 from gpu.offline import compiling_for
 
-from pairkit._backends.triton import launch, storing
+from pairkit._backends.triton import spec, storing
 from pairkit._backends.triton.measures import MEASURES, MeasureCode
 from pairkit._backends.triton.reductions import dense
 from pairkit._backends.triton.terms import TERMS, TermCode, term_code
@@ -50,7 +50,7 @@ BITS = {3.0: "0f40400000", 5.0: "0f40A00000"}
 @pytest.fixture
 def compile_with(tmp_path, monkeypatch):
     """Loads the source anew, as another process would, and compiles a kernel with one of its functions."""
-    monkeypatch.setitem(launch.TILES, "kernel", launch.Tile(1, 32, 1))
+    monkeypatch.setitem(spec.TILES, "kernel", spec.Tile(1, 32, 1))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     x, profile = Points(torch.ones(2, 2)), terms.Profile((terms.Negated(),), torch.ones(1, 3))
     operation = Operation(x, x, ALL, measures.Dot(), profile, DENSE, torch.float32)
@@ -58,9 +58,9 @@ def compile_with(tmp_path, monkeypatch):
     def compiled(stage, number):
         path = tmp_path / f"with_{number}.py"
         path.write_text(SOURCE.format(number=number))
-        spec = importlib.util.spec_from_file_location("edited", path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        found = importlib.util.spec_from_file_location("edited", path)
+        module = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
         if stage == "measure":
             code = MeasureCode(module.evaluate, None, needs_float64=lambda measure: False)
             monkeypatch.setitem(MEASURES, measures.Dot, code)
@@ -81,7 +81,7 @@ def test_the_keys_follow_the_source(compile_with, stage):
     assert BITS[3.0] in first.ptx and BITS[5.0] not in first.ptx
     assert BITS[5.0] in edited.ptx and BITS[3.0] not in edited.ptx
     assert first.disk_key != edited.disk_key
-    storing._store_tiles.device_caches.clear()
+    storing.store_kernel.device_caches.clear()
     assert compile_with(stage, 3.0).disk_key == first.disk_key
 
 

@@ -1,4 +1,4 @@
-"""Every kernel compiles for A100 and H100, as its launcher calls it, and fits on the chip."""
+"""Every kernel compiles for A100, RTX 4090 and H100, as its launcher calls it, and fits on the chip."""
 
 import re
 
@@ -14,8 +14,14 @@ if not _backends.HAS_TRITON or _backends.INTERPRETED:
 
 from gpu.offline import compiling_for
 
-# What a block may use on every chip from sm_80 on.
-SHARED_MEMORY = 99 * 1024
+from pairkit._backends.triton import spec
+from pairkit._backends.triton.reductions import nearest
+from pairkit._backends.triton.search import screen
+
+# What a block may use.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+# Bytes for each thread. Paths that are seldom taken may spill.
+STACK = 1024
 GROUPS = torch.arange(256) % 3
 
 
@@ -31,11 +37,12 @@ CALLS = {
     "Matern": lambda x, y, w: pk.Matern(w)(x, y),
     "packed": lambda x, y, w: pk.PackedSymmetric.from_kernel(x, pk.Matern(w, nu=0.5)).data,
     "matmul": lambda x, y, w: pk.kernel_matmul(x, y, y[:, 0], pk.RationalQuadratic(alpha=w[0]) + pk.RBF()),
+    "many columns": lambda x, y, w: pk.kernel_matmul(x, y, y[:, :1].expand(-1, 40), pk.RBF()).detach(),
     "logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.Matern(), bias=y[:, 0]),
     "mmd2": lambda x, y, w: pk.mmd2(x, y, pk.Matern(w), x_weights=x[:, 0].exp()),
     "grouped_mmd2": lambda x, y, w: pk.grouped_mmd2(x, GROUPS, pk.Polynomial()),
     "energy and Laplacian": lambda x, y, w: pk.mmd2(x, y, pk.Energy() + pk.Laplacian(w)),
-    "knn": lambda x, y, w: pk.knn(y, x, 32).distances,
+    "knn": lambda x, y, w: pk.knn(y, x, 3).distances,
     "pairwise_distance": lambda x, y, w: pk.pairwise_distance(x, y[0]),
     "cosine_similarity": lambda x, y, w: pk.cosine_similarity(x, y),
     # Triton makes a constant of any integer that is 1.
@@ -43,22 +50,39 @@ CALLS = {
 }
 # Between them, these reach every kernel and each way of summing the features.
 QUICK = [
-    ("cdist", 64, torch.float32),
-    ("batched pdist, p = 3", 3, torch.float32),
-    ("cdist with itself", 64, torch.bfloat16),
-    ("one point", 1, torch.float64),
-    ("logsumexp", 3, torch.float32),
-    ("mmd2", 40, torch.float32),
-    ("knn", 40, torch.float32),
-    ("matmul", 3, torch.float32),
+    ("cdist", 64, torch.float32, 89),
+    ("cdist", 64, torch.float32, 90),
+    ("batched pdist, p = 3", 3, torch.float32, 80),
+    ("cdist with itself", 64, torch.bfloat16, 80),
+    ("one point", 1, torch.float64, 90),
+    ("logsumexp", 3, torch.float32, 89),
+    ("mmd2", 3, torch.float32, 89),
+    ("knn", 40, torch.float32, 90),
+    ("many columns", 3, torch.float32, 80),
 ]
-WIDTHS_AND_TYPES = [(3, torch.float32), (128, torch.float32), (40, torch.float64), (64, torch.float16)]
-SLOW = [(name, d, dtype) for name in CALLS for d, dtype in WIDTHS_AND_TYPES if (name, d, dtype) not in QUICK]
+WIDTHS_AND_TYPES = [
+    (3, torch.float32),
+    (20, torch.float32),
+    (128, torch.float32),
+    (40, torch.float64),
+    (64, torch.half),
+]
+EVERY = [(name, *case, chip) for name in CALLS for case in WIDTHS_AND_TYPES for chip in (80, 89, 90)]
+# The kernels that multiply on tensor cores, by the instruction.
+PRODUCTS = {"_multiply": "HG?MMA", "_guess": "IG?MMA", "_sift": "IG?MMA"}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.fixture(autouse=True)
+def _as_for_large_inputs(monkeypatch):
+    monkeypatch.setattr(spec, "PRODUCT_WORK", 0)
+    monkeypatch.setattr(nearest, "suits_sorting", lambda *_: False)
+    monkeypatch.setattr(screen, "capacity", lambda k: 64)
+
+
 @pytest.mark.parametrize(
-    ("name", "d", "dtype"), [*QUICK, *[pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]], ids=str
+    ("name", "d", "dtype", "capability"),
+    [*QUICK, *[pytest.param(*case, marks=pytest.mark.slow) for case in EVERY if case not in QUICK]],
+    ids=str,
 )
 def test_compiles_and_fits(name, d, dtype, capability):
     x, y, w = torch.randn(256, d).to(dtype), torch.randn(256, d).to(dtype), torch.rand(d) + 1
@@ -68,10 +92,17 @@ def test_compiles_and_fits(name, d, dtype, capability):
             result.backward(torch.ones_like(result))
     assert kernels
     for kernel in kernels:
-        assert kernel.shared <= SHARED_MEMORY
-        assert kernel.stack == 0 or dtype is torch.float64, f"{kernel.name} spills {kernel.stack} bytes"
-        # The interpreter's stand-in models these two approximations, and no flushing of subnormal numbers.
+        assert kernel.shared <= SHARED_MEMORY[capability]
+        # The interpreter's stand-in models these approximations, and no flushing of subnormal numbers.
         inexact = set(re.findall(r"\b\w+\.[\w.]*(?:approx|full|ftz|tf32)[\w.]*f32\b", kernel.ptx))
-        assert inexact <= {"ex2.approx.f32", "div.full.f32"}
-    if name == "cdist" and d >= 64 and dtype is torch.float32:
-        assert re.search(r"mma\.sync\S+f64", kernels[0].ptx)
+        assert inexact <= {"ex2.approx.f32", "div.full.f32", "rsqrt.approx.f32", "sqrt.approx.f32"}
+        if dtype is torch.float64:
+            continue
+        assert kernel.stack <= STACK, f"{kernel.name} spills {kernel.stack} bytes"
+        loops = sorted(kernel.loops(), key=len)
+        # Backward's outermost loop is over the batch, whose parameters it converts.
+        for loop in loops[: -1 if kernel.name == "_gradient" else None]:
+            assert not [step for step in loop if re.match(r"D(ADD|MUL|FMA|SETP|MMA)|.*F64", step)], kernel.name
+        if kernel.name in PRODUCTS or (kernel.name, name, d >= 32) == ("store_kernel", "cdist", True):
+            product = next(loop for loop in loops if re.search(PRODUCTS.get(kernel.name, "IG?MMA"), " ".join(loop)))
+            assert not any(step.startswith("STL") for step in product), f"{kernel.name} spills in its product"

@@ -1,5 +1,6 @@
 """What only a device can show. The shared tests reach it through the `engine` fixture."""
 
+import oracle
 import pytest
 import torch
 from operations import OPERATIONS, inputs
@@ -29,7 +30,9 @@ def outcome(function, args):
 
 
 def large_inputs(d, device="cuda"):
-    return torch.randn(700, d, device=device), torch.randn(900, d, device=device), torch.rand(d, device=device) + d**0.5
+    """From 128 features on, large enough for the matrix products."""
+    x, y = torch.randn(5000, d, device=device).split([2100, 2900])
+    return x.clone(), y.clone(), torch.rand(d, device=device) + d**0.5
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -40,7 +43,7 @@ def test_operation(name):
     assert_close(on_device, outcome(OPERATIONS[name].naive, args), check_device=False)
 
 
-@pytest.mark.parametrize("d", [5, 70])
+@pytest.mark.parametrize("d", [5, 128])
 @pytest.mark.parametrize("name", ASYNCHRONOUS)
 def test_a_graph_replays_the_same_bits(name, d):
     """A capture fails if the call synchronises, and misses any kernel that is not on the current stream."""
@@ -52,6 +55,38 @@ def test_a_graph_replays_the_same_bits(name, d):
     for _ in range(3):
         graph.replay()
         assert_close(captured, outcome(ASYNCHRONOUS[name], args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("d", [3, 16, 20, 200])
+@pytest.mark.parametrize("kind", oracle.DATA)
+def test_large_calls_keep_the_bounds(kind, d):
+    """With no threshold or tile changed. The oracle takes some rows."""
+    x, y = oracle.sample(kind, 7001, 6500, d, torch.float32)
+    points, upstream, rows = x.cuda().requires_grad_(), torch.randn(7001, 6500, device="cuda"), slice(None, None, 1400)
+    result, differences = pk.cdist(points, y.cuda()), oracle.differences(x[rows], y)
+    result.backward(upstream)
+    distances = oracle.norm(differences)
+    oracle.assert_relative(result[rows].cpu(), distances)
+    terms = oracle.wide(upstream[rows])[..., None] * oracle.norm_gradient(differences)
+    oracle.assert_row_gradient(points.grad[rows], terms, -2)
+    distances.sort()
+    for k in (1, 33, 100):
+        oracle.assert_relative(pk.knn(points, y.cuda(), k).distances[rows].cpu(), distances[:, :k], 64)
+
+
+@pytest.mark.parametrize("d", [3, 64])
+@pytest.mark.parametrize("k", [7, 300])
+def test_ties_in_a_large_search(k, d):
+    x, y = torch.randint(2, (40_000, d)).float().split([1000, 39_000])
+    assert torch.equal(pk.knn(x.cuda(), y.cuda(), k).indices.cpu(), pk.knn(x, y, k).indices)
+
+
+@pytest.mark.parametrize(("d", "p", "keeps"), [(3, 2, False), (64, 2, True), (64, torch.inf, False)])
+def test_backward_keeps_only_a_result_that_it_reads(d, p, keeps):
+    x = torch.randn(4096, d, device="cuda", requires_grad=True)
+    before = torch.cuda.memory_allocated()
+    loss = pk.cdist(x, p=p).sum()
+    assert (torch.cuda.memory_allocated() - before > 2**25) == keeps and loss.requires_grad
 
 
 def test_tf32_changes_nothing(request):
@@ -98,3 +133,14 @@ def test_choice(n, replace, weighted):
     # Five standard deviations.
     assert_close(shares, torch.arange(4) / 6 if weighted else torch.full((4,), 0.25), rtol=0, atol=0.102)
     assert not weighted or (found % 4).all()
+
+
+@pytest.mark.parametrize("place", [0, 7, 15, 31])
+def test_tensor_cores_truncate_no_more_than_the_bounds_assume(place):
+    from gpu.tensor_cores import product
+
+    # Each column has one large term, and small ones of all sizes around its last bits.
+    terms = (2.0 ** -torch.linspace(20, 28, 64, device="cuda")).expand(32, 64).bfloat16()
+    terms[place] = 1
+    error = product(torch.ones(64, 32).to(terms), terms) - terms.double().sum(0)
+    assert error.abs().max() <= 20 * 2.0**-23

@@ -25,7 +25,8 @@ pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine
 if not TRITON_RUNS:
     pytest.skip("needs CUDA or TRITON_INTERPRET=1", allow_module_level=True)
 
-from pairkit._backends.triton import launch  # noqa: E402
+from pairkit._backends.triton import launch, spec, walk  # noqa: E402
+from pairkit._backends.triton.reductions import nearest  # noqa: E402
 
 
 def with_gradients(function, args):
@@ -61,6 +62,7 @@ REDUCTIONS = {
     "packed, odd": lambda x, y, w: packed(y, w),
     "packed, even": lambda x, y, w: packed(y[..., 1:, :], w),
     "matmul": lambda x, y, w: pk.kernel_matmul(x, y, y, pk.RBF(w)),
+    "matmul, a vector": lambda x, y, w: pk.kernel_matmul(y, None, y[..., :1], pk.RBF(w)),
     "logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.RationalQuadratic(w), bias=y[..., 0]),
     "contrast": lambda x, y, w: pk.mmd2(x, y, pk.Laplacian(w), unbiased=True, x_weights=x[..., 0].exp()),
     "nearest": lambda x, y, w: pk.knn(x, y, 3).distances,
@@ -73,14 +75,16 @@ REDUCTIONS = {
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a few points span several tiles, and those several grids."""
-    for name, tile in launch.TILES.items():
-        monkeypatch.setitem(launch.TILES, name, tile._replace(rows=16 if "paired" in name else 4, columns=8))
+    for name, tile in spec.TILES.items():
+        monkeypatch.setitem(
+            spec.TILES, name, tile._replace(rows=16 if name.endswith(("paired", "product")) else 4, columns=8)
+        )
     monkeypatch.setattr(launch, "LARGEST_GRID", 3)
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_several_tiles_and_splits(small_tiles, monkeypatch, name):
-    monkeypatch.setattr(launch, "WARPS", 4 * launch.TILES["nearest"].warps if "nearest" in name else 4)
+    monkeypatch.setattr(launch, "WARPS", 4)
     x, y = torch.randn(2, 7).double().T, torch.randn(22, 4).double()[::2, ::2]
     assert_like_the_formulas(REDUCTIONS[name], x, y, torch.rand(1, 2).double() + 1)
 
@@ -152,44 +156,73 @@ def test_the_tiles_that_a_gpu_uses():
     assert_like_the_formulas(lambda x, y: pk.kernel_matmul(y[:65], x, x, pk.RBF()), x - 1e4, y - 1e4)
 
 
-def test_points_that_are_read_often_are_transposed():
-    assert_like_the_formulas(pk.cdist, torch.randn(256, 2), torch.randn(3, 2), rtol=1e-5, atol=1e-5)
+def test_many_points_are_transposed(monkeypatch):
+    monkeypatch.setattr(walk, "_SMALL", 0)
+    assert_like_the_formulas(pk.cdist, torch.randn(6, 17), torch.randn(5, 17), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", oracle.DATA)
-def test_the_guarded_expansion(kind):
-    x, y = oracle.sample(kind, 20, 30, launch.EXPANSION_WIDTH + 3, torch.float32)
-    y[0] = x[0]
-    oracle.assert_relative(pk.cdist(x, y), oracle.distances(x, y))
+@pytest.mark.parametrize("name", ["dense", "condensed", "matmul", "logsumexp", "contrast"])
+def test_points_too_wide_for_registers(name):
+    x, y, w = torch.randn(5, 18), torch.randn(7, 18), torch.rand(1, 18) + 4
+    assert_like_the_formulas(REDUCTIONS[name], x, y, w, rtol=1e-5, atol=1e-5)
 
 
-def test_the_expansion_serves_every_reduction_that_may_use_it():
-    x, y, w = torch.randn(5, 64), torch.randn(7, 64), torch.rand(1, 64) + 8
-    for name in ("dense", "condensed", "matmul", "nearest"):
-        with pk.backend("torch"):
-            expected = REDUCTIONS[name](x, y, w)
-        assert_close(REDUCTIONS[name](x, y, w), expected)
+@pytest.mark.parametrize("columns", [17, 70])
+def test_a_product_with_many_columns(columns):
+    x, y, v = torch.randn(3, 2), torch.randn(20, 2), torch.randn(20, columns)
+    assert_like_the_formulas(lambda x, v: pk.kernel_matmul(x, y.to(x), v, pk.RBF()), x, v, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("k", [1, 5, 32, 33])
-def test_neighbors_on_a_lattice(small_tiles, monkeypatch, k):
-    monkeypatch.setattr(launch, "WARPS", 8)
-    x, y = (torch.randint(3, (rows, 2)).float() for rows in (3, 37))
+@pytest.mark.parametrize("ratio", [1e10, 1e30, 1e100])
+def test_an_unbiased_mmd_in_which_one_row_outweighs_the_rest(ratio):
+    x, y, weights = torch.randn(5, 2), torch.randn(4, 2), torch.rand(5).double() + 1
+    weights[2] = ratio
+
+    def statistic(x, y):
+        return pk.mmd2(x, y, pk.RBF(), unbiased=True, x_weights=weights)
+
+    assert_like_the_formulas(statistic, x, y, rtol=1e-5, atol=1e-6)
+
+
+def test_a_logarithm_whose_terms_keep_rising(monkeypatch):
+    monkeypatch.setattr(launch, "WARPS", 1)
+    monkeypatch.setitem(spec.TILES, "kernel", spec.Tile(1, 2, 1))
+    bias, origin = torch.linspace(0, 3, 150), torch.zeros(150, 1)
+    expected = np.log(np.exp(oracle.wide(bias)).sum(keepdims=True))
+    oracle.assert_within(pk.kernel_logsumexp(origin[:1], origin, pk.RBF(), bias=bias), expected, 8 * 2.0**-23)
+
+
+@pytest.fixture(params=["sorted", "shortlisted"])
+def search(request, monkeypatch):
+    monkeypatch.setattr(nearest, "suits_sorting", lambda *_: request.param == "sorted")
+    monkeypatch.setattr(launch, "WARPS", 12)
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+@pytest.mark.parametrize("k", [1, 5, 33, 149])
+def test_neighbors_on_a_lattice(search, k, dtype):
+    x, y = (torch.randint(3, (rows, 2)).to(dtype) for rows in (3, 150))
     y[[0, 20], 0] = torch.nan
     assert torch.equal(pk.knn(x, y, k).indices, (x[:, None] - y).square().sum(-1).argsort(stable=True)[:, :k])
 
 
-def test_long_lists_leave_a_point_out_of_its_own():
+def test_neighbors_that_come_ever_nearer(search):
+    y = torch.arange(200.0).flip(0)[:, None] * torch.tensor([1.0, -1.0]).view(2, 1, 1)
+    assert pk.knn(torch.zeros(2, 1), y, 3).indices.tolist() == [[[199, 198, 197]] * 2] * 2
+
+
+@pytest.mark.parametrize("k", [2, 34])
+def test_a_point_is_left_out_of_its_own_list(search, k):
     x = torch.randint(3, (35, 1)).float()
-    expected = (x - x.T).abs().fill_diagonal_(INF).argsort(stable=True)[:, :34]
-    assert torch.equal(pk.knn(x, k=34, p=1).indices, expected)
+    expected = (x - x.T).abs().fill_diagonal_(INF).argsort(stable=True)[:, :k]
+    assert torch.equal(pk.knn(x, k=k, p=1).indices, expected)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS)
 def test_a_long_sum_in_one_program(monkeypatch, dtype):
     """Each tile adds just under half a unit in the last place of the first."""
     monkeypatch.setattr(launch, "WARPS", 1)
-    monkeypatch.setitem(launch.TILES, "kernel", launch.Tile(1, 2, 1))
+    monkeypatch.setitem(spec.TILES, "kernel", spec.Tile(1, 2, 1))
     v = torch.full((80,), 0.49 * oracle.eps(dtype), dtype=dtype)
     v[0] = 1
     product = pk.kernel_matmul(torch.zeros(1, 1, dtype=dtype), torch.zeros(80, 1, dtype=dtype), v, pk.RBF())

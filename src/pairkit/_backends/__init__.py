@@ -24,6 +24,9 @@ class Backend(Protocol):
 
     def forward(self, operation: Operation, result: Tensor) -> None: ...
 
+    def reads_result(self, operation: Operation) -> bool:
+        """Whether backward is faster with the result, which the measure can reuse. It need not be supported."""
+
     def backward(self, operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
         """Fills the gradients that the reduction left to it, each summed to its tensor's shape.
 

@@ -10,6 +10,8 @@ from pairkit._pairs.operation import Gradients, Operation
 # Every instruction set has the same tables.
 _COMBINATIONS: frozenset[tuple[str, str, str, bool, bool, bool]] = _native.module.COMBINATIONS
 _TERMS: frozenset[str] = _native.module.TERMS
+# From this width on, reading the result in backward is faster than computing it again.
+_REUSE_WIDTH = 32
 
 
 def supports(operation: Operation) -> bool:
@@ -31,6 +33,10 @@ def supports(operation: Operation) -> bool:
 
 def forward(operation: Operation, result: Tensor) -> None:
     _native.module.forward(operation, result, torch.get_num_threads(), listener.report)
+
+
+def reads_result(operation: Operation) -> bool:
+    return operation.x1.data.shape[-1] >= _REUSE_WIDTH
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:

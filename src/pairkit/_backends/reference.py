@@ -36,6 +36,10 @@ def forward(operation: Operation, result: Tensor) -> None:
         _mirror(result)
 
 
+def reads_result(operation: Operation) -> bool:
+    return False
+
+
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
     names = list(operation.tensors())
     mask = mask_of([name in gradients for name in names])

@@ -18,9 +18,6 @@ from pairkit._pairs.derivatives import Masks, mask_of, picked
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.shapes import batch_of
 
-# From this width on, reading the result in backward is faster than computing it again.
-_REUSE_WIDTH = 32
-
 
 def run(operation: Operation) -> Tensor:
     """The operation's result. Its tensors must already be valid."""
@@ -132,7 +129,7 @@ class Request(router.Task):
         if outputs is None:
             named = dict.fromkeys(named)
             operation = operation.holding(named)
-        elif not masks and _is_worth_keeping(operation):
+        elif not masks and _is_worth_keeping(operation, backend, outputs[0]):
             # Not a saved tensor: editing the result in place must cost a recomputation, not raise.
             result = outputs[0].detach()
 
@@ -151,11 +148,12 @@ class Request(router.Task):
         return backward, self.tensors
 
 
-def _is_worth_keeping(operation: Operation) -> bool:
+def _is_worth_keeping(operation: Operation, backend: str, result: Tensor) -> bool:
     """Of its result, for backward."""
     if operation.reduction.needs_result:
         return True
-    return operation.profile is None and operation.measure.reuses_result and operation.x1.data.shape[-1] >= _REUSE_WIDTH
+    can = operation.profile is None and operation.measure.reuses_result
+    return can and _backends.load(_backends.resolve(backend, result)).reads_result(operation)
 
 
 def _request_of(

@@ -21,6 +21,10 @@ def forward(operation: Operation, result: Tensor) -> None:
     kernels_for(operation).forward(operation, result)
 
 
+def reads_result(operation: Operation) -> bool:
+    return supports(operation) and kernels_for(operation).reads_result(operation)
+
+
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
     fill = kernels_for(operation).backward
     assert fill is not None, "the reduction has no derivative"

@@ -17,6 +17,9 @@ class Code:
     its name: after an edit, the disk cache would serve the old kernel. So the text of this holds each function's
     own key, which covers its source and all that it calls.
 
+    In Triton 3.6, a field that is not a number or a function must pass through a `tl.constexpr` variable before it
+    is an argument, and so must the length of a `static_range`.
+
     A field that only the host reads may be declared with `repr=False`, and must be if it is a plain function,
     whose text differs between processes. No field may be called `value` or `type`, which Triton takes for its own.
     """

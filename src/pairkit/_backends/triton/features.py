@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pairkit._backends.triton.expansion import expand
-from pairkit._backends.triton.numerics import INF, anywhere, rank, rounding_error
+from pairkit._backends.triton.numerics import INF, any_outside, rank, rounding_error
 
 
 class Pairs(NamedTuple):
@@ -24,13 +23,23 @@ class Pairs(NamedTuple):
     d: Any
     parameter: Any  # the measure's, in float64
     shift: Any  # float64
+    held: Any  # the own points' features, if they stay in registers
 
 
 @triton.jit
 def swapped(pairs: Pairs) -> Pairs:
     """With the partners as the own points."""
-    own, partners, weights, own_step, partner_step, weight_step, d, parameter, shift = pairs
-    return Pairs(partners, own, weights, partner_step, own_step, weight_step, d, parameter, -shift)
+    own, partners, weights, own_step, partner_step, weight_step, d, parameter, shift, _held = pairs
+    return Pairs(partners, own, weights, partner_step, own_step, weight_step, d, parameter, -shift, ())
+
+
+@triton.jit
+def hold(pointers: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    HELD: tl.constexpr = S.held
+    features = ()
+    for k in tl.static_range(HELD):
+        features += (tl.load(pointers + k * step).to(S.dtype),)  # type: ignore[assignment]
+    return features
 
 
 @triton.jit
@@ -47,7 +56,7 @@ def read(pairs: Pairs, k: tl.tensor, S: tl.constexpr) -> tl.tuple:
         if S.weighted:
             weight = tl.load(pairs.weights + k * pairs.weight_step, k < pairs.d, 0.0).to(S.dtype)
     else:
-        own = tl.load(pairs.own + k * pairs.own_step).to(S.dtype)
+        own = pairs.held[k] if S.held > 0 else tl.load(pairs.own + k * pairs.own_step).to(S.dtype)
         partner = tl.load(pairs.partners + k * pairs.partner_step).to(S.dtype)
         if S.weighted:
             weight = tl.load(pairs.weights + k * pairs.weight_step).to(S.dtype)
@@ -61,18 +70,44 @@ def read(pairs: Pairs, k: tl.tensor, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _zeros(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
+    """One for each pair, or for each of its lanes."""
+    if S.lanes > 1:
+        return tl.full([S.rows, S.columns], 0, S.dtype)
+    else:
+        return tl.full(tl.broadcast(pairs.own.to(tl.int64), pairs.partners.to(tl.int64))[0].shape, 0, S.dtype)
+
+
+@triton.jit
+def _fold(
+    total: tl.tensor,
+    pairs: Pairs,
+    begin: tl.tensor,
+    end: tl.tensor,
+    unit: tl.tensor,
+    ADD: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    if S.held > 0:
+        for k in tl.static_range(len(pairs.held)):
+            total = ADD(total, pairs, k, unit, S)
+    else:
+        for k in tl.range(begin, end, S.lanes, loop_unroll_factor=S.unroll):
+            total = ADD(total, pairs, k, unit, S)
+    return total
+
+
+@triton.jit
 def sweep(pairs: Pairs, unit: tl.tensor, ADD: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """A sum over the features. `ADD(total, pairs, k, unit, S)` returns the total with feature k's term added."""
-    total = tl.full([S.rows, S.columns], 0, S.dtype)
+    total = _zeros(pairs, S)
     if S.block == 0:
-        for k in range(0, pairs.d, S.lanes):
-            total = ADD(total, pairs, k, unit, S)
+        total = _fold(total, pairs, 0, pairs.d, unit, ADD, S)
     else:
         # Each block starts from what the total lost in taking in the last one.
         block = total
         for first in range(0, pairs.d, S.block * S.lanes):
-            for k in range(first, tl.minimum(first + S.block * S.lanes, pairs.d), S.lanes):
-                block = ADD(block, pairs, k, unit, S)
+            block = _fold(block, pairs, first, tl.minimum(first + S.block * S.lanes, pairs.d), unit, ADD, S)
             total, block = total + block, rounding_error(total, block)
     if S.lanes > 1:
         total = tl.sum(total, 1, keep_dims=True)
@@ -80,11 +115,14 @@ def sweep(pairs: Pairs, unit: tl.tensor, ADD: tl.constexpr, S: tl.constexpr) -> 
 
 
 @triton.jit
+def _keep_larger(largest: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    _own, _partner, difference, _weight = read(pairs, k, S)
+    return tl.maximum(largest, tl.abs(difference), propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def largest_difference(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
-    largest = tl.full([S.rows, S.columns], 0, S.dtype)
-    for k in range(0, pairs.d, S.lanes):
-        _own, _partner, difference, _weight = read(pairs, k, S)
-        largest = tl.maximum(largest, tl.abs(difference), propagate_nan=tl.PropagateNan.ALL)
+    largest = _fold(_zeros(pairs, S), pairs, 0, pairs.d, 1, _keep_larger, S)
     if S.lanes > 1:
         largest = tl.max(rank(largest), 1, keep_dims=True).to(S.dtype, bitcast=True)
     return largest
@@ -105,24 +143,22 @@ def _add_scaled_square(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.te
 
 @triton.jit
 def squares(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
-    if S.expands:
-        total, trusted = expand(pairs, S)
-        if anywhere(~trusted):
-            total = tl.where(trusted, total, sweep(pairs, 1, _add_square, S))
-    else:
-        total = sweep(pairs, 1, _add_square, S)
-    return total
+    return sweep(pairs, 1, _add_square, S)
 
 
 @triton.jit
 def scaled_squares(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
     """The sum of the squares of difference * unit; that power of two, which is 1 unless the sum would leave its
     range; and its inverse."""
+    RARE: tl.constexpr = S.rare
     up = tl.full([], 2.0**90 if S.dtype == tl.float32 else 2.0**600, S.dtype)
     down = tl.full([], 2.0**-90 if S.dtype == tl.float32 else 2.0**-600, S.dtype)
+    least = tl.full([], 2.0**-100 if S.dtype == tl.float32 else 2.0**-900, S.dtype)
     total = squares(pairs, S)
-    small, large = total < tl.full([], 2.0**-100 if S.dtype == tl.float32 else 2.0**-900, S.dtype), total == INF
-    unit = tl.where(small, up, tl.where(large, down, 1.0))
-    if anywhere(small | large):
-        total = tl.where(unit == 1, total, sweep(pairs, unit, _add_scaled_square, S))
-    return total, unit, tl.where(unit > 1, down, tl.where(unit < 1, up, 1.0))
+    unit = tl.full(total.shape, 1, S.dtype)
+    inverse = unit
+    if any_outside(total, least, tl.full([], INF, S.dtype)):
+        unit = tl.where(total < least, up, tl.where(total == INF, down, 1.0))
+        inverse = tl.where(unit > 1, down, tl.where(unit < 1, up, 1.0))
+        total = tl.where(unit == 1, total, sweep(pairs, unit, _add_scaled_square, RARE))
+    return total, unit, inverse

@@ -1,24 +1,34 @@
 """Backward over tiles: the reduction supplies each pair's pull, the profile multiplies in its slope, and the measure
 contracts.
 
-A program sums the gradient of its own points only, so each side of the pairs takes one launch.
+A program sums the gradient of its own points only, so each set of points takes its own walk.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.code import Jit
-from pairkit._backends.triton.launch import Batch, Inputs, add_up, specify
-from pairkit._backends.triton.numerics import accumulate
+from pairkit._backends.triton.contraction import Place, Totals, add_line, contract, no_sums, radial_factors, release
+from pairkit._backends.triton.launch import Batch, Inputs, narrowed
+from pairkit._backends.triton.numerics import anywhere
 from pairkit._backends.triton.pairsets import coverage
+from pairkit._backends.triton.places import Sizes, claim, partner_range, share, wide
 from pairkit._backends.triton.profiles import scaled_sum, term, undo_offsets, with_offsets
-from pairkit._backends.triton.tiles import Sizes, claim, locate_params, partner_range, tile_pairs, wide
+from pairkit._backends.triton.spans import Spans
+from pairkit._backends.triton.spec import direct, is_held, specify, suits_products
+from pairkit._backends.triton.staging import Stage, sides_of, stage_tile, stages
+from pairkit._backends.triton.tiles import Panel, open_panel, tile_measures, tile_pairs
+from pairkit._backends.triton.totals import add_up, added_up
 from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.shapes import broadcast
+
+# Tiles whose sums are added plainly in registers.
+_CHAIN = tl.constexpr(32)
 
 
 class Pulls(NamedTuple):
@@ -31,14 +41,16 @@ class Pulls(NamedTuple):
     # The name of the reduction's tensor, with a row for each point of x2, whose gradient the function adds to
     # `of_reduction`. That is None when the gradient is not wanted.
     differentiates: str = ""
+    # (..., n, m): the measure's values, if forward left them.
+    measured: Tensor | None = None
 
 
 class Visit(NamedTuple):
     """A tile of pairs, as a reduction's pull sees it."""
 
     entry: Any  # of the batch
-    # The pairs as forward saw them, and the lengths of x1 and x2. In an unordered pair set, i is the own point
-    # and j lies on either side of it.
+    # The pairs as forward saw them, and a bound on each index. In an unordered pair set, j is the own point, its
+    # bound is the number of points, and i lies on either side of it.
     i: Any
     j: Any
     count_i: Any
@@ -47,20 +59,33 @@ class Visit(NamedTuple):
     # Their values are total * exp(peak).
     total: Any
     peak: Any
-    # The program's scratch, its own points and their number.
-    slot: Any
-    own: Any
-    count_own: Any
+    place: Any
 
 
 @triton.jit
 def add_columns(
-    totals: tl.tensor, line: tl.tensor, terms: tl.tensor, live: "tl.tensor | None", visit: Visit, S: tl.constexpr
+    totals: tl.tensor, line: tl.tensor, lines: tl.tensor, terms: tl.tensor, live: tl.tensor, place: Place
 ) -> None:
-    """Adds each own point's terms to a line of the totals. With w lines for each slot, a slot's start at w * slot."""
-    if live is not None:
-        terms = tl.where(live, terms, 0.0)
-    accumulate(totals, line * visit.count_own + visit.own, tl.sum(terms, 0), visit.own < visit.count_own, S)
+    """Adds each own point's terms to one of its lines of the totals."""
+    add_line(totals, line, lines, tl.sum(tl.where(live, terms, 0.0), 0), place)
+
+
+@triton.jit
+def _through_profile(
+    pull: tl.tensor, measured: tl.tensor, peak: tl.tensor, panel: Panel, totals: Totals, place: Place, S: tl.constexpr
+) -> tl.tensor:
+    """The pull on the measure. A pull of 0 would not cancel NaN, so it stays 0."""
+    through, live, lines = tl.full([S.rows, S.columns], 0, S.dtype), pull != 0, 3 * len(S.terms)
+    for t in tl.static_range(len(S.terms)):
+        scale, rate, value, slope, shape_slope = term(measured, panel.settings, peak, t, S)
+        through += slope * (scale * rate)
+        if totals.params is not None:
+            add_columns(totals.params, 3 * t, lines, pull * value, live, place)
+            # Where the measure has overflowed, the term has decayed.
+            add_columns(totals.params, 3 * t + 1, lines, pull * scale * (slope * measured), live & (slope != 0), place)
+            if S.terms[t].has_shape:
+                add_columns(totals.params, 3 * t + 2, lines, pull * scale * shape_slope, live, place)
+    return tl.where(live, pull * through, 0.0)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "summed"])
@@ -70,119 +95,162 @@ def _gradient(
     n: tl.tensor,
     m: tl.tensor,
     d: tl.tensor,
+    begin: tl.tensor,
     splits: tl.tensor,
     summed: tl.tensor,
     given: tl.tuple,
     ranges: "tl.tensor | None",
-    of_points: "tl.tensor | None",
-    of_weights: "tl.tensor | None",
-    of_params: "tl.tensor | None",
-    of_reduction: "tl.tensor | None",
-    OWNS_X1: tl.constexpr,
+    totals: Totals,
+    stage: "Stage | None",
+    AS_X1: tl.constexpr,
+    AS_X2: tl.constexpr,
     DIAGONAL: tl.constexpr,
     PULL: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """Each `of_` is the totals of one gradient, or None."""
-    sizes = Sizes(n, m, d)
+    """The own points stand for x1, for x2, or for each in turn."""
+    RARE: tl.constexpr = S.rare
+    sizes = Sizes(n, m, d, begin)
     slot, output, split, own = claim(first, sizes, splits, S)
-    columns = own[None, :]
-    begin, end = partner_range(ranges, columns, sizes)
-    top = tl.min(begin)
-    tiles = tl.cdiv(tl.max(end) - top, S.rows)
-    for step in range(split, summed * tiles, splits):
-        entry = output * summed + wide(step) // tiles
-        rows = top + wide(step) % tiles * S.rows + tl.arange(0, S.rows)[:, None]
-        live = (rows >= begin) & (rows < end) & (columns < n)
-        if not DIAGONAL:
-            live &= rows != columns
-        # The pair as forward saw it, and the lengths of x1 and x2.
-        i, j = (columns, rows) if OWNS_X1 else (rows, columns)
-        count_i, count_j = (n, m) if OWNS_X1 else (m, n)
+    place, columns = Place(slot, own, n), own[None, :]
+    top, bottom = begin, m
+    if ranges is not None:
+        start, stop = partner_range(ranges, columns, sizes, S)
+        top, bottom = tl.min(start), tl.max(stop)
+    tiles = tl.cdiv(wide(bottom - top), S.rows)
+    first_step, last_step = share(summed * tiles, split, splits)
+    for part in range(first_step // tiles, tl.cdiv(last_step, tiles)):
+        panel = open_panel(inputs, sizes, output * summed + part, columns, S)
+        first_row = (top + tl.maximum(first_step - part * tiles, 0) * S.rows).to(S.index)
+        last_row = (top + tl.minimum(last_step - part * tiles, tiles) * S.rows).to(S.index)
+        for chain in range(first_row, last_row, _CHAIN * S.rows):
+            sums = no_sums(S)
+            for row in range(chain, tl.minimum(chain + _CHAIN * S.rows, last_row), S.rows):
+                rows = row + tl.arange(0, S.rows)[:, None]
+                live = (rows < m) & (columns < n)
+                if ranges is not None:
+                    live &= (rows >= start) & (rows < stop)
+                if not DIAGONAL:
+                    live &= rows != columns
 
-        pairs = tile_pairs(inputs, sizes, entry, rows, columns, S)
-        measured, kept = S.measure.evaluate(pairs, True, S)
-        total, peak = measured, 0.0
-        if len(S.terms) > 0:
-            params = locate_params(inputs, entry)
-            total, peak = scaled_sum(measured, params, S)
+                pairs = tile_pairs(inputs, sizes, panel, rows, S)
+                if inputs.measured is None:
+                    measured, kept = S.measure.evaluate(pairs, S.measure.radial is None, S)
+                else:
+                    measured = tile_measures(inputs, sizes, panel, rows, S)
+                total, peak = measured, 0.0
+                if len(S.terms) > 0:
+                    total, peak = scaled_sum(measured, panel.settings, S)
 
-        visit = Visit(entry, i, j, count_i, count_j, live, total, peak, slot, own, wide(n))
-        pull = PULL(given, inputs.batch, visit, of_reduction, S)
+                if AS_X2:
+                    visit = Visit(panel.entry, rows, columns, m, n, live, total, peak, place)
+                    pull = PULL(given, inputs.batch, visit, totals.reduction, S)
+                if AS_X1:
+                    as_x1 = PULL(
+                        given, inputs.batch, Visit(panel.entry, columns, rows, n, m, live, total, peak, place), None, S
+                    )
+                    pull = pull + as_x1 if AS_X2 else as_x1
+                if stage is None:
+                    # Always true. Triton lays a tile out like its last load, and the pull's may split the columns.
+                    live &= (tl.load(panel.own).to(tl.float32).to(tl.int32, bitcast=True) | 1) != 0
+                pull = tl.where(live, pull, 0.0)
+                if len(S.terms) > 0:
+                    pull = _through_profile(pull, measured, peak, panel, totals, place, S)
 
-        # A pull of 0 would not cancel NaN.
-        live &= pull != 0
-        if len(S.terms) > 0:
-            through = tl.full([S.rows, S.columns], 0, S.dtype)
-            for t in tl.static_range(len(S.terms)):
-                scale, rate, value, slope, shape_slope = term(measured, params, peak, t, S)
-                through += slope * (scale * rate)
-                if of_params is not None:
-                    line = (slot * len(S.terms) + t) * 3
-                    add_columns(of_params, line, pull * value, live, visit, S)
-                    # Where the measure has overflowed, the term has decayed.
-                    add_columns(of_params, line + 1, pull * scale * (slope * measured), live & (slope != 0), visit, S)
-                    if S.terms[t].has_shape:
-                        add_columns(of_params, line + 2, pull * scale * shape_slope, live, visit, S)
-            pull *= through
+                if totals.points is not None or totals.weights is not None:
+                    if S.measure.radial is None:
+                        sums = contract(sums, pairs, pull, kept, totals, place, False, S)
+                    else:
+                        factors, distances, wild = radial_factors(measured, pull, S)
+                        if stage is not None:
+                            factors, wild = tl.where(pull == 0, 0.0, factors), wild & (pull != 0)
+                        if anywhere(wild):
+                            contract(
+                                (),
+                                pairs,
+                                pull,
+                                S.measure.evaluate(pairs, True, RARE)[1],
+                                totals,
+                                place,
+                                False,
+                                RARE,
+                            )
+                            factors = tl.full(factors.shape, 0, S.dtype)
+                        elif stage is None:
+                            sums = contract(sums, pairs, factors, 0, totals, place, True, S)
+                        if stage is not None:
+                            stage_tile(stage, inputs.batch, sizes, panel.entry, row, own, factors, distances, S)
+                tl.debug_barrier()
+            release(sums, totals, place, S)
 
-        if of_points is not None or of_weights is not None:
-            pull = tl.where(live, pull, 0.0)
-            for k in range(d):
-                of_feature, of_weight = S.measure.slopes(pairs, k, pull, kept, S)
-                if of_points is not None:
-                    add_columns(of_points, slot * d + k, of_feature, None, visit, S)
-                if of_weights is not None:
-                    add_columns(of_weights, slot * d + k, of_weight, None, visit, S)
+
+def is_staged(operation: Operation) -> bool:
+    """Whether the points' gradients come from matrix products. Those keep a gradient for each entry of the batch."""
+    sets = operation.x1, operation.second
+    shared = any(points.data.shape[:-2] != operation.batch() for points in sets)
+    return (
+        not is_held(operation)
+        and suits_products(operation)
+        and coverage(operation).bounds is None
+        and not (shared and min(points.count for points in sets) < operation.x1.width)
+    )
 
 
 def fill_gradients(operation: Operation, pulls: Pulls, gradients: Gradients) -> None:
-    operation = with_offsets(operation)
-    of_x1, of_x2 = gradients.get("x1"), gradients.get("x2")
+    backward = _Backward(with_offsets(operation), pulls, gradients)
     others = {name: gradient for name, gradient in gradients.items() if name not in ("x1", "x2")}
-    if coverage(operation).unordered:
-        _fill(of_x1, _side(operation, pulls, True, of_x1, others))
+    if operation.x2 is None:
+        backward.walk(not coverage(operation).unordered, True, gradients.get("x1"), others)
         return
-    with_itself = operation.x2 is None
-    of_second = of_x1 if with_itself else of_x2
-    from_x2 = None
-    if of_second is not None or pulls.differentiates in others or of_x1 is None:
-        from_x2, others = _side(operation, pulls, False, of_second, others), {}
-    if of_x1 is not None:
-        from_x1 = _side(operation, pulls, True, of_x1, others)
-        _fill(of_x1, from_x1.add_(from_x2) if with_itself else from_x1)
-    _fill(of_x2, from_x2)
+    if "x2" in gradients or pulls.differentiates in others or "x1" not in gradients:
+        backward.walk(False, True, gradients.get("x2"), others)
+        others = {}
+    if "x1" in gradients:
+        backward.walk(True, False, gradients["x1"], others)
 
 
-def _fill(gradient: Tensor | None, values: Tensor | None) -> None:
-    if gradient is not None and values is not None:
-        gradient.copy_(values.sum_to_size(gradient.shape))
+class _Backward:
+    """What the walks of one backward share."""
+
+    def __init__(self, operation: Operation, pulls: Pulls, gradients: Gradients) -> None:
+        staged = "weights" not in gradients and ("x1" in gradients or "x2" in gradients) and is_staged(operation)
+        self.operation, self.pulls, self.sides = operation, pulls, sides_of(operation) if staged else None
+        self.spans = Spans(operation)
+        tile = "held gradient" if is_held(operation) else "gradient"
+        spec = specify(operation, "factors") if staged else direct(operation, tile)
+        # A logarithm must round as it did in forward.
+        self.spec = spec.but(fuses=operation.reduction.form != "log")
+        self.given = [narrowed(field, spec) if isinstance(field, Tensor) else field for field in pulls.given]
+
+    def walk(self, as_x1: bool, as_x2: bool, of_points: Tensor | None, others: Gradients) -> None:
+        operation, pulls, covered, d = self.operation, self.pulls, coverage(self.operation), self.operation.x1.width
+        wanted = Totals(of_points, others.get("weights"), others.get("params"), others.get(pulls.differentiates))
+        widths = (d, d, 3 * len(self.spec.terms), 0 if wanted.reduction is None else wanted.reduction.shape[-1])
+        widths_wanted = [width * (gradient is not None) for width, gradient in zip(widths, wanted, strict=True)]
+        kept = broadcast([gradient.shape[:-2] for gradient in wanted if gradient is not None])
+        batch = Batch(pulls.given.upstream.shape[:-2], None if self.sides else kept)
+        walk = Walk(operation, self.spec, batch, not as_x2, sum(widths_wanted))
+        if pulls.measured is not None:
+            walk = walk.over(0, walk.m, pulls.measured if as_x2 else pulls.measured.mT)
+        totals = Totals(*[walk.totals(width) if width else None for width in widths_wanted])
+        given = pulls.given._make([batch.matrix(field) if isinstance(field, Tensor) else field for field in self.given])
+        arguments = batch.summed, given, covered.ranges(operation.x1.count), totals
+        for span, stage in stages(walk, self.spans, self.sides, totals.points) if self.sides else [(walk, None)]:
+            span.run(_gradient, *arguments, stage, as_x1, as_x2, covered.diagonal, pulls.function)
+        _collect(operation, totals, wanted)
 
 
-def _side(operation: Operation, pulls: Pulls, owns_x1: bool, of_points: Tensor | None, others: Gradients) -> Any:
-    """Returns the float64 gradient of one side's points, and fills the other gradients."""
-    own, partners = (operation.x1.data, operation.second.data)[:: 1 if owns_x1 else -1]
-    of_weights, of_params, of_reduction = others.get("weights"), others.get("params"), others.get(pulls.differentiates)
-    spec, covered, d = specify(operation, "gradient"), coverage(operation), operation.x1.width
-    wanted = (of_points, of_weights, of_params, of_reduction)
-    widths = (d, d, 3 * len(spec.terms), 0 if of_reduction is None else of_reduction.shape[-1])
-    kept = broadcast([gradient.shape[:-2] for gradient in wanted if gradient is not None])
-    batch = Batch(pulls.given.upstream.shape[:-2], kept)
-    scratch = sum([width for width, gradient in zip(widths, wanted, strict=True) if gradient is not None])
-    walk = Walk(operation, spec, batch, own, partners, scratch)
-    totals = [None if gradient is None else walk.totals(width) for width, gradient in zip(widths, wanted, strict=True)]
-    given = pulls.given._make([batch.matrix(field) if isinstance(field, Tensor) else field for field in pulls.given])
-    ranges = covered.ranges(operation.x1.count)
-    walk.run(_gradient, batch.summed, given, ranges, *totals, owns_x1, covered.diagonal, pulls.function)
-    points, weights, params, reduction = [None if total is None else add_up(total) for total in totals]
-    # The launch meets an unordered pair from both ends.
-    share = 0.5 if covered.unordered else 1
-    if weights is not None:
-        _fill(of_weights, weights.sum(-1).unsqueeze(-2) * share)
-    if params is not None:
-        params = params.sum(-1).unflatten(-1, (-1, 3)) * share
-        undo_offsets(operation, params)
-        _fill(of_params, params)
-    if reduction is not None:
-        _fill(of_reduction, reduction.mT)
-    return None if points is None or of_points is None else points.mT.sum_to_size(of_points.shape)
+def _collect(operation: Operation, totals: Totals, gradients: Totals) -> None:
+    if gradients.points is not None:
+        add_up(totals.points, gradients.points)
+    if gradients.reduction is not None:
+        add_up(totals.reduction, gradients.reduction)
+    # Within one set, each pair was met from both ends.
+    part = 0.5 if operation.x2 is None else 1
+    if gradients.weights is not None:
+        of_weights = added_up(totals.weights).sum(-2, keepdim=True).sum_to_size(gradients.weights.shape)
+        torch.mul(of_weights, part, out=gradients.weights)
+    if gradients.params is not None:
+        of_params = added_up(totals.params).sum(-2).unflatten(-1, (-1, 3))
+        undo_offsets(operation, of_params)
+        torch.mul(of_params.sum_to_size(gradients.params.shape), part, out=gradients.params)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from pairkit._backends.triton.code import Code, Jit
 from pairkit._backends.triton.features import Pairs, largest_difference, read, scaled_squares, squares, swapped, sweep
-from pairkit._backends.triton.numerics import INF, at_most, power, quotient, root, sign
+from pairkit._backends.triton.numerics import INF, at_most, inverse_power, power, quotient, root, sign
 from pairkit._pairs import measures
 from pairkit._pairs.operation import Operation
 
@@ -24,9 +24,14 @@ class MeasureCode(Code):
     parameter: str | None = None
     # The record's field that they read as `S.constant`. Each of its values compiles anew.
     constant: str | None = None
-    # Whether its only pass is `squares` or `scaled_squares`, which the guarded expansion can serve.
-    expands: bool = False
-    # Whether it needs as many registers as a kernel does, and so the smaller tile.
+    # A function of the sum of squares has these two, which let matrix products serve it.
+    # (sum, S) -> the value, for a sum that is far from the ends of its range.
+    of_squares: Jit = None
+    # value -> its derivative in a point over that point's weighted difference; and the root of the sum, roughly.
+    radial: Jit = None
+    # Whether it is half that sum for unit vectors, with a bound on its absolute error.
+    is_bounded: bool = False
+    # Whether a feature takes so many instructions that its loop is not unrolled.
     costly: bool = False
     # Whether it can be negative. The search for neighbors orders magnitudes.
     signed: bool = False
@@ -66,6 +71,16 @@ def _euclidean_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tupl
 
 
 @triton.jit
+def _root_of_squares(total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return root(total)
+
+
+@triton.jit
+def _euclidean_radial(value: tl.tensor) -> tl.tuple:
+    return tl.where(value == 0, 0.0, 1 / value), value
+
+
+@triton.jit
 def _squared_euclidean(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     total, _, inverse = scaled_squares(pairs, S)
     return total * inverse * inverse, tl.full([], 2, S.dtype)
@@ -77,9 +92,28 @@ def _squared(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
+def _squares_themselves(total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return total
+
+
+@triton.jit
+def _squared_radial(value: tl.tensor) -> tl.tuple:
+    return tl.full([], 2, value.dtype), tl.sqrt(value)
+
+
+@triton.jit
+def _cosine_of_squares(total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.where(total * 0.5 < S.constant, 0.0, at_most(total * 0.5, 2.0))
+
+
+@triton.jit
 def _cosine(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    value = squares(pairs, S) * 0.5
-    return tl.where(value < S.constant, 0.0, at_most(value, 2.0)), tl.full([], 1, S.dtype)
+    return _cosine_of_squares(squares(pairs, S), S), tl.full([], 1, S.dtype)
+
+
+@triton.jit
+def _cosine_radial(value: tl.tensor) -> tl.tuple:
+    return tl.full([], 1, value.dtype), tl.sqrt(2 * value)
 
 
 @triton.jit
@@ -145,10 +179,10 @@ def _add_power(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S:
 @triton.jit
 def _minkowski(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     p, largest = pairs.parameter, largest_difference(pairs, S)
-    unit = tl.where(p < 1, 1.0, tl.where((largest > 0) & (largest < INF), largest, 1.0))
-    total = sweep(pairs, unit, _add_power, S).to(tl.float64)
-    length = power(total, 1 / p)
-    return unit * length.to(S.dtype), (tl.where(total == 0, 0.0, length / total).to(S.dtype), unit)
+    unit = tl.where(_exponent(p, S) < 1, 1.0, tl.where((largest > 0) & (largest < INF), largest, 1.0))
+    total = sweep(pairs, unit, _add_power, S)
+    length = inverse_power(total, p)
+    return unit * length, (tl.where(total == 0, 0.0, length / total), unit)
 
 
 @triton.jit
@@ -231,10 +265,16 @@ def _similarity_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tup
 
 
 MEASURES: dict[type[measures.Measure], MeasureCode] = {
-    measures.Euclidean: MeasureCode(_euclidean, _euclidean_slopes, expands=True),
-    measures.SquaredEuclidean: MeasureCode(_squared_euclidean, _square_slopes, expands=True),
-    measures.Squared: MeasureCode(_squared, _square_slopes, expands=True),
-    measures.Cosine: MeasureCode(_cosine, _square_slopes, constant="floor", expands=True),
+    measures.Euclidean: MeasureCode(
+        _euclidean, _euclidean_slopes, of_squares=_root_of_squares, radial=_euclidean_radial
+    ),
+    measures.SquaredEuclidean: MeasureCode(
+        _squared_euclidean, _square_slopes, of_squares=_squares_themselves, radial=_squared_radial
+    ),
+    measures.Squared: MeasureCode(_squared, _square_slopes, of_squares=_squares_themselves, radial=_squared_radial),
+    measures.Cosine: MeasureCode(
+        _cosine, _square_slopes, constant="floor", of_squares=_cosine_of_squares, radial=_cosine_radial, is_bounded=True
+    ),
     measures.Cityblock: MeasureCode(_cityblock, _cityblock_slopes),
     measures.Chebyshev: MeasureCode(_chebyshev, _chebyshev_slopes),
     # Below p = 1 the differences cannot be rescaled, and the powers of extreme ones lose digits.
@@ -262,3 +302,8 @@ def has_measure(operation: Operation) -> bool:
 
 def measure_code(operation: Operation) -> MeasureCode:
     return MEASURES[type(operation.measure)]
+
+
+def measure_parameter(operation: Operation) -> float | None:
+    field = measure_code(operation).parameter
+    return float(getattr(operation.measure, field)) if field else None

@@ -8,13 +8,18 @@ import triton
 import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
+EPS = tl.constexpr(2.0**-23)  # of float32
 
 
 @triton.jit
 def root(x: tl.tensor) -> tl.tensor:
-    """Correctly rounded."""
+    """For x >= 0. In float32 it is an estimate and a step of Newton's, which is exact for squares and has no branch."""
     if x.dtype == tl.float32:
-        return tl.sqrt_rn(x)
+        inverse = tl.rsqrt(x)
+        estimate = x * inverse
+        refined = tl.fma(tl.fma(-estimate, estimate, x), 0.5 * inverse, estimate)
+        # 0 and inf are their own roots.
+        return tl.where(refined == refined, refined, x)
     else:
         return tl.sqrt(x)
 
@@ -35,8 +40,26 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def inverse_power(base: tl.tensor, p: tl.tensor) -> tl.tensor:
+    """base^(1 / p), for a float64 p that is at least 1 if the base is float32.
+
+    A float32 logarithm has too few digits for that, so the base's exponent is divided apart from the rest.
+    """
+    if base.dtype == tl.float32:
+        high = (1 / p).to(tl.float32)
+        low = (1 / p - high).to(tl.float32)
+        exponent = tl.maximum(tl.minimum((base.to(tl.int32, bitcast=True) >> 23) - 127, 126), -126)
+        logarithm = tl.log2(base * ((127 - exponent) << 23).to(tl.float32, bitcast=True))
+        whole = tl.floor(exponent * high)
+        rest = tl.fma(exponent.to(tl.float32), high, -whole) + (exponent * low + logarithm * high)
+        return tl.where(base == 0, 0.0, tl.exp2(rest) * ((whole.to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True))
+    else:
+        return power(base, 1 / p)
+
+
+@triton.jit
 def at_most(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    return tl.where(x > limit, limit, x)
+    return tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -70,6 +93,14 @@ def anywhere(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def any_outside(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Whether any is NaN or not in [low, high), for low >= 0. As unsigned integers, that takes one comparison."""
+    BITS: tl.constexpr = tl.uint32 if x.dtype == tl.float32 else tl.uint64
+    least = low.to(BITS, bitcast=True)
+    return tl.max(x.to(BITS, bitcast=True) - least) >= high.to(BITS, bitcast=True) - least
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     """For finite x >= 0. The quotient undoes the rounding of 1 + x."""
     rounded = 1 + x
@@ -86,17 +117,10 @@ def rounding_error(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def accumulate(totals: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
-    """Adds to float64 scratch from `launch.new_totals`.
-
-    Only one thread ever adds to an element, so the order is fixed. An atomic addition needs no barrier, and
-    the thread need not wait for the old value.
-    """
-    if S.dtype == tl.float64:
-        before = tl.atomic_add(totals + 2 * index, value, mask, sem="relaxed")
-        tl.atomic_add(totals + 2 * index + 1, rounding_error(before, value), mask, sem="relaxed")
-    else:
-        tl.atomic_add(totals + index, value.to(tl.float64), mask, sem="relaxed")
+def compensated(total: tl.tensor, carry: tl.tensor, value: tl.tensor) -> tl.tuple:
+    """Adds a value to a sum that is kept as total + carry."""
+    value += carry
+    return total + value, rounding_error(total, value)
 
 
 @triton.jit

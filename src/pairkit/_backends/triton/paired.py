@@ -4,6 +4,7 @@ A tile's rows are pairs, and its columns are lanes along the features.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,25 +13,17 @@ import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.features import Pairs, swapped
-from pairkit._backends.triton.launch import (
-    BLOCK,
-    TILES,
-    Batch,
-    Inputs,
-    Matrix,
-    Spec,
-    add_up,
-    blocks,
-    count_splits,
-    launch,
-    measure_parameter,
-    new_totals,
-    specify,
-)
-from pairkit._backends.triton.numerics import accumulate, store
+from pairkit._backends.triton.launch import Batch, Inputs, Matrix, blocks, count_splits, launch_for, narrowed
+from pairkit._backends.triton.measures import measure_parameter
+from pairkit._backends.triton.numerics import store
 from pairkit._backends.triton.pairsets import Entries, entries_of, shift_of
-from pairkit._backends.triton.tiles import locate, make_pairs, wide
+from pairkit._backends.triton.places import locate, program, wide
+from pairkit._backends.triton.spec import BLOCK, TILES, Spec, points_dtype, specify
+from pairkit._backends.triton.tiles import locate_weights
+from pairkit._backends.triton.totals import accumulate, added_up, new_totals
 from pairkit._pairs.operation import Gradients, Operation
+from pairkit._pairs.pairsets import Listed
+from pairkit._pairs.reductions import DENSE
 from pairkit._pairs.shapes import broadcast
 
 
@@ -47,10 +40,12 @@ def _pairs(
     """With x1 as the own points."""
     partners = locate(inputs.partners, inputs.batch, entries)
     if indices is not None:
-        partners += tl.load(locate(indices, inputs.batch, entries)) * inputs.partners.row
+        partners += wide(tl.load(locate(indices, inputs.batch, entries))) * inputs.partners.row
     own = locate(inputs.own, inputs.batch, entries)
-    return make_pairs(
-        inputs, entries, own, partners, d, tl.full([], parameter, tl.float64), tl.full([], shift, tl.float64), S
+    weights, weight_step = locate_weights(inputs, entries)
+    numbers = (tl.full([], parameter, tl.float64), tl.full([], shift, tl.float64))
+    return Pairs(
+        own, partners, weights, wide(inputs.own.column), wide(inputs.partners.column), weight_step, d, *numbers, ()
     )
 
 
@@ -66,7 +61,7 @@ def _store_pairs(
     count: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    entries = (wide(first) + tl.program_id(0)) * S.rows + tl.arange(0, S.rows)[:, None]
+    entries = program(first) * S.rows + tl.arange(0, S.rows)[:, None]
     pairs = _pairs(inputs, indices, tl.minimum(entries, count - 1), d, parameter, shift, S)
     values = S.measure.evaluate(pairs, False, S)[0]
     store(result + entries, values, entries < count)
@@ -95,7 +90,7 @@ def _pair_gradient(
 
     A point's pairs are `summed` consecutive entries, or else those that `order` lists between its `bounds`.
     """
-    slots = (wide(first) + tl.program_id(0)) * S.rows + tl.arange(0, S.rows)[:, None]
+    slots = program(first) * S.rows + tl.arange(0, S.rows)[:, None]
     owner, split = slots % owners, slots // owners
     if order is None:
         begin, end = owner * summed, (owner + 1) * summed
@@ -116,9 +111,10 @@ def _pair_gradient(
             features = k + tl.arange(0, S.lanes)[None, :]
             of_feature, of_weight = S.measure.slopes(pairs, k, pull, kept, S)
             if of_points is not None:
-                accumulate(of_points, slots * d + features, of_feature, live & (features < d), S)
+                accumulate(of_points, slots * d + features, of_feature, live & (features < d))
             if of_weights is not None:
-                accumulate(of_weights, slots * d + features, of_weight, live & (features < d), S)
+                accumulate(of_weights, slots * d + features, of_weight, live & (features < d))
+        tl.debug_barrier()
 
 
 def _specify(operation: Operation) -> Spec:
@@ -126,20 +122,30 @@ def _specify(operation: Operation) -> Spec:
     spec = specify(operation, "paired" if 2 * d > TILES["paired"].columns else "narrow paired")
     # The sum across the lanes rounds too, so theirs are shorter.
     block = BLOCK // 2 if d > BLOCK // 2 * spec.columns else 0
-    return spec._replace(lanes=spec.columns, block=block, shifted=shift_of(operation) != 0)
+    return spec.but(lanes=spec.columns, block=block, shifted=shift_of(operation) != 0)
 
 
-def _leading_arguments(operation: Operation, entries: Entries, batch: Batch) -> tuple[Any, ...]:
+def _leading_arguments(operation: Operation, spec: Spec, entries: Entries, batch: Batch) -> tuple[Any, ...]:
     """Both kernels' arguments from `inputs` to `shift`."""
-    inputs, parameter = batch.inputs(entries.x1, entries.x2, entries.weights), measure_parameter(operation) or 0.0
+    own, partners, weights = [
+        batch.matrix(tensor) for tensor in (entries.x1, entries.x2, narrowed(entries.weights, spec))
+    ]
+    inputs, parameter = Inputs(batch.sizes, own, partners, weights), measure_parameter(operation) or 0.0
     return inputs, batch.matrix(entries.indices), operation.x1.width, parameter, shift_of(operation)
 
 
 def forward(operation: Operation, result: Tensor) -> None:
     spec, entries = _specify(operation), entries_of(operation)
     batch = Batch(entries.like_result(result).shape[:-2])
-    arguments: tuple[Any, ...] = (*_leading_arguments(operation, entries, batch), result, batch.outputs)
-    launch(_store_pairs, blocks(batch.outputs, spec.rows), spec, *arguments)
+    arguments: tuple[Any, ...] = (*_leading_arguments(operation, spec, entries, batch), result, batch.outputs)
+    launch_for(spec, _store_pairs, blocks(batch.outputs, spec.rows), *arguments)
+
+
+def measure_listed(operation: Operation, indices: Tensor) -> Tensor:
+    """The distances from each row of x1 to the rows of x2 that its line names, as the caller will see them."""
+    distances = indices.new_empty(indices.shape, dtype=points_dtype(operation))
+    forward(replace(operation, pairs=Listed(indices), reduction=DENSE, dtype=distances.dtype), distances)
+    return distances
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
@@ -173,10 +179,10 @@ def _side(operation: Operation, entries: Entries, upstream: Tensor, wanted: dict
         shape = (*batch.kept, 1)
     owners = math.prod(shape)
     splits = count_splits(owners / spec.rows * spec.warps, upstream.numel() // owners, owners * d * len(wanted))
-    totals = {name: new_totals(upstream, spec, splits, owners, d) for name in wanted}
+    totals = {name: new_totals(upstream, spec, splits, 1, owners * d) for name in wanted}
     arguments: tuple[Any, ...] = (
-        *_leading_arguments(operation, entries, batch),
-        batch.matrix(upstream),
+        *_leading_arguments(operation, spec, entries, batch),
+        batch.matrix(narrowed(upstream, spec)),
         owners,
         batch.summed,
         splits,
@@ -186,5 +192,5 @@ def _side(operation: Operation, entries: Entries, upstream: Tensor, wanted: dict
         totals.get("weights"),
         owns_x1,
     )
-    launch(_pair_gradient, blocks(owners * splits, spec.rows), spec, *arguments)
-    return {name: add_up(totals[name]).view(*shape, d).sum_to_size(view.shape) for name, view in wanted.items()}
+    launch_for(spec, _pair_gradient, blocks(owners * splits, spec.rows), *arguments)
+    return {name: added_up(totals[name]).view(*shape, d).sum_to_size(view.shape) for name, view in wanted.items()}

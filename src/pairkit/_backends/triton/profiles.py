@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.numerics import at_most, largest_finite
+from pairkit._backends.triton.places import wide
 from pairkit._backends.triton.terms import TERMS, term_code
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.terms import Profile
@@ -39,30 +40,30 @@ def undo_offsets(operation: Operation, of_params: Tensor) -> None:
 
 
 @triton.jit
-def _settings(params: tl.tuple, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """`params` is a pointer to this entry's table, and its two strides."""
-    line = params[0] + INDEX * params[1]
-    return tl.load(line).to(S.dtype), tl.load(line + params[2]).to(S.dtype), tl.load(line + 2 * params[2]).to(S.dtype)
+def load_settings(params: tl.tensor, row: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Each term's scale, rate, shape and offset."""
+    settings = ()
+    for index in tl.static_range(len(S.terms)):
+        line, step = params + index * wide(row), wide(column)
+        scale, rate, shape = tl.load(line), tl.load(line + step), tl.load(line + 2 * step)
+        offset = tl.load(line + 3 * step) if S.form == "log" else 0 * scale
+        settings += ((scale.to(S.dtype), rate.to(S.dtype), shape.to(S.dtype), offset.to(S.dtype)),)  # type: ignore[assignment]
+    return settings
 
 
 @triton.jit
-def _offset(params: tl.tuple, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    return tl.load(params[0] + INDEX * params[1] + 3 * params[2]).to(S.dtype)
-
-
-@triton.jit
-def term(measured: tl.tensor, params: tl.tuple, peak: tl.tensor, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def term(measured: tl.tensor, settings: tl.tuple, peak: tl.tensor, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """A term's scale and rate; then, without that scale, its value and its derivatives in u and its shape.
 
     In the "log" form, the last three are divided by exp(peak).
     """
     T: tl.constexpr = S.terms[INDEX]
-    scale, rate, shape = _settings(params, INDEX, S)
+    scale, rate, shape, offset = settings[INDEX]
     u = measured * rate
     exponent, value, slope, shape_slope = T.parts(u, shape, T, S)
     if T.decays:
         if S.form == "log":
-            decay = tl.exp(at_most(exponent + _offset(params, INDEX, S) - peak, 80.0))
+            decay = tl.exp(at_most(exponent + offset - peak, 80.0))
         elif T.has_large_factor:
             decay = tl.exp(0.5 * exponent)
             value, slope = value * decay, slope * decay
@@ -84,23 +85,23 @@ def _exponent(u: tl.tensor, shape: tl.tensor, INDEX: tl.constexpr, S: tl.constex
 
 
 @triton.jit
-def scaled_sum(measured: tl.tensor, params: tl.tuple, S: tl.constexpr) -> tl.tuple:
+def scaled_sum(measured: tl.tensor, settings: tl.tuple, S: tl.constexpr) -> tl.tuple:
     """(total, peak): the kernel is total * exp(peak). The peak is 0 except in the "log" form."""
     total = tl.full(measured.shape, 0, S.dtype)
     peak = total
     if S.form == "log":
         peak -= largest_finite(S.dtype)
         for index in tl.static_range(len(S.terms)):
-            scale, rate, shape = _settings(params, index, S)
-            exponent = _exponent(measured * rate, shape, index, S) + _offset(params, index, S)
+            scale, rate, shape, offset = settings[index]
+            exponent = _exponent(measured * rate, shape, index, S) + offset
             peak = tl.where(scale == 0, peak, tl.where(exponent > peak, exponent, peak))
     for index in tl.static_range(len(S.terms)):
-        scale, _, value, _, _ = term(measured, params, peak, index, S)
+        scale, _, value, _, _ = term(measured, settings, peak, index, S)
         total += scale * value
     return total, peak
 
 
 @triton.jit
-def profile(measured: tl.tensor, params: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    total, peak = scaled_sum(measured, params, S)
+def profile(measured: tl.tensor, settings: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    total, peak = scaled_sum(measured, settings, S)
     return peak + tl.log(total) if S.form == "log" else total

@@ -1,49 +1,89 @@
-"""Forward for the reductions that store each pair of a tile."""
+"""Forward for the reductions that store each pair of a tile. Only this kernel runs the expansion."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.code import Jit
-from pairkit._backends.triton.launch import Batch, Inputs, blocks, launch, specify, tile_inputs
-from pairkit._backends.triton.measures import measure_code
-from pairkit._backends.triton.tiles import Sizes, tile_values, wide
+from pairkit._backends.triton.expansion import digits_of, expanded_measures
+from pairkit._backends.triton.launch import Batch, Inputs
+from pairkit._backends.triton.numerics import store
+from pairkit._backends.triton.places import Sizes, claim, share_of_rows, wide
+from pairkit._backends.triton.spec import Spec, direct, expanded, suits_expansion
+from pairkit._backends.triton.tiles import open_panel, tile_measures, with_profile
+from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Operation
 
 
-@triton.jit(do_not_specialize=["first", "n", "d"])
-def _store_tiles(
+@triton.jit(do_not_specialize=SIZES)
+def store_kernel(
     first: tl.tensor,
     inputs: Inputs,
-    result: tl.tensor,
     n: tl.tensor,
     m: tl.tensor,
     d: tl.tensor,
+    begin: tl.tensor,
+    splits: tl.tensor,
+    result: tl.tensor,
+    height: tl.tensor,
+    stride: tl.tensor,
     TRIANGLE: tl.constexpr,
     STORE: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    program = wide(first) + tl.program_id(0)
-    down, across = tl.cdiv(wide(n), S.rows), tl.cdiv(wide(m), S.columns)
-    entry, top, left = program // (down * across), program // across % down * S.rows, program % across * S.columns
-    if TRIANGLE:  # noqa: SIM102
-        if top >= left + S.columns:
-            return
-    rows, columns = top + tl.arange(0, S.rows)[:, None], left + tl.arange(0, S.columns)[None, :]
-    values = tile_values(inputs, Sizes(m, n, d), entry, rows, columns, S)
-    inside = (rows < n) & (columns < m)
-    STORE(result, values, entry, rows, columns, inside, n, m, TRIANGLE)
+    sizes = Sizes(n, m, d, begin)
+    _slot, entry, split, own = claim(first, sizes, splits, S)
+    first_row, last_row = share_of_rows(begin, m, split, splits, S)
+    left = tl.min(own)
+    if TRIANGLE:
+        last_row = tl.minimum(last_row, left + S.columns)
+    panel = open_panel(inputs, sizes, entry, own[None, :], S)
+    for top in range(first_row, last_row, S.rows):
+        rows = top + tl.arange(0, S.rows)[:, None]
+        if S.expands:
+            measured = expanded_measures(inputs, sizes, entry, top, left, S)
+        else:
+            measured = tile_measures(inputs, sizes, panel, rows, S)
+        inside = (rows < m) & (panel.columns < stride)
+        STORE(
+            result,
+            with_profile(measured, panel, S),
+            entry,
+            rows - begin,
+            panel.columns,
+            inside,
+            wide(height),
+            wide(stride),
+            TRIANGLE,
+        )
 
 
-def store_tiles(operation: Operation, result: Tensor, store: Jit) -> None:
+@triton.jit
+def store_matrix(
+    result: tl.tensor,
+    values: tl.tensor,
+    entry: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    inside: tl.tensor,
+    n: tl.tensor,
+    m: tl.tensor,
+    TRIANGLE: tl.constexpr,
+) -> None:
+    store(result + (entry * n + i) * m + j, values, inside)
+
+
+def storing_spec(operation: Operation, may_expand: bool = True) -> Spec:
+    if may_expand and suits_expansion(operation):
+        return expanded(operation)
+    return direct(operation, "distance" if operation.profile is None else "kernel")
+
+
+def store_tiles(operation: Operation, result: Tensor, store: Jit, may_expand: bool = True) -> None:
     """`store(result, values, entry, i, j, inside, n, m, TRIANGLE)` writes a tile of one entry of the batch.
 
     With TRIANGLE, x1 is paired with itself, and tiles that lie wholly below the diagonal are left out.
     """
-    costly = operation.profile is not None or measure_code(operation).costly
-    spec, batch = specify(operation, "kernel" if costly else "distance", may_expand=True), Batch(result.shape[:-2])
-    own, partners = operation.second.data, operation.x1.data
-    (n, d), m = partners.shape[-2:], own.shape[-2]
-    programs = batch.outputs * blocks(n, spec.rows) * blocks(m, spec.columns)
-    inputs = tile_inputs(operation, spec, batch, own, partners)
-    launch(_store_tiles, programs, spec, inputs, result, n, m, d, operation.x2 is None, store)
+    spec = storing_spec(operation, may_expand)
+    walk = Walk(operation, spec, Batch(result.shape[:-2]), False, digits=digits_of(operation) if spec.expands else None)
+    walk.run(store_kernel, result, walk.m, walk.n, operation.x2 is None, store)

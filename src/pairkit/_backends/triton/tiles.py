@@ -1,110 +1,73 @@
-"""Where a program works: its entry of the batch, its tiles, and the addresses of their points.
-
-A tile has the program's own points as its columns, and their partners as its rows. Every index is int64.
-"""
+"""The values of a tile of pairs. It has the program's own points as its columns, and their partners as its rows."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from pairkit._backends.triton.features import Pairs
-from pairkit._backends.triton.launch import Inputs, Matrix
-from pairkit._backends.triton.profiles import profile
+from pairkit._backends.triton.features import Pairs, hold
+from pairkit._backends.triton.launch import Inputs
+from pairkit._backends.triton.places import Sizes, lines, locate, wide
+from pairkit._backends.triton.profiles import load_settings, profile
 
 
-@triton.jit
-def wide(number: tl.tensor) -> tl.tensor:
-    """Triton passes a small integer as int32, and 1 as a constant."""
-    return tl.full([], 0, tl.int64) + number
+class Panel(NamedTuple):
+    """What stays the same while a program's own points meet one tile of partners after another."""
 
-
-@triton.jit
-def locate(matrix: Matrix, batch: tl.tuple, entry: tl.tensor) -> tl.tensor:
-    """The matrix of one entry of the batch, or of a block of entries."""
-    pointer = matrix.base + 0 * entry
-    for dim in tl.static_range(len(batch)):
-        pointer += entry % batch[dim] * matrix.batch[dim]
-        entry //= batch[dim]
-    return pointer
-
-
-@triton.jit
-def lines(matrix: Matrix, batch: tl.tuple, entry: tl.tensor, indices: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Some rows of a matrix. Those past its end repeat the last, so they can be read without a mask."""
-    return locate(matrix, batch, entry) + tl.minimum(indices, count - 1) * matrix.row
-
-
-@triton.jit
-def make_pairs(
-    inputs: Inputs,
-    entry: tl.tensor,
-    own: tl.tensor,
-    partners: tl.tensor,
-    d: tl.tensor,
-    parameter: tl.tensor,
-    shift: tl.tensor,
-    S: tl.constexpr,
-) -> Pairs:
-    weights, weight_step = 0, 0
-    if S.weighted:
-        weights, weight_step = locate(inputs.weights, inputs.batch, entry), wide(inputs.weights.column)
-    return Pairs(
-        own, partners, weights, wide(inputs.own.column), wide(inputs.partners.column), weight_step, d, parameter, shift
-    )
-
-
-class Sizes(NamedTuple):
+    entry: Any
+    columns: Any
     own: Any
-    partners: Any
-    d: Any
+    held: Any
+    parameter: Any
+    settings: Any
 
 
 @triton.jit
-def tile_pairs(
-    inputs: Inputs, sizes: Sizes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, S: tl.constexpr
-) -> Pairs:
-    own = lines(inputs.own, inputs.batch, entry, columns, sizes.own)
-    partners = lines(inputs.partners, inputs.batch, entry, rows, sizes.partners)
-    parameter = 0
+def open_panel(inputs: Inputs, sizes: Sizes, entry: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> Panel:
+    pointers = lines(inputs.own, inputs.batch, entry, columns, sizes.own)
+    parameter, settings = 0, ()
     if inputs.parameter is not None:
         parameter = tl.load(inputs.parameter)
-    return make_pairs(inputs, entry, own, partners, sizes.d, parameter, 0, S)
+    if inputs.params is not None:
+        settings = load_settings(locate(inputs.params, inputs.batch, entry), inputs.params.row, inputs.params.column, S)
+    return Panel(entry, columns, pointers, hold(pointers, wide(inputs.own.column), S), parameter, settings)
 
 
 @triton.jit
-def locate_params(inputs: Inputs, entry: tl.tensor) -> tl.tuple:
-    return locate(inputs.params, inputs.batch, entry), wide(inputs.params.row), wide(inputs.params.column)
-
-
-@triton.jit
-def tile_values(
-    inputs: Inputs, sizes: Sizes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """The distances or kernel values of (R, 1) rows and (1, C) columns."""
-    values = S.measure.evaluate(tile_pairs(inputs, sizes, entry, rows, columns, S), False, S)[0]
-    if len(S.terms) > 0:
-        values = profile(values, locate_params(inputs, entry), S)
-    return values
-
-
-@triton.jit
-def claim(first: tl.tensor, sizes: Sizes, splits: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """For a program that sums over partners: (slot, output, split, columns).
-
-    It takes every `splits`-th tile of rows from `split` on, for one output of the batch. Its scratch is the
-    slot-th, in the order (outputs, splits).
-    """
-    program, panels = wide(first) + tl.program_id(0), tl.cdiv(wide(sizes.own), S.columns)
-    slot = program // panels
-    return slot, slot // splits, slot % splits, program % panels * S.columns + tl.arange(0, S.columns)
-
-
-@triton.jit
-def partner_range(ranges: "tl.tensor | None", columns: tl.tensor, sizes: Sizes) -> tl.tuple:
-    """The rows that each column meets. `ranges`, if given, is a contiguous (n, 2) of them."""
-    if ranges is None:
-        return 0 * columns, 0 * columns + sizes.partners
+def locate_weights(inputs: Inputs, entry: tl.tensor) -> tl.tuple:
+    """Their address and step, if there are any."""
+    if inputs.weights is None:
+        return wide(0), wide(0)
     else:
-        line = ranges + 2 * tl.minimum(columns, sizes.own - 1)
-        return tl.load(line), tl.load(line + 1)
+        return locate(inputs.weights, inputs.batch, entry), wide(inputs.weights.column)
+
+
+@triton.jit
+def tile_pairs(inputs: Inputs, sizes: Sizes, panel: Panel, rows: tl.tensor, S: tl.constexpr) -> Pairs:
+    partners = lines(inputs.partners, inputs.batch, panel.entry, rows, sizes.partners)
+    weights, weight_step = locate_weights(inputs, panel.entry)
+    steps = (wide(inputs.own.column), wide(inputs.partners.column), weight_step)
+    return Pairs(panel.own, partners, weights, *steps, sizes.d, panel.parameter, 0, panel.held)
+
+
+@triton.jit
+def tile_measures(inputs: Inputs, sizes: Sizes, panel: Panel, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if inputs.measured is None:
+        return S.measure.evaluate(tile_pairs(inputs, sizes, panel, rows, S), False, S)[0]
+    else:
+        line = locate(inputs.measured, inputs.batch, panel.entry) + wide(rows - sizes.begin) * inputs.measured.row
+        inside = (rows < sizes.partners) & (panel.columns < sizes.own)
+        return tl.load(line + wide(panel.columns) * inputs.measured.column, inside, 1.0)
+
+
+@triton.jit
+def with_profile(measured: tl.tensor, panel: Panel, S: tl.constexpr) -> tl.tensor:
+    if len(S.terms) > 0:
+        measured = profile(measured, panel.settings, S)
+    return measured
+
+
+@triton.jit
+def tile_values(inputs: Inputs, sizes: Sizes, panel: Panel, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The distances or kernel values."""
+    return with_profile(tile_measures(inputs, sizes, panel, rows, S), panel, S)

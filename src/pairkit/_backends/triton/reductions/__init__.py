@@ -13,16 +13,17 @@ from pairkit._pairs.reductions import Condensed, Contrast, Dense, LogSumExp, Mat
 
 
 class Kernels(NamedTuple):
-    """`forward` and `backward` are as in `Backend`."""
+    """`forward`, `backward` and `reads_result` are as in `Backend`."""
 
     forward: Callable[[Operation, Tensor], None]
     backward: Callable[[Operation, Tensor | None, Tensor, Gradients], None] | None
     # What else it asks of an operation whose records are all known.
     condition: Callable[[Operation], bool] | None = None
+    reads_result: Callable[[Operation], bool] = lambda operation: False
 
 
 KERNELS: dict[tuple[type[Reduction], type[PairSet]], Kernels] = {
-    (Dense, All): Kernels(dense.forward, dense.backward),
+    (Dense, All): Kernels(dense.forward, dense.backward, reads_result=dense.reads_result),
     (Dense, Listed): Kernels(paired.forward, paired.backward),
     (Dense, Rowwise): Kernels(paired.forward, paired.backward),
     (Condensed, Triangle): Kernels(triangles.condensed_forward, triangles.condensed_backward, triangles.lacks_diagonal),

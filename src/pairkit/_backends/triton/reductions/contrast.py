@@ -2,16 +2,21 @@
 
 from typing import Any, NamedTuple, cast
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.gradient import Pulls, Visit, add_columns, fill_gradients
-from pairkit._backends.triton.launch import Inputs, Matrix, add_up
-from pairkit._backends.triton.numerics import accumulate
+from pairkit._backends.triton.launch import Batch, Inputs, Matrix
+from pairkit._backends.triton.numerics import compensated
 from pairkit._backends.triton.pairsets import coverage
-from pairkit._backends.triton.tiles import Sizes, claim, lines, locate, partner_range, tile_values, wide
-from pairkit._backends.triton.walk import SIZES, forward_walk
+from pairkit._backends.triton.places import Sizes, claim, lines, locate, partner_range, share_of_rows, wide
+from pairkit._backends.triton.spans import forward_walks, summing_spec
+from pairkit._backends.triton.spec import computing_dtype
+from pairkit._backends.triton.tiles import open_panel, tile_values
+from pairkit._backends.triton.totals import accumulate
+from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.reductions import Contrast
 
@@ -21,15 +26,27 @@ class _Given(NamedTuple):
     members: Any
 
 
+def _lifts(shares: Tensor, within: Tensor) -> Tensor:
+    """Factors f with fᵢ fⱼ = within, so that a pair within a group weighs (aᵢ fᵢ)(aⱼ fⱼ), in float32's range.
+
+    The root serves until `within` is huge. Then one row holds all but 2⁻⁸⁰ of its group, and only its pairs count.
+    """
+    capped = within.sqrt().clamp_(1, 2.0**40)
+    return torch.where(shares > 0.5, capped, within / capped)
+
+
+def _members(operation: Operation) -> Tensor:
+    """(..., n, 3) in the computing type: each row's weight across groups and within its own, and its group."""
+    shares, within, groups = cast(Contrast, operation.reduction).members.unbind(-1)
+    # Groups that meet are numbered consecutively.
+    columns = shares, shares * _lifts(shares, within), groups % 2**24
+    return torch.stack(columns, -2).to(computing_dtype(operation)).mT
+
+
 @triton.jit
-def _weights(
-    members: Matrix, batch: tl.tuple, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor
-) -> tl.tuple:
-    """The weights of the rows and of the columns; each pair's factor; and whether it is within a group."""
-    row, column = lines(members, batch, entry, rows, n), lines(members, batch, entry, columns, n)
-    step = wide(members.column)
-    together = tl.load(row + 2 * step) == tl.load(column + 2 * step)
-    return tl.load(row), tl.load(column), tl.where(together, tl.load(column + step), -1.0), together
+def _read(members: Matrix, batch: tl.tuple, entry: tl.tensor, indices: tl.tensor, n: tl.tensor) -> tl.tuple:
+    line, step = lines(members, batch, entry, indices, n), wide(members.column)
+    return tl.load(line), tl.load(line + step), tl.load(line + 2 * step)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -39,6 +56,7 @@ def _contrast(
     n: tl.tensor,
     m: tl.tensor,
     d: tl.tensor,
+    begin: tl.tensor,
     splits: tl.tensor,
     members: Matrix,
     ranges: "tl.tensor | None",
@@ -46,42 +64,58 @@ def _contrast(
     DIAGONAL: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """One triangle. The terms nearly cancel, so they are weighed and summed in float64."""
-    sizes = Sizes(n, m, d)
-    slot, entry, split, columns = claim(first, sizes, splits, S)
-    begin = partner_range(ranges, columns, sizes)[0]
-    end = tl.minimum(columns + (1 if DIAGONAL else 0), m)
-    top = tl.min(begin)
-    for tile in range(split, tl.cdiv(tl.max(end) - top, S.rows), splits):
-        rows = top + wide(tile) * S.rows + tl.arange(0, S.rows)[:, None]
-        values = tile_values(inputs, sizes, entry, rows, columns[None, :], S).to(tl.float64)
-        row_weight, weight, factor, _ = _weights(members, inputs.batch, entry, rows, columns[None, :], n)
-        terms = values * (row_weight * weight * factor)
-        terms = tl.where(rows == columns[None, :], terms, 2 * terms)
-        terms = tl.where((rows >= begin[None, :]) & (rows < end[None, :]), terms, 0.0)
-        accumulate(totals, slot * n + columns, tl.sum(terms, 0), columns < n, S)
+    """One triangle's sum for each column. The columns nearly cancel, so they are added in float64."""
+    sizes = Sizes(n, m, d, begin)
+    slot, entry, split, own = claim(first, sizes, splits, S)
+    panel, columns, top = open_panel(inputs, sizes, entry, own[None, :], S), own[None, :], begin
+    if ranges is not None:
+        start = partner_range(ranges, columns, sizes, S)[0]
+        top = tl.min(start)
+    across, within, group = _read(members, inputs.batch, entry, columns, n)
+    total = tl.full([S.columns], 0, S.dtype)
+    carry = total
+    first_row, last_row = share_of_rows(top, tl.maximum(tl.minimum(tl.max(own) + 1, m), top), split, splits, S)
+    for row in range(first_row, last_row, S.rows):
+        rows = row + tl.arange(0, S.rows)[:, None]
+        values = tile_values(inputs, sizes, panel, rows, S)
+        row_across, row_within, row_group = _read(members, inputs.batch, entry, rows, n)
+        terms = values * tl.where(row_group == group, row_within * within, row_across * -across)
+        live = rows <= columns if DIAGONAL else rows < columns
+        if ranges is not None:
+            live &= rows >= start
+        terms = tl.where(live, tl.where(rows == columns, 0.5 * terms, terms), 0.0)
+        total, carry = compensated(total, carry, tl.sum(terms, 0))
+    accumulate(totals, slot * n + own, 2 * (total + carry), own < n)
 
 
 def forward(operation: Operation, result: Tensor) -> None:
-    walk, covered = forward_walk(operation, result, "kernel", 1), coverage(operation)
-    members, totals = walk.batch.matrix(cast(Contrast, operation.reduction).members), walk.totals(1)
-    walk.run(_contrast, members, covered.ranges(operation.x1.count), totals, covered.diagonal)
-    result.copy_(add_up(totals).sum(-1, keepdim=True))
+    batch, covered = Batch(result.shape[:-2]), coverage(operation)
+    walk = Walk(operation, summing_spec(operation, "kernel"), batch, scratch=1)
+    members, totals = batch.matrix(_members(operation)), walk.totals(1)
+    for span in forward_walks(operation, walk):
+        span.run(_contrast, members, covered.ranges(walk.n), totals, covered.diagonal)
+    result.copy_(totals.flatten(-3).sum((-2, -1), keepdim=True, dtype=torch.float64))
 
 
 @triton.jit
 def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor | None", S: tl.constexpr) -> tl.tensor:
-    upstream = locate(given.upstream, batch, visit.entry)
-    row_weight, weight, factor, together = _weights(given.members, batch, visit.entry, visit.j, visit.i, visit.count_i)
-    scaled = tl.load(upstream).to(tl.float64) * row_weight
-    pull = (2 * scaled * weight * factor).to(S.dtype)
+    twice = 2 * tl.load(locate(given.upstream, batch, visit.entry)).to(S.dtype)
+    row_across, row_within, row_group = _read(given.members, batch, visit.entry, visit.i, visit.count_i)
+    across, within, group = _read(given.members, batch, visit.entry, visit.j, visit.count_j)
+    together = row_group == group
     if of_reduction is not None:
+        # The gradients of the two weights.
+        scaled = twice * tl.where(together, row_within, -row_across)
         counted = visit.live & (scaled != 0)
-        add_columns(of_reduction, 3 * visit.slot, 2 * scaled * factor * visit.total, counted, visit, S)
-        add_columns(of_reduction, 3 * visit.slot + 1, scaled * weight * visit.total, counted & together, visit, S)
-    return pull
+        add_columns(of_reduction, 0, 3, scaled * visit.total, counted & ~together, visit.place)
+        add_columns(of_reduction, 1, 3, scaled * visit.total, counted & together, visit.place)
+    return twice * tl.where(together, row_within * within, row_across * -across)
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
-    given = _Given(upstream, cast(Contrast, operation.reduction).members)
-    fill_gradients(operation, Pulls(_pull, given, differentiates="members"), gradients)
+    fill_gradients(operation, Pulls(_pull, _Given(upstream, _members(operation)), "members"), gradients)
+    if (of_members := gradients.get("members")) is not None:
+        shares, within, _ = cast(Contrast, operation.reduction).members.unbind(-1)
+        of_shares, of_within, _ = of_members.unbind(-1)
+        of_shares += of_within.mul_(_lifts(shares, within))
+        of_within *= shares / (2 * within)

@@ -8,11 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.gradient import Pulls, Visit, add_columns, fill_gradients
-from pairkit._backends.triton.launch import Inputs, Matrix
-from pairkit._backends.triton.numerics import INF, at_most, biased, largest_finite, rounding_error
+from pairkit._backends.triton.launch import Batch, Inputs, Matrix, narrowed
+from pairkit._backends.triton.numerics import INF, at_most, biased, compensated, largest_finite
+from pairkit._backends.triton.places import Sizes, claim, lines, share_of_rows
 from pairkit._backends.triton.profiles import with_offsets
-from pairkit._backends.triton.tiles import Sizes, claim, lines, tile_values, wide
-from pairkit._backends.triton.walk import SIZES, forward_walk
+from pairkit._backends.triton.spec import direct
+from pairkit._backends.triton.tiles import open_panel, tile_values
+from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.reductions import LogSumExp
 
@@ -30,39 +32,43 @@ def _logsumexp(
     n: tl.tensor,
     m: tl.tensor,
     d: tl.tensor,
+    begin: tl.tensor,
     splits: tl.tensor,
     bias: "Matrix | None",
     peaks: tl.tensor,
     masses: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    sizes = Sizes(n, m, d)
-    slot, entry, split, columns = claim(first, sizes, splits, S)
+    sizes = Sizes(n, m, d, begin)
+    slot, entry, split, own = claim(first, sizes, splits, S)
+    panel = open_panel(inputs, sizes, entry, own[None, :], S)
     peak = tl.full([S.columns], 0, S.dtype) - largest_finite(S.dtype)
-    mass = tl.full([S.columns], 0, tl.float64)
+    # The mass is in units of exp(level), which follows the peak in strides, so that its roundings die away.
+    level, mass = peak, tl.full([S.columns], 0, S.dtype)
     carry = mass
-    for tile in range(split, tl.cdiv(wide(m), S.rows), splits):
-        rows = wide(tile) * S.rows + tl.arange(0, S.rows)[:, None]
-        logs = tile_values(inputs, sizes, entry, rows, columns[None, :], S)
+    first_row, last_row = share_of_rows(begin, m, split, splits, S)
+    for top in range(first_row, last_row, S.rows):
+        rows = top + tl.arange(0, S.rows)[:, None]
+        logs = tile_values(inputs, sizes, panel, rows, S)
         if bias is not None:
             logs = biased(logs, tl.load(lines(bias, inputs.batch, entry, rows, m)).to(S.dtype))
         logs = tl.where(rows < m, logs, -INF)
         # NaN stays out of the peak, and reaches the result through the mass. Infinity does the opposite.
-        higher = tl.maximum(peak, tl.max(tl.where(logs == logs, logs, -INF), 0))
-        shrink = tl.where(higher == peak, 1.0, tl.exp(peak.to(tl.float64) - higher))
-        added = tl.sum(tl.exp(tl.where(logs == INF, 0.0, logs - higher[None, :])), 0).to(tl.float64)
-        carry = carry * shrink + rounding_error(mass * shrink, added)
-        mass = mass * shrink + added
-        peak = higher
-    tl.store(peaks + slot * n + columns, peak.to(tl.float64), columns < n)
-    tl.store(masses + slot * n + columns, mass + carry, columns < n)
+        peak = tl.maximum(peak, tl.max(tl.where(logs == logs, logs, -INF), 0))
+        rises = peak - level > 1
+        shrink, level = tl.where(rises, tl.exp(level - peak), 1.0), tl.where(rises, peak, level)
+        added = tl.sum(tl.exp(tl.where(logs == INF, 0.0, logs - level[None, :])), 0)
+        mass, carry = compensated(mass * shrink, carry * shrink, added)
+    gap = tl.where(level == peak, 0.0, level.to(tl.float64) - peak.to(tl.float64))
+    tl.store(peaks + slot * n + own, peak.to(tl.float64), own < n)
+    tl.store(masses + slot * n + own, (mass.to(tl.float64) + carry.to(tl.float64)) * tl.exp(gap), own < n)
 
 
 def forward(operation: Operation, result: Tensor) -> None:
-    # Far in the tails, backward's weights are right only if it repeats each logarithm to the last bit.
-    walk = forward_walk(with_offsets(operation), result, "kernel", 2, may_expand=False)
-    peaks, masses = result.new_empty(2, *result.shape[:-2], walk.splits, result.shape[-2], dtype=torch.float64)
-    walk.run(_logsumexp, walk.batch.matrix(cast(LogSumExp, operation.reduction).bias), peaks, masses)
+    spec, batch = direct(operation, "kernel"), Batch(result.shape[:-2])
+    walk = Walk(with_offsets(operation), spec, batch, scratch=4)
+    peaks, masses = result.new_empty(2, *batch.shape, walk.splits, walk.n, dtype=torch.float64)
+    walk.run(_logsumexp, batch.matrix(narrowed(cast(LogSumExp, operation.reduction).bias, spec)), peaks, masses)
     peak = peaks.amax(-2, keepdim=True)
     mass = (masses * torch.where(peaks == peak, 0, peaks - peak).exp()).sum(-2, keepdim=True)
     result.copy_(torch.cat([peak, mass.log()], -2).mT)
@@ -77,7 +83,7 @@ def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor
     pull = tl.load(lines(given.upstream, batch, visit.entry, visit.i, visit.count_i)).to(S.dtype)
     pull = tl.where(pull == 0, 0.0, pull * tl.exp(at_most(logs, 0.0)))
     if of_reduction is not None:
-        add_columns(of_reduction, visit.slot, pull, visit.live, visit, S)
+        add_columns(of_reduction, 0, 1, pull, visit.live, visit.place)
     return tl.where((visit.total == 0) | (pull == 0), 0.0, pull / visit.total)
 
 

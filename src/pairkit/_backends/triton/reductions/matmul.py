@@ -7,53 +7,78 @@ import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton.gradient import Pulls, Visit, fill_gradients
-from pairkit._backends.triton.launch import Inputs, Matrix, add_up
-from pairkit._backends.triton.numerics import accumulate, rounding_error
-from pairkit._backends.triton.tiles import Sizes, claim, lines, tile_values, wide
-from pairkit._backends.triton.walk import SIZES, forward_walk
+from pairkit._backends.triton.launch import Batch, Inputs, Matrix, narrowed
+from pairkit._backends.triton.numerics import compensated, rounding_error
+from pairkit._backends.triton.places import Sizes, claim, lines, share_of_rows, wide
+from pairkit._backends.triton.spans import forward_walks, summing_spec
+from pairkit._backends.triton.tiles import open_panel, tile_values
+from pairkit._backends.triton.totals import accumulate, add_up
+from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.reductions import Matmul
 
 # Columns of v whose products are summed before they join a compensated total.
 _BLOCK = tl.constexpr(32)
+# Columns of v that one evaluation of the kernel serves: few, or else many.
+_FEW, _MANY = 16, 64
 
 
 class _Given(NamedTuple):
     upstream: Any
     v: Any
     width: Any
+    end: int = 1
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "width"])
 def _matmul(
     first: tl.tensor,
     inputs: Inputs,
     n: tl.tensor,
     m: tl.tensor,
     d: tl.tensor,
+    begin: tl.tensor,
     splits: tl.tensor,
     v: Matrix,
     width: tl.tensor,
     totals: tl.tensor,
+    WIDTH: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    sizes = Sizes(n, m, d)
-    slot, entry, split, columns = claim(first, sizes, splits, S)
-    for tile in range(split, tl.cdiv(wide(m), S.rows), splits):
-        rows = wide(tile) * S.rows + tl.arange(0, S.rows)[:, None]
-        values = tile_values(inputs, sizes, entry, rows, columns[None, :], S)
-        vectors = lines(v, inputs.batch, entry, rows, m)
-        for c in range(width):
-            terms = tl.where(rows < m, values * tl.load(vectors + wide(c) * v.column).to(S.dtype), 0.0)
-            accumulate(totals, (slot * width + c) * n + columns, tl.sum(terms, 0), columns < n, S)
+    sizes = Sizes(n, m, d, begin)
+    slot, entry, split, own = claim(first, sizes, splits, S)
+    panel = open_panel(inputs, sizes, entry, own[None, :], S)
+    first_row, last_row = share_of_rows(begin, m, split, splits, S)
+    for left in range(0, width, WIDTH):
+        c = left + tl.arange(0, WIDTH)[:, None]
+        total = tl.full([WIDTH, S.columns], 0, S.dtype)
+        carry = total
+        for top in range(first_row, last_row, S.rows):
+            rows = top + tl.arange(0, S.rows)
+            values = tl.where(rows[:, None] < m, tile_values(inputs, sizes, panel, rows[:, None], S), 0.0)
+            if WIDTH == 1:
+                vector = tl.load(lines(v, inputs.batch, entry, rows[:, None], m), rows[:, None] < m, 0.0).to(S.dtype)
+                total, carry = compensated(total, carry, tl.sum(values * vector, 0, keep_dims=True))
+            else:
+                pointers = lines(v, inputs.batch, entry, rows[None, :], m) + wide(c) * v.column
+                vectors = tl.load(pointers, (rows[None, :] < m) & (c < width), 0.0).to(S.dtype)
+                carry = tl.dot(vectors, values, carry, input_precision="ieee", out_dtype=S.dtype)
+                total, carry = total + carry, rounding_error(total, carry)
+        inside = (c < width) & (own[None, :] < n)
+        accumulate(totals, (slot * width + c) * n + own[None, :], total + carry, inside)
 
 
 def forward(operation: Operation, result: Tensor) -> None:
-    v, width = cast(Matmul, operation.reduction).v, result.shape[-1]
-    walk = forward_walk(operation, result, "kernel", width)
+    batch, width = Batch(result.shape[:-2]), result.shape[-1]
+    spec = summing_spec(operation, "kernel" if width == 1 else "product")
+    # Triton cannot compile a float64 product of values that were loaded as a half type.
+    v = cast(Matmul, operation.reduction).v
+    v = v.double() if spec.dtype == tl.float64 else narrowed(v, spec)
+    walk = Walk(operation, spec, batch, scratch=width)
     totals = walk.totals(width)
-    walk.run(_matmul, walk.batch.matrix(v), width, totals)
-    result.copy_(add_up(totals).mT)
+    for span in forward_walks(operation, walk):
+        span.run(_matmul, batch.matrix(v), width, totals, 1 if width == 1 else _FEW if width <= _FEW else _MANY)
+    add_up(totals, result)
 
 
 @triton.jit
@@ -65,11 +90,12 @@ def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor
     for first in range(0, given.width, _BLOCK):
         for c in range(first, tl.minimum(first + _BLOCK, given.width)):
             upstream = tl.load(of_i + wide(c) * given.upstream.column).to(S.dtype)
-            block += upstream * tl.load(of_j + wide(c) * given.v.column).to(S.dtype)
+            block = tl.fma(upstream, tl.load(of_j + wide(c) * given.v.column).to(S.dtype), block)
         pull, block = pull + block, rounding_error(pull, block)
     return pull
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
-    given = _Given(upstream, cast(Matmul, operation.reduction).v, upstream.shape[-1])
-    fill_gradients(operation, Pulls(_pull, given), gradients)
+    # Adjacent threads read one column of adjacent rows.
+    by_column = [tensor.mT.contiguous().mT for tensor in (upstream, cast(Matmul, operation.reduction).v)]
+    fill_gradients(operation, Pulls(_pull, _Given(by_column[0], by_column[1], upstream.shape[-1])), gradients)

@@ -9,8 +9,8 @@ from torch import Tensor
 from pairkit._backends.triton.gradient import Pulls, Visit, fill_gradients
 from pairkit._backends.triton.numerics import store
 from pairkit._backends.triton.pairsets import coverage
+from pairkit._backends.triton.places import locate, wide
 from pairkit._backends.triton.storing import store_tiles
-from pairkit._backends.triton.tiles import locate, wide
 from pairkit._pairs.operation import Gradients, Operation
 
 
@@ -30,7 +30,7 @@ def lacks_diagonal(operation: Operation) -> bool:
 def _pull(given: _Given, batch: tl.tuple, visit: Visit, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """`INDEX(i, j, n)` is where the pair i <= j lies."""
     upstream = locate(given.upstream, batch, visit.entry)
-    index = INDEX(tl.minimum(visit.i, visit.j), tl.maximum(visit.i, visit.j), visit.count_i)
+    index = INDEX(wide(tl.minimum(visit.i, visit.j)), wide(tl.maximum(visit.i, visit.j)), visit.count_j)
     pull = tl.load(upstream + index * given.upstream.column, visit.live, 0.0).to(S.dtype)
     # Both points of a diagonal pair are the own one.
     return tl.where(visit.j == visit.i, 2 * pull, pull)

@@ -1,0 +1,1 @@
+"""The ways to find the candidates for each point's nearest neighbors."""

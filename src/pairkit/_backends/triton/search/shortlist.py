@@ -1,0 +1,154 @@
+"""The search that measures every pair, for any measure and any k.
+
+Each query lists the partners that are nearer than its limit. A full list is cut to its nearest, which lowers the limit.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pairkit._backends.triton import launch as launching
+from pairkit._backends.triton.launch import Batch, Inputs, blocks, launch, launch_for
+from pairkit._backends.triton.numerics import anywhere, rank
+from pairkit._backends.triton.places import Sizes, program, share_of_rows, wide
+from pairkit._backends.triton.search.selection import Lists, append, keep_least
+from pairkit._backends.triton.spec import direct
+from pairkit._backends.triton.tiles import open_panel, tile_values
+from pairkit._backends.triton.walk import Walk
+from pairkit._pairs.operation import Operation
+
+# Entries that all lists may hold, and that one query's merge may read.
+_LISTED, _MERGED = 2**25, 2**16
+_MERGE_BLOCK = 1024
+
+
+class _Division(NamedTuple):
+    """How the programs of one entry of the batch share its queries and their partners."""
+
+    programs: Any
+    n: Any
+    # For each entry, how many of the first queries to search for, if not all.
+    counts: Any
+    most_splits: Any
+
+
+@triton.jit
+def _divide(division: _Division, entry: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The numbers of queries, panels and splits."""
+    n = wide(division.n)
+    if division.counts is not None:
+        n = tl.load(division.counts + entry)
+    panels = tl.maximum(tl.cdiv(n, COLUMNS), 1)
+    return n, panels, tl.minimum(division.programs // panels, division.most_splits)
+
+
+@triton.jit(do_not_specialize=["first", "m", "d", "k", "capacity"])
+def _shortlist(
+    first: tl.tensor,
+    inputs: Inputs,
+    division: _Division,
+    m: tl.tensor,
+    d: tl.tensor,
+    k: tl.tensor,
+    capacity: tl.tensor,
+    scratch: tl.tuple,
+    nearest: tl.tuple,
+    S: tl.constexpr,
+) -> None:
+    """Writes each split's k nearest, as (queries, splits, k). An empty place ranks above NaN."""
+    entry, local = program(first) // division.programs, program(first) % division.programs
+    n, panels, splits = _divide(division, entry, S.columns)
+    split, lanes = local // panels, tl.arange(0, S.columns)
+    if (split >= splits) | (n == 0):
+        return
+    sizes, own = Sizes(n, m, d, 0), (local % panels).to(S.index) * S.columns + lanes
+    panel = open_panel(inputs, sizes, entry, own[None, :], S)
+    start = program(first) * capacity * S.columns + lanes[None, :]
+    lists = Lists(scratch[0] + start, scratch[1] + start, S.columns)
+    empty = rank(tl.full([], float("nan"), S.dtype)) + 1
+    length, limit = tl.full([1, S.columns], 0, tl.int32), tl.where(panel.columns < n, empty, 0)
+    begin, end = share_of_rows(0, m, split, splits, S)
+    for top in range(begin, end, S.rows):
+        rows = top + tl.arange(0, S.rows)[:, None]
+        ranks = rank(tile_values(inputs, sizes, panel, rows, S))
+        # Indices only rise, so a tie with the limit stays out.
+        nearer = (ranks < limit) & (rows < m)
+        if anywhere(nearer):
+            length = append(lists, length, ranks, rows, nearer)
+            if anywhere(length > capacity - S.rows):
+                length, highest = keep_least(lists, length, lists, k, k // 4, S.rows)
+                limit = tl.where(length >= k, highest, limit)
+
+    start = (entry * division.programs * S.columns + panel.columns * splits + split) * k
+    out = Lists(nearest[0] + start, nearest[1] + start, 1)
+    length = keep_least(lists, length, out, k, 0, S.rows)[0]
+    for place in range(tl.min(tl.where(panel.columns < n, length, k)), k):
+        tl.store(out.ranks + place, empty, (panel.columns < n) & (place >= length))
+        tl.store(out.indices + place, 0, (panel.columns < n) & (place >= length))
+
+
+@triton.jit(do_not_specialize=["first", "k"])
+def _merge(
+    first: tl.tensor,
+    division: _Division,
+    k: tl.tensor,
+    nearest: tl.tuple,
+    order: "tl.tensor | None",
+    found: tl.tuple,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry, query = program(first) // division.n, program(first) % division.n
+    n, _panels, splits = _divide(division, entry, COLUMNS)
+    if query >= n:
+        return
+    one = tl.full([1, 1], 0, tl.int32)
+    start = (entry * division.programs * COLUMNS + query * splits) * k + one
+    if order is not None:
+        query = tl.load(order + program(first))
+    line = (entry * division.n + query) * k + one
+    source, target = Lists(nearest[0] + start, nearest[1] + start, 1), Lists(found[0] + line, found[1] + line, 1)
+    keep_least(source, (splits * k).to(tl.int32) + one, target, k, 0, BLOCK)
+
+
+def search(operation: Operation, found: Tensor, wanted: Tensor | None = None) -> None:
+    """Fills the contiguous (..., n, k) with each query's nearest, in no order; only where `wanted` (..., n) is true."""
+    (n, k), m, order, counts = found.shape[-2:], operation.second.count, None, None
+    if wanted is not None:
+        # With those queries first, the programs can divide them among themselves, however few they are.
+        order, counts = wanted.argsort(dim=-1, descending=True, stable=True).contiguous(), wanted.sum(-1)
+        queries = operation.x1.data.expand(*wanted.shape, -1).take_along_dim(order.unsqueeze(-1), -2)
+        operation = operation.holding({"x1": queries})
+    spec, batch = direct(operation, "nearest"), Batch(found.shape[:-2])
+    panels, capacity = blocks(n, spec.columns), max(2 * k, k + 16) + spec.rows
+    most_splits = max(min(m // (2 * capacity), _MERGED // k), 1)
+    affordable = min(launching.WARPS // 4 // spec.warps, _LISTED // (spec.columns * capacity)) // batch.outputs
+    programs = panels * max(min(affordable // panels, most_splits), 1)
+    dtypes = (
+        torch.int32 if spec.dtype == tl.float32 else torch.int64,
+        torch.int32 if spec.index == tl.int32 else torch.int64,
+    )
+    scratch, nearest = (
+        tuple([found.new_empty(batch.outputs * programs * spec.columns * length, dtype=dtype) for dtype in dtypes])
+        for length in (capacity, k)
+    )
+    division, inputs = _Division(programs, n, counts, most_splits), Walk(operation, spec, batch).inputs
+    launch_for(
+        spec,
+        _shortlist,
+        batch.outputs * programs,
+        inputs,
+        division,
+        m,
+        operation.x1.width,
+        k,
+        capacity,
+        scratch,
+        nearest,
+    )
+    launch(
+        _merge, batch.outputs * n, found, division, k, nearest, order, (scratch[0], found), spec.columns, _MERGE_BLOCK
+    )
