@@ -13,6 +13,7 @@ from triton.runtime import JITFunction, driver
 
 import pairkit as pk
 from pairkit import _backends
+from pairkit._backends.triton import spec, staging
 
 
 class Compiled(NamedTuple):
@@ -64,6 +65,8 @@ def compiling_for(capability):
         mock.patch.object(driver, "_active", stand_in),
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(_backends, "INTERPRETED", True),
+        mock.patch.object(spec, "generation", lambda device: capability // 10),
+        mock.patch.object(staging, "generation", lambda device: capability // 10),
         pk.backend("triton"),
     ):
         yield compiled

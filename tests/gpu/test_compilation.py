@@ -1,4 +1,4 @@
-"""Every kernel compiles for A100, RTX 4090 and H100, as its launcher calls it, and fits on the chip."""
+"""Every kernel compiles for T4, A100, RTX 4090, H100 and B200, as its launcher calls it, and fits on the chip."""
 
 import re
 
@@ -19,7 +19,7 @@ from pairkit._backends.triton.reductions import nearest
 from pairkit._backends.triton.search import screen
 
 # What a block may use.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 # Bytes for each thread. Paths that are seldom taken may spill.
 STACK = 1024
 GROUPS = torch.arange(256) % 3
@@ -54,6 +54,7 @@ QUICK = [
     ("cdist", 64, torch.float32, 90),
     ("batched pdist, p = 3", 3, torch.float32, 80),
     ("cdist with itself", 64, torch.bfloat16, 80),
+    ("cdist with itself", 64, torch.float32, 75),
     ("one point", 1, torch.float64, 90),
     ("logsumexp", 3, torch.float32, 89),
     ("mmd2", 3, torch.float32, 89),
@@ -67,16 +68,16 @@ WIDTHS_AND_TYPES = [
     (40, torch.float64),
     (64, torch.half),
 ]
-EVERY = [(name, *case, chip) for name in CALLS for case in WIDTHS_AND_TYPES for chip in (80, 89, 90)]
+EVERY = [(name, *case, chip) for name in CALLS for case in WIDTHS_AND_TYPES for chip in SHARED_MEMORY]
 # The kernels that multiply on tensor cores, by the instruction.
-PRODUCTS = {"_multiply": "HG?MMA", "_guess": "IG?MMA", "_sift": "IG?MMA"}
+PRODUCTS = {"_multiply": "HG?MMA|UTC.*MMA", "_guess": "IG?MMA", "_sift": "IG?MMA"}
 
 
 @pytest.fixture(autouse=True)
 def _as_for_large_inputs(monkeypatch):
     monkeypatch.setattr(spec, "PRODUCT_WORK", 0)
     monkeypatch.setattr(nearest, "suits_sorting", lambda *_: False)
-    monkeypatch.setattr(screen, "capacity", lambda k: 64)
+    monkeypatch.setattr(screen, "capacity", lambda k, m: 64)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_compiles_and_fits(name, d, dtype, capability):
     assert kernels
     for kernel in kernels:
         assert kernel.shared <= SHARED_MEMORY[capability]
+        assert "trap;" not in kernel.ptx or "st.global" in kernel.ptx, "tensor memory is too small"
         # The interpreter's stand-in models these approximations, and no flushing of subnormal numbers.
         inexact = set(re.findall(r"\b\w+\.[\w.]*(?:approx|full|ftz|tf32)[\w.]*f32\b", kernel.ptx))
         assert inexact <= {"ex2.approx.f32", "div.full.f32", "rsqrt.approx.f32", "sqrt.approx.f32"}
@@ -103,6 +105,10 @@ def test_compiles_and_fits(name, d, dtype, capability):
         # Backward's outermost loop is over the batch, whose parameters it converts.
         for loop in loops[: -1 if kernel.name == "_gradient" else None]:
             assert not [step for step in loop if re.match(r"D(ADD|MUL|FMA|SETP|MMA)|.*F64", step)], kernel.name
-        if kernel.name in PRODUCTS or (kernel.name, name, d >= 32) == ("store_kernel", "cdist", True):
+        if kernel.name in PRODUCTS or (kernel.name, name, d >= 32 and capability >= 80) == (
+            "store_kernel",
+            "cdist",
+            True,
+        ):
             product = next(loop for loop in loops if re.search(PRODUCTS.get(kernel.name, "IG?MMA"), " ".join(loop)))
             assert not any(step.startswith("STL") for step in product), f"{kernel.name} spills in its product"

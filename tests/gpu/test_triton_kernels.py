@@ -208,6 +208,7 @@ def test_neighbors_on_a_lattice(search, k, dtype):
 
 def test_neighbors_that_come_ever_nearer(search):
     y = torch.arange(200.0).flip(0)[:, None] * torch.tensor([1.0, -1.0]).view(2, 1, 1)
+    assert pk.knn(torch.zeros(2, 1, 1), y[:1], 3).indices.tolist() == [[[199, 198, 197]]] * 2
     assert pk.knn(torch.zeros(2, 1), y, 3).indices.tolist() == [[[199, 198, 197]] * 2] * 2
 
 

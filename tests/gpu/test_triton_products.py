@@ -168,7 +168,7 @@ def failures(monkeypatch):
 
     monkeypatch.setattr(shortlist, "search", counting)
     if not ON_DEVICE:
-        monkeypatch.setattr(screen, "capacity", lambda k: 24)
+        monkeypatch.setattr(screen, "capacity", lambda k, m: 24)
         monkeypatch.setitem(spec.TILES, "paired", spec.Tile(256, 32, 4))
         monkeypatch.setitem(spec.TILES, "nearest", spec.Tile(32, 16, 1))
     return counts
@@ -184,15 +184,23 @@ def assert_nearest(found, distances):
 
 @pytest.mark.parametrize("kind", oracle.DATA)
 def test_the_screen(failures, kind):
-    n, m, d, k = (150, 4000, 40, 40) if ON_DEVICE else (9, 260, 32, 3)
+    n, m, d, k = (150, 4000, 40, 20) if ON_DEVICE else (9, 260, 32, 3)
     x, y = oracle.sample(kind, n, m, d, torch.float32)
     assert_nearest(pk.knn(x, y, k), oracle.distances(x, y))
     assert failures == [0] or kind not in ("plain", "shifted", "loose clusters")
 
 
+def test_a_second_digit_serves_what_defeats_the_first(failures):
+    x, y = torch.randn(9, 32), torch.randn(2000 if ON_DEVICE else 260, 32)
+    x[:, 0], y[:, 0] = 40, 40 * torch.randn(len(y)).sign()
+    x[::2, 0] = -40
+    assert_nearest(pk.knn(x, y, 3), oracle.distances(x, y))
+    assert failures == [0]
+
+
 def test_the_screen_leaves_only_the_queries_that_it_cannot_serve(failures, monkeypatch):
     monkeypatch.setattr(screen, "LISTED", 1)
-    m = 1200 if ON_DEVICE else 150
+    m = 1600 if ON_DEVICE else 150
     x, y = torch.randn(2, 130 if ON_DEVICE else 6, 32), torch.randn(m, 32)
     y[m // 2 :] = 9
     x[0, 1], x[1, 2], x[1, 4], y[7], y[8] = 9, torch.nan, 1e20, torch.nan, 1e20

@@ -18,8 +18,8 @@ from pairkit._pairs.shapes import batch_of
 
 # Each plane of digits is padded with zeros to a multiple of this.
 PADDING = 128
-# A row's facts are these many float32 numbers. The first is its unit.
-FACTS = tl.constexpr(4)
+# The second of two digits counts in these parts of the first, which keeps it within int8.
+BASE = tl.constexpr(254.0)
 # A row that reaches further from the centre is wild: its digits are 0, and its facts say not to use them.
 FARTHEST = tl.constexpr(2.0**47)
 _ROWS = tl.constexpr(8)
@@ -28,7 +28,7 @@ _SAMPLE = 32
 
 class Digits(NamedTuple):
     digits: Any  # (..., n, planes * padded width)
-    facts: Any  # (..., n, FACTS)
+    facts: Any  # a few float32 numbers for each row, of which the first is its unit
 
 
 class Source(NamedTuple):
@@ -98,9 +98,16 @@ def tail(second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_facts(facts: tl.tensor, values: tl.tuple, mask: tl.tensor) -> None:
+def _rounded(exact: tl.tensor) -> tl.tuple:
+    """To int32, and the rest. Both are exact below 2²³."""
+    rounded = tl.floor(exact + 0.5)
+    return rounded.to(tl.int32), exact - rounded
+
+
+@triton.jit
+def _store_facts(facts: tl.tensor, line: tl.tensor, values: tl.tuple, mask: tl.tensor) -> None:
     for index in tl.static_range(len(values)):
-        tl.store(facts + index, values[index], mask)
+        tl.store(facts + line * len(values) + index, values[index], mask)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -121,9 +128,7 @@ def _three_digits(
     lost = tl.full([_ROWS, PADDING], 0, tl.float32)
     for begin in range(0, source.d, PADDING):
         k = begin + tl.arange(0, PADDING)[None, :]
-        exact = tl.where(is_tame, centred(source, entry, rows, k) * (inverse * 65536), 0.0)
-        rounded = tl.floor(exact + 0.5)
-        whole = rounded.to(tl.int32)
+        whole, last = _rounded(tl.where(is_tame, centred(source, entry, rows, k) * (inverse * 65536), 0.0))
         upper = (whole + 128) >> 8
         a = (upper + 128) >> 8
         b, c = upper - (a << 8), whole - (upper << 8)
@@ -132,7 +137,7 @@ def _three_digits(
         tl.store(digits + padded, b.to(tl.int8), inside)
         tl.store(digits + 2 * padded, c.to(tl.int8), inside)
         leading, second, third, fourth = leading + a * a, second + 2 * a * b, third + 2 * a * c, fourth + 2 * b * c
-        middle, fifth, lost = middle + b * b, fifth + c * c, tl.fma(exact - rounded, exact - rounded, lost)
+        middle, fifth, lost = middle + b * b, fifth + c * c, tl.fma(last, last, lost)
 
     rest = root(_total(middle)) * 2.0**-8 + root(_total(fifth)) * 2.0**-16
     length = root(_total(leading)) + rest
@@ -142,12 +147,12 @@ def _three_digits(
     least = (2 * moved * moved / tolerance + noise) / tolerance * (unit * unit)
     later = tail(_total(second), _total(third + middle), _total(fourth)) * (unit * unit * 2.0**-8)
     values = (unit, _total(leading) * (unit * unit), later, tl.where(is_tame, least, INF))
-    _store_facts(out.facts + line * FACTS, values, inside)
+    _store_facts(out.facts, line, values, inside)
 
 
 @triton.jit(do_not_specialize=["first"])
-def _one_digit(first: tl.tensor, source: Source, out: Digits, padded: tl.tensor, PADDING: tl.constexpr) -> None:
-    """The facts are the unit; the squared length, or inf if it is wild; and how far rounding moved the row."""
+def _two_digits(first: tl.tensor, source: Source, out: Digits, padded: tl.tensor, PADDING: tl.constexpr) -> None:
+    """The facts are the unit; then for one digit and for both, the squared length or inf, and how far the row moved."""
     entry, rows = rows_of(first, source)
     largest, length, is_tame = _extent(source, entry, rows, PADDING)
     unit = tl.maximum(largest * (1 / 127), 1 / FARTHEST)
@@ -155,17 +160,22 @@ def _one_digit(first: tl.tensor, source: Source, out: Digits, padded: tl.tensor,
 
     line, inside = entry * source.n + rows, rows < source.n
     leading, lost = tl.full([_ROWS, PADDING], 0, tl.int32), tl.full([_ROWS, PADDING], 0, tl.float32)
+    second, third, still_lost = leading, leading, lost
     for begin in range(0, source.d, PADDING):
         k = begin + tl.arange(0, PADDING)[None, :]
-        exact = tl.where(is_tame, centred(source, entry, rows, k) * inverse, 0.0)
-        rounded = tl.floor(exact + 0.5)
-        digit = rounded.to(tl.int32)
-        tl.store(out.digits + line * padded + k, digit.to(tl.int8), inside)
-        leading, lost = leading + digit * digit, tl.fma(exact - rounded, exact - rounded, lost)
+        a, rest = _rounded(tl.where(is_tame, centred(source, entry, rows, k) * inverse, 0.0))
+        b, last = _rounded(rest * BASE)
+        tl.store(out.digits + line * 2 * padded + k, a.to(tl.int8), inside)
+        tl.store(out.digits + (line * 2 + 1) * padded + k, b.to(tl.int8), inside)
+        leading, second, third = leading + a * a, second + 2 * a * b, third + b * b
+        lost, still_lost = tl.fma(rest, rest, lost), tl.fma(last, last, still_lost)
 
-    moved = (root(_total(lost)) * (1 + 2.0**-14) + 2.0**-10) * unit + 4 * EPS * length
-    squared = tl.where(is_tame, _total(leading) * (unit * unit), INF)
-    _store_facts(out.facts + line * FACTS, (unit, squared, moved), inside)
+    coarse = tl.where(is_tame, _total(leading), INF)
+    fine = coarse + (_total(second) + _total(third) * (1 / BASE)) * (1 / BASE)
+    step, roundings = unit * (1 + 2.0**-14), 4 * EPS * length + 2.0**-30 * unit
+    moved, still_moved = root(_total(lost)) * step + roundings, root(_total(still_lost)) * step * (1 / BASE) + roundings
+    values = (unit, coarse * (unit * unit), moved, fine * (unit * unit), still_moved)
+    _store_facts(out.facts, line, values, inside)
 
 
 def source_of(points: Tensor, centre: Tensor, weights: Tensor | None) -> tuple[Source, Batch, int]:
@@ -182,21 +192,23 @@ def padded_width(points: Tensor) -> int:
     return blocks(points.shape[-1], PADDING) * PADDING
 
 
-def _digits(kernel: Any, planes: int, points: Tensor, centre: Tensor, weights: Tensor | None, *rest: Any) -> Digits:
+def _digits(
+    kernel: Any, planes: int, facts: int, points: Tensor, centre: Tensor, weights: Tensor | None, *rest: Any
+) -> Digits:
     (source, batch, programs), padded = source_of(points, centre, weights), padded_width(points)
     digits = points.new_empty(*batch.shape, source.n, planes * padded, dtype=torch.int8)
-    out = Digits(digits, points.new_empty(*batch.shape, source.n, FACTS.value, dtype=torch.float32))
+    out = Digits(digits, points.new_empty(*batch.shape, source.n, facts, dtype=torch.float32))
     launch(kernel, programs, points, source, out, padded, *rest, PADDING)
     return out
 
 
 def three_digits(points: Tensor, centre: Tensor, weights: Tensor | None, tolerance: float) -> Digits:
     """A distance whose square is above the sum of its rows' last facts is within this relative error."""
-    return _digits(_three_digits, 3, points, centre, weights, tolerance)
+    return _digits(_three_digits, 3, 4, points, centre, weights, tolerance)
 
 
-def one_digit(points: Tensor, centre: Tensor, weights: Tensor | None) -> Digits:
-    return _digits(_one_digit, 1, points, centre, weights)
+def two_digits(points: Tensor, centre: Tensor, weights: Tensor | None) -> Digits:
+    return _digits(_two_digits, 2, 5, points, centre, weights)
 
 
 def described(digits: Digits, batch: Batch) -> Digits:

@@ -4,6 +4,7 @@ contracts.
 A program sums the gradient of its own points only, so each set of points takes its own walk.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,8 @@ from pairkit._backends.triton.numerics import anywhere
 from pairkit._backends.triton.pairsets import coverage
 from pairkit._backends.triton.places import Sizes, claim, partner_range, share, wide
 from pairkit._backends.triton.profiles import scaled_sum, term, undo_offsets, with_offsets
-from pairkit._backends.triton.spans import Spans
-from pairkit._backends.triton.spec import direct, is_held, specify, suits_products
+from pairkit._backends.triton.spans import Spans, allows_spans
+from pairkit._backends.triton.spec import direct, is_affordable, is_held, specify, suits_products
 from pairkit._backends.triton.staging import Stage, sides_of, stage_tile, stages
 from pairkit._backends.triton.tiles import Panel, open_panel, tile_measures, tile_pairs
 from pairkit._backends.triton.totals import add_up, added_up
@@ -184,16 +185,12 @@ def _gradient(
             release(sums, totals, place, S)
 
 
-def is_staged(operation: Operation) -> bool:
+def _is_staged(operation: Operation) -> bool:
     """Whether the points' gradients come from matrix products. Those keep a gradient for each entry of the batch."""
-    sets = operation.x1, operation.second
-    shared = any(points.data.shape[:-2] != operation.batch() for points in sets)
-    return (
-        not is_held(operation)
-        and suits_products(operation)
-        and coverage(operation).bounds is None
-        and not (shared and min(points.count for points in sets) < operation.x1.width)
-    )
+    if is_held(operation) or not (suits_products(operation) and allows_spans(operation)):
+        return False
+    longest = max(operation.x1.count, operation.second.count)
+    return is_affordable(math.prod(operation.batch()) * longest * operation.x1.width, operation)
 
 
 def fill_gradients(operation: Operation, pulls: Pulls, gradients: Gradients) -> None:
@@ -213,7 +210,7 @@ class _Backward:
     """What the walks of one backward share."""
 
     def __init__(self, operation: Operation, pulls: Pulls, gradients: Gradients) -> None:
-        staged = "weights" not in gradients and ("x1" in gradients or "x2" in gradients) and is_staged(operation)
+        staged = "weights" not in gradients and ("x1" in gradients or "x2" in gradients) and _is_staged(operation)
         self.operation, self.pulls, self.sides = operation, pulls, sides_of(operation) if staged else None
         self.spans = Spans(operation)
         tile = "held gradient" if is_held(operation) else "gradient"

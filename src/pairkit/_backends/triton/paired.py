@@ -40,7 +40,7 @@ def _pairs(
     """With x1 as the own points."""
     partners = locate(inputs.partners, inputs.batch, entries)
     if indices is not None:
-        partners += wide(tl.load(locate(indices, inputs.batch, entries))) * inputs.partners.row
+        partners += wide(tl.maximum(tl.load(locate(indices, inputs.batch, entries)), 0)) * inputs.partners.row
     own = locate(inputs.own, inputs.batch, entries)
     weights, weight_step = locate_weights(inputs, entries)
     numbers = (tl.full([], parameter, tl.float64), tl.full([], shift, tl.float64))
@@ -62,8 +62,12 @@ def _store_pairs(
     S: tl.constexpr,
 ) -> None:
     entries = program(first) * S.rows + tl.arange(0, S.rows)[:, None]
-    pairs = _pairs(inputs, indices, tl.minimum(entries, count - 1), d, parameter, shift, S)
-    values = S.measure.evaluate(pairs, False, S)[0]
+    present, values = tl.minimum(entries, count - 1), tl.full([S.rows, 1], 0, S.dtype)
+    is_needed = True
+    if indices is not None:
+        is_needed = tl.max(tl.load(locate(indices, inputs.batch, present))) >= 0
+    if is_needed:
+        values = S.measure.evaluate(_pairs(inputs, indices, present, d, parameter, shift, S), False, S)[0]
     store(result + entries, values, entries < count)
 
 
@@ -142,7 +146,10 @@ def forward(operation: Operation, result: Tensor) -> None:
 
 
 def measure_listed(operation: Operation, indices: Tensor) -> Tensor:
-    """The distances from each row of x1 to the rows of x2 that its line names, as the caller will see them."""
+    """The distances from each row of x1 to the rows of x2 that its line names, as the caller will see them.
+
+    A negative index marks an empty place, whose value means nothing.
+    """
     distances = indices.new_empty(indices.shape, dtype=points_dtype(operation))
     forward(replace(operation, pairs=Listed(indices), reduction=DENSE, dtype=distances.dtype), distances)
     return distances

@@ -3,6 +3,7 @@
 The expansion needs most of a program's registers, and spreads each column over several warps. A sum suits neither.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -14,15 +15,10 @@ from torch import Tensor
 from pairkit._backends.triton.expansion import digits_of
 from pairkit._backends.triton.launch import Batch, blocks
 from pairkit._backends.triton.pairsets import coverage
-from pairkit._backends.triton.spec import Spec, direct, specify, suits_expansion
+from pairkit._backends.triton.spec import ROUND, STORED, Spec, direct, is_affordable, specify, suits_expansion
 from pairkit._backends.triton.storing import store_kernel, store_matrix, storing_spec
 from pairkit._backends.triton.walk import Walk
 from pairkit._pairs.operation import Operation
-
-# Pairs that are stored at a time.
-STORED = 2**26
-# A span's sides are multiples of this, and so of every tile's.
-ROUND = 128
 
 
 class Spans:
@@ -60,8 +56,15 @@ class Spans:
             yield walk.over(begin, end, block)
 
 
+def allows_spans(operation: Operation) -> bool:
+    """Whether most pairs count, and the lowest block is not too large."""
+    longest = blocks(max(operation.x1.count, operation.second.count), ROUND) * ROUND
+    lowest = math.prod(operation.batch()) * longest * ROUND
+    return coverage(operation).bounds is None and is_affordable(lowest, operation)
+
+
 def _is_spanned(operation: Operation) -> bool:
-    return suits_expansion(operation) and coverage(operation).bounds is None
+    return suits_expansion(operation) and allows_spans(operation)
 
 
 def summing_spec(operation: Operation, tile: str) -> Spec:

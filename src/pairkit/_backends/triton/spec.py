@@ -55,6 +55,8 @@ HELD_BYTES = 64
 WIDTHS = range(32, 2**15 + 1)
 # Multiply-adds from which matrix products repay their extra launches, and the rows that each side must have.
 PRODUCT_WORK, PRODUCT_ROWS = 2**29, 64
+# Pairs that are stored at a time, in a block whose sides are multiples of this, and so of every tile's.
+STORED, ROUND = 2**26, 128
 
 
 class Spec(Code):
@@ -153,11 +155,28 @@ def is_held(operation: Operation) -> bool:
 
 
 def suits_products(operation: Operation) -> bool:
-    """Whether it measures float32 points by their squared differences, and has enough of them."""
-    n, m = operation.x1.count, operation.second.count
+    """Whether it measures enough float32 points by their squared differences, on a chip with the tensor cores."""
+    (n, d), m = operation.x1.data.shape[-2:], operation.second.count
+    if min(n, m) < PRODUCT_ROWS or measure_code(operation).radial is None:
+        return False
+    entries, weights = math.prod(operation.batch()), operation.measure.weights
+    # The digits of a set that entries share are made once, unless their centre or weights differ.
+    are_shared = entries in [points.data.shape[:-2].numel() for points in (operation.x1, operation.second)]
+    are_shared &= weights is None or weights.numel() == d
     return (
-        min(n, m) >= PRODUCT_ROWS
-        and measure_code(operation).radial is not None
+        entries * n * m * d >= PRODUCT_WORK
         and computing_dtype(operation) is torch.float32
-        and math.prod(operation.batch()) * n * m * operation.x1.width >= PRODUCT_WORK
+        and generation(operation.x1.data.device) >= 8
+        and (are_shared or is_affordable(entries * max(n, m) * d, operation))
     )
+
+
+def is_affordable(elements: int, operation: Operation) -> bool:
+    """Whether scratch of this size is small, or in proportion to the points."""
+    return elements <= max(STORED, 2 * operation.x1.data.numel(), 2 * operation.second.data.numel())
+
+
+@functools.cache
+def generation(device: torch.device) -> int:
+    """The major compute capability. The interpreter can do all that an H100 can."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9

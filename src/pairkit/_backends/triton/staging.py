@@ -14,11 +14,9 @@ from torch import Tensor
 
 from pairkit._backends.triton.digits import (
     FARTHEST,
-    PADDING,
     Source,
     centre_of,
     centred,
-    padded_width,
     rows_of,
     source_of,
 )
@@ -26,7 +24,7 @@ from pairkit._backends.triton.launch import Matrix, blocks, launch
 from pairkit._backends.triton.numerics import INF, anywhere, compensated
 from pairkit._backends.triton.places import Sizes, lines, locate, program, share, wide
 from pairkit._backends.triton.spans import Spans
-from pairkit._backends.triton.spec import TILES
+from pairkit._backends.triton.spec import TILES, generation
 from pairkit._backends.triton.totals import accumulate
 from pairkit._backends.triton.walk import Walk
 from pairkit._pairs.operation import Operation
@@ -89,11 +87,18 @@ def _planes(
     tl.store(lengths + line, tl.where(length < 0.5 * FARTHEST, length + 2.0**-55, INF), inside)
 
 
+def _features(points: Tensor) -> int:
+    """Of a tile of the product. In generations 10 and 11, its six sums must fit in the tensor memory."""
+    most = 64 if generation(points.device) in (10, 11) else TILES["contraction"].columns
+    return min(most, TILES["contraction"].columns, triton.next_power_of_2(points.shape[-1]))
+
+
 def _side(points: Tensor, centre: Tensor) -> Side:
-    (source, batch, programs), padded = source_of(points, centre, None), padded_width(points)
+    (source, batch, programs), step = source_of(points, centre, None), _features(points)
+    padded = blocks(source.d, step) * step
     planes = points.new_empty(*batch.shape, source.n, 3 * padded, dtype=torch.bfloat16)
     lengths = points.new_empty(*batch.shape, source.n, 1, dtype=torch.float32)
-    launch(_planes, programs, points, source, planes, lengths, padded, PADDING)
+    launch(_planes, programs, points, source, planes, lengths, padded, step)
     return Side(planes, lengths, points.float().clamp(-(2.0**126), 2.0**126).nan_to_num_().contiguous())
 
 
@@ -247,8 +252,8 @@ def stages(walk: Walk, spans: Spans, sides: tuple[Side, Side], totals: Tensor | 
         described = _Job(batch.sizes, batch.matrix(own), batch.matrix(partners), totals, walk.n, walk.d, walk.splits)
         return programs, factors, described, stage
 
-    product, rest, padded = TILES["contraction"], TILES["differences"], padded_width(own.finite)
-    shape = product.rows, min(product.columns, triton.next_power_of_2(walk.d))
+    product, rest, padded = TILES["contraction"], TILES["differences"], own.planes.shape[-1] // 3
+    shape = product.rows, _features(own.finite)
     multiplying = job(own.planes, partners.planes, *shape)
     subtracting = job(own.finite, partners.finite, rest.columns, rest.rows)
     for span in spans.each(walk, factors):

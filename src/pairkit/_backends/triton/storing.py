@@ -9,10 +9,13 @@ from pairkit._backends.triton.expansion import digits_of, expanded_measures
 from pairkit._backends.triton.launch import Batch, Inputs
 from pairkit._backends.triton.numerics import store
 from pairkit._backends.triton.places import Sizes, claim, share_of_rows, wide
-from pairkit._backends.triton.spec import Spec, direct, expanded, suits_expansion
+from pairkit._backends.triton.spec import ROUND, Spec, direct, expanded, suits_expansion
 from pairkit._backends.triton.tiles import open_panel, tile_measures, with_profile
 from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Operation
+
+# A triangle is stored as far as any tile that reads it back can reach.
+_ROUND = tl.constexpr(ROUND)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -36,7 +39,7 @@ def store_kernel(
     first_row, last_row = share_of_rows(begin, m, split, splits, S)
     left = tl.min(own)
     if TRIANGLE:
-        last_row = tl.minimum(last_row, left + S.columns)
+        last_row = tl.minimum(last_row, tl.cdiv(left + S.columns, _ROUND) * _ROUND)
     panel = open_panel(inputs, sizes, entry, own[None, :], S)
     for top in range(first_row, last_row, S.rows):
         rows = top + tl.arange(0, S.rows)[:, None]
@@ -82,7 +85,7 @@ def storing_spec(operation: Operation, may_expand: bool = True) -> Spec:
 def store_tiles(operation: Operation, result: Tensor, store: Jit, may_expand: bool = True) -> None:
     """`store(result, values, entry, i, j, inside, n, m, TRIANGLE)` writes a tile of one entry of the batch.
 
-    With TRIANGLE, x1 is paired with itself, and tiles that lie wholly below the diagonal are left out.
+    With TRIANGLE, x1 is paired with itself, and tiles that lie far below the diagonal are left out.
     """
     spec = storing_spec(operation, may_expand)
     walk = Walk(operation, spec, Batch(result.shape[:-2]), False, digits=digits_of(operation) if spec.expands else None)

@@ -40,11 +40,16 @@ def _sort_all(operation: Operation, found: Tensor) -> None:
 
 
 def suits_sorting(operation: Operation, k: int) -> bool:
-    n, m = operation.x1.count, operation.second.count
-    return n < _FEW_QUERIES or 8 * k > m or math.prod(operation.batch()) * n * m <= _FEW_PAIRS
+    n, m, entries = operation.x1.count, operation.second.count, math.prod(operation.batch())
+    return (n < _FEW_QUERIES and entries * m <= _SORTED) or 8 * k > m or entries * n * m <= _FEW_PAIRS
 
 
 def _find(operation: Operation, found: Tensor) -> None:
+    shared = {name: tensor for name, tensor in operation.tensors().items() if name != "x1"}
+    if found.ndim > 2 and all(tensor.shape[:-2].numel() == 1 for tensor in shared.values()):
+        # Queries that search the same points are one set.
+        matrices = {name: tensor.flatten(0, -2) for name, tensor in operation.tensors().items()}
+        operation, found = operation.holding(matrices), found.flatten(0, -2)
     if screen.suits(operation, found.shape[-1]):
         shortlist.search(operation, found, screen.search(operation, found))
     elif suits_sorting(operation, found.shape[-1]):

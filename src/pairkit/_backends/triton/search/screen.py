@@ -2,6 +2,7 @@
 
 One pass guesses k partners. The farthest of them, measured exactly, is the query's limit. A second pass lists every
 partner whose rounded row is within that limit plus the two rows' rounding errors, as each true neighbor's must be.
+Where too many pass, a third does the same with two digits.
 """
 
 import math
@@ -14,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pairkit._backends.triton import paired
-from pairkit._backends.triton.digits import FARTHEST, Digits, centre_of, described, one_digit
+from pairkit._backends.triton.digits import BASE, FARTHEST, Digits, centre_of, described, two_digits
 from pairkit._backends.triton.launch import Batch, blocks, launch
 from pairkit._backends.triton.numerics import INF, anywhere, root
 from pairkit._backends.triton.places import lines, program, share, wide
@@ -28,8 +29,8 @@ LISTED = 2**24
 _STEP_BITS = 11
 # The guess's score of a wild or missing partner.
 _UNFIT = tl.constexpr(2.0**120)
-# Covers the float32 rounding of the test, and of the distances.
-_SLACK = tl.constexpr(2.0**-16)
+# These cover the float32 rounding of the distances, and of the test.
+_MARGIN, _SLACK = tl.constexpr(2.0**-16), tl.constexpr(2.0**-19)
 
 
 class _Sets(NamedTuple):
@@ -39,32 +40,51 @@ class _Sets(NamedTuple):
     n: Any
     m: Any
     d: Any
+    padded: Any
     end: int = 1
 
 
-def capacity(k: int) -> int:
+def capacity(k: int, m: int) -> int:
     """How many partners may pass for one query."""
-    return 256 + 16 * k
+    return min(256 + 16 * k, m // 16)
 
 
 def suits(operation: Operation, k: int) -> bool:
-    return suits_expansion(operation) and 2 * capacity(k) <= operation.second.count < 2**30
+    m = operation.second.count
+    return suits_expansion(operation) and capacity(k, m) >= 4 * k + 12 and m < 2**30
 
 
 @triton.jit
-def _facts(side: Digits, batch: tl.tuple, entry: tl.tensor, indices: tl.tensor, count: tl.tensor) -> tl.tuple:
+def _facts(
+    side: Digits, batch: tl.tuple, entry: tl.tensor, indices: tl.tensor, count: tl.tensor, FINE: tl.constexpr
+) -> tl.tuple:
+    """The unit, the squared length and how far rounding moved the row."""
     facts = lines(side.facts, batch, entry, indices, count)
-    return tl.load(facts), tl.where(indices < count, tl.load(facts + 1), INF), tl.load(facts + 2)
+    later = facts + (3 if FINE else 1)
+    return tl.load(facts), tl.where(indices < count, tl.load(later), INF), tl.load(later + 1)
 
 
 @triton.jit
-def _products(sets: _Sets, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    queries = lines(sets.queries.digits, sets.batch, entry, rows, sets.n) + tl.arange(0, DEPTH)[None, :]
-    partners = lines(sets.partners.digits, sets.batch, entry, columns, sets.m) + tl.arange(0, DEPTH)[:, None]
-    total = tl.full([rows.shape[0], columns.shape[1]], 0, tl.int32)
-    for begin in range(0, sets.d, DEPTH):
+def _plane_products(queries: tl.tensor, partners: tl.tensor, d: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    total = tl.full([queries.shape[0], partners.shape[1]], 0, tl.int32)
+    for begin in range(0, d, DEPTH):
         total = tl.dot(tl.load(queries + begin), tl.load(partners + begin), total, out_dtype=tl.int32)
     return total.to(tl.float32)
+
+
+@triton.jit
+def _products(
+    sets: _Sets, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, FINE: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    queries = lines(sets.queries.digits, sets.batch, entry, rows, sets.n) + tl.arange(0, DEPTH)[None, :]
+    partners = lines(sets.partners.digits, sets.batch, entry, columns, sets.m) + tl.arange(0, DEPTH)[:, None]
+    if FINE:
+        total = _plane_products(queries + sets.padded, partners + sets.padded, sets.d, DEPTH) * (1 / BASE)
+        total += _plane_products(queries + sets.padded, partners, sets.d, DEPTH)
+        total += _plane_products(queries, partners + sets.padded, sets.d, DEPTH)
+        return total * (1 / BASE) + _plane_products(queries, partners, sets.d, DEPTH)
+    else:
+        return _plane_products(queries, partners, sets.d, DEPTH)
 
 
 @triton.jit(do_not_specialize=["first", "splits"])
@@ -84,12 +104,14 @@ def _guess(
     entry, split = program(first) // panels // splits, program(first) // panels % splits
     rows = (program(first) % panels).to(tl.int32) * ROWS + tl.arange(0, ROWS)[:, None]
     begin, end = share(tl.cdiv(sets.m, COLUMNS), split, splits)
-    scale = -2 * _facts(sets.queries, sets.batch, entry, rows, sets.n)[0]
+    scale = -2 * _facts(sets.queries, sets.batch, entry, rows, sets.n, False)[0]
     best = tl.full([ROWS, COLUMNS], _UNFIT, tl.float32)
     for step in range((end - begin).to(tl.int32)):
         columns = (begin.to(tl.int32) + step) * COLUMNS + lanes
-        unit, squared, _moved = _facts(sets.partners, sets.batch, entry, columns, sets.m)
-        score = tl.fma(_products(sets, entry, rows, columns, DEPTH) * scale, unit, tl.minimum(squared, 2 * _UNFIT))
+        unit, squared, _moved = _facts(sets.partners, sets.batch, entry, columns, sets.m, False)
+        score = tl.fma(
+            _products(sets, entry, rows, columns, False, DEPTH) * scale, unit, tl.minimum(squared, 2 * _UNFIT)
+        )
         best = tl.minimum(best, (score.to(tl.int32, bitcast=True) & -(1 << BITS) | step).to(tl.float32, bitcast=True))
     columns = (begin.to(tl.int32) + (best.to(tl.int32, bitcast=True) & (1 << BITS) - 1)) * COLUMNS + lanes
     places = ((entry * sets.n + rows) * splits + split) * COLUMNS + lanes
@@ -102,6 +124,7 @@ def _sift(
     first: tl.tensor,
     sets: _Sets,
     limits: tl.tensor,
+    earlier_counts: "tl.tensor | None",
     counts: tl.tensor,
     listed: tl.tensor,
     capacity: tl.tensor,
@@ -109,23 +132,30 @@ def _sift(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Lists the partners that pass, in any order. None does if the query or its limit is out of range."""
+    """Lists the partners that pass, in any order. None does if the query or its limit is out of range.
+
+    With earlier counts, it takes both digits, and only the queries whose lists overflowed.
+    """
+    FINE: tl.constexpr = earlier_counts is not None
     panels, tiles = tl.cdiv(wide(sets.n), ROWS), tl.cdiv(wide(sets.m), COLUMNS)
     entry, left = program(first) // panels // tiles, (program(first) // panels % tiles).to(tl.int32) * COLUMNS
     rows = (program(first) % panels).to(tl.int32) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes, line = tl.arange(0, COLUMNS)[None, :], entry * sets.n + tl.minimum(rows, sets.n - 1)
-    unit, squared, moved = _facts(sets.queries, sets.batch, entry, rows, sets.n)
-    reach = (tl.load(limits + line) + moved) * (1 + _SLACK)
+    is_wanted = rows < sets.n
+    if FINE:
+        is_wanted &= tl.load(earlier_counts + line) > capacity
+        if not anywhere(is_wanted):
+            return
+    unit, squared, moved = _facts(sets.queries, sets.batch, entry, rows, sets.n, FINE)
+    reach = (tl.load(limits + line) + moved) * (1 + _MARGIN)
     # Within this, no wild partner is a neighbor.
-    in_range = reach + root(squared) < 0.5 * FARTHEST
-    bound = tl.where(in_range, reach * reach - squared * (1 - _SLACK), -INF)
-    partner_unit, partner_squared, partner_moved = _facts(sets.partners, sets.batch, entry, left + lanes, sets.m)
+    is_wanted &= reach + root(squared) < 0.5 * FARTHEST
+    bound = tl.where(is_wanted, reach * reach - squared * (1 - _SLACK), -INF)
+    unit_y, squared_y, moved_y = _facts(sets.partners, sets.batch, entry, left + lanes, sets.m, FINE)
 
     # ‖x - y‖² <= (reach + moved)², with the terms of the query alone on the right.
-    rest = tl.fma(
-        -2 * reach, partner_moved, partner_squared * (1 - _SLACK) - partner_moved * partner_moved * (1 + _SLACK)
-    )
-    passes = tl.fma(_products(sets, entry, rows, left + lanes, DEPTH) * (-2 * unit), partner_unit, rest) < bound
+    rest = tl.fma(-2 * reach, moved_y, squared_y * (1 - _SLACK) - moved_y * moved_y * (1 + _MARGIN))
+    passes = tl.fma(_products(sets, entry, rows, left + lanes, FINE, DEPTH) * (-2 * unit), unit_y, rest) < bound
     words = tl.sum(tl.reshape(tl.where(passes, 1 << (lanes % 32), 0), [ROWS, COLUMNS // 32, 32]), 2)
     while anywhere(words != 0):
         lowest = words & -words
@@ -143,7 +173,9 @@ def _search_block(operation: Operation, queries: Digits, partners: Digits, split
         operation.second.data.shape[-2:],
         TILES["screen"],
     )
-    sets = _Sets(batch.sizes, described(queries, batch), described(partners, batch), n, m, d)
+    sets = _Sets(
+        batch.sizes, described(queries, batch), described(partners, batch), n, m, d, queries.digits.shape[-1] // 2
+    )
     panels, shape = batch.outputs * blocks(n, tile.rows), (tile.rows, tile.columns, tile.depth)
 
     scores = found.new_empty(*batch.shape, n, splits * tile.columns, dtype=torch.float32)
@@ -154,27 +186,30 @@ def _search_block(operation: Operation, queries: Digits, partners: Digits, split
     distances = paired.measure_listed(plain, guesses.gather(-1, places))
     limits = distances.masked_fill_(scores >= _UNFIT.value, math.inf).amax(-1)
 
-    counts, listed = torch.zeros_like(limits, dtype=torch.int32), guesses.new_zeros(*limits.shape, capacity(k))
-    launch(_sift, panels * blocks(m, tile.columns), found, sets, limits, counts, listed, capacity(k), *shape, tile=tile)
+    room, programs = capacity(k, m), panels * blocks(m, tile.columns)
+    (coarse, fine), listed = guesses.new_zeros(2, *limits.shape), guesses.new_full((*limits.shape, room), -1)
+    launch(_sift, programs, found, sets, limits, None, coarse, listed, room, *shape, tile=tile)
+    listed.masked_fill_((overflowed := coarse > room).unsqueeze(-1), -1)
+    launch(_sift, programs, found, sets, limits, coarse, fine, listed, room, *shape, tile=tile)
     # The order of these keys is that of the distances, and then of the indices.
-    keys = torch.stack([listed, paired.measure_listed(operation, listed).view(torch.int32)], -1).view(torch.int64)[
-        ..., 0
-    ]
-    keys.masked_fill_(torch.arange(capacity(k), device=keys.device) >= counts.unsqueeze(-1), 2**63 - 1)
-    torch.bitwise_and(keys.topk(k, largest=False, sorted=False).values, 2**32 - 1, out=found)
-    return (counts < k) | (counts > capacity(k))
+    keys = torch.stack([listed, paired.measure_listed(operation, listed).view(torch.int32)], -1).view(torch.int64)
+    nearest = keys.squeeze(-1).masked_fill_(listed < 0, 2**63 - 1).topk(k, largest=False, sorted=False).values
+    torch.bitwise_and(nearest, 2**32 - 1, out=found)
+    counts = torch.where(overflowed, fine, coarse)
+    return (counts < k) | (counts > room)
 
 
 def search(operation: Operation, found: Tensor) -> Tensor:
     """Fills (..., n, k) with each query's nearest, in no order. Returns where the screen failed."""
     x1, x2, weights, tile = operation.x1.data, operation.second.data, operation.measure.weights, TILES["screen"]
-    queries = one_digit(x1, centre := centre_of(x1, x2), weights)
-    partners = queries if x1 is x2 else one_digit(x2, centre, weights)
+    queries = two_digits(x1, centre := centre_of(x1, x2), weights)
+    partners = queries if x1 is x2 else two_digits(x2, centre, weights)
     (n, k), entries, tiles = found.shape[-2:], math.prod(found.shape[:-2]), blocks(operation.second.count, tile.columns)
+    room = capacity(k, operation.second.count)
     # Enough to fill the chip, to keep the nearest from sharing a place, and to number each split's tiles.
-    filling = 1024 // (entries * blocks(min(n, LISTED // capacity(k) + 1), tile.rows))
+    filling = 1024 // (entries * blocks(min(n, LISTED // room + 1), tile.rows))
     splits = min(max(filling, blocks(8 * k, tile.columns), blocks(tiles, 2**_STEP_BITS)), tiles)
-    step = blocks(LISTED // (entries * max(capacity(k), splits * tile.columns)) + 1, tile.rows) * tile.rows
+    step = blocks(LISTED // (entries * max(room, splits * tile.columns)) + 1, tile.rows) * tile.rows
     failed = []
     for begin in range(0, n, step):
         block = ..., slice(begin, begin + step), slice(None)
