@@ -45,6 +45,7 @@ CHOSEN = {
         r"every_distance.*(Matern 20.5|0.125)-torch.float32",
         r"rational_quadratic_at_its",
         r"the_gradient_of_alpha",
+        r"extreme_lengthscales_with.*1e-09-torch.float64",
         r"far_outliers.*(RBF|Matern 0.5)",
         r"polynomial\[(8|1024)-",
         r"a_sum_of_many_terms",

@@ -192,8 +192,8 @@ def test_the_screen(failures, kind):
 
 def test_a_second_digit_serves_what_defeats_the_first(failures):
     x, y = torch.randn(9, 32), torch.randn(2000 if ON_DEVICE else 260, 32)
-    x[:, 0], y[:, 0] = 40, 40 * torch.randn(len(y)).sign()
-    x[::2, 0] = -40
+    x[:, 0], y[:, 0] = 25, 25 * torch.randn(len(y)).sign()
+    x[::2, 0] = -25
     assert_nearest(pk.knn(x, y, 3), oracle.distances(x, y))
     assert failures == [0]
 

@@ -119,8 +119,8 @@ def _matern(u: tl.tensor, shape: tl.tensor, T: tl.constexpr, S: tl.constexpr) ->
     if S.form == "log":
         exponent, factor, slope = _far_matern(root(u), T)
     else:
-        # Here exp(-a) is 0 already; beyond, the polynomial could overflow and make that NaN.
-        a = at_most(root(u), 800.0)
+        # Here even exp(-a / 2) is 0; beyond, the polynomial could overflow and make that NaN.
+        a = at_most(root(u), 800.0 if u.dtype == tl.float32 else 1600.0)
         FACTOR: tl.constexpr = T.factor
         SLOPE: tl.constexpr = T.slope
         exponent, factor, slope = -a, _horner(a, FACTOR), _horner(a, SLOPE)
