@@ -54,6 +54,7 @@ CHOSEN = {
         r"logsumexp_far.*\[(0|10000.0)-(RBF|Matern 20.5)-torch.float32",
         r"logsumexp_far.*\[30-Matern 2.5-torch.float64",
         r"logsumexp_(where|with)",
+        r"logsumexp_of_several.*scales3-True",
         r"matmul_keeps_nan.*\[5",
     ],
     "test_mmd.py": [r"kernels_from.*(RBF|Matern 20.5)-torch.float32", "a_zero_weight", "a_stratum_with_one"],

@@ -27,9 +27,10 @@ def with_offsets(operation: Operation) -> Operation:
     if operation.profile is None or operation.reduction.form != "log":
         return operation
     scales, others = operation.profile.params.split([1, 2], -1)
-    logs = scales.log()
-    extreme = (logs.abs() > 20) & (scales > 0)
-    params = torch.cat([torch.where(extreme, 1, scales), others, torch.where(extreme, logs, 0)], -1)
+    # A scale of 0 has a gradient, which is in proportion to the largest one's.
+    logs = torch.where(scales == 0, scales.amax(-2, keepdim=True), scales).log()
+    extreme = (logs.abs() > 20) & (logs > -torch.inf)
+    params = torch.cat([torch.where(extreme, scales.sign(), scales), others, torch.where(extreme, logs, 0)], -1)
     return operation.holding({"params": params})
 
 

@@ -64,7 +64,7 @@ def _contrast(
     DIAGONAL: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """One triangle's sum for each column. The columns nearly cancel, so they are added in float64."""
+    """Each column's sum over one triangle, and what that lost. They nearly cancel, so they are added in float64."""
     sizes = Sizes(n, m, d, begin)
     slot, entry, split, own = claim(first, sizes, splits, S)
     panel, columns, top = open_panel(inputs, sizes, entry, own[None, :], S), own[None, :], begin
@@ -85,13 +85,14 @@ def _contrast(
             live &= rows >= start
         terms = tl.where(live, tl.where(rows == columns, 0.5 * terms, terms), 0.0)
         total, carry = compensated(total, carry, tl.sum(terms, 0))
-    accumulate(totals, slot * n + own, 2 * (total + carry), own < n)
+    accumulate(totals, 2 * slot * n + own, 2 * total, own < n)
+    accumulate(totals, (2 * slot + 1) * n + own, 2 * carry, own < n)
 
 
 def forward(operation: Operation, result: Tensor) -> None:
     batch, covered = Batch(result.shape[:-2]), coverage(operation)
-    walk = Walk(operation, summing_spec(operation, "kernel"), batch, scratch=1)
-    members, totals = batch.matrix(_members(operation)), walk.totals(1)
+    walk = Walk(operation, summing_spec(operation, "kernel"), batch, scratch=2)
+    members, totals = batch.matrix(_members(operation)), walk.totals(2)
     for span in forward_walks(operation, walk):
         span.run(_contrast, members, covered.ranges(walk.n), totals, covered.diagonal)
     result.copy_(totals.flatten(-3).sum((-2, -1), keepdim=True, dtype=torch.float64))
