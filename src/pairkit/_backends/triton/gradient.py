@@ -215,8 +215,8 @@ class _Backward:
         self.spans = Spans(operation)
         tile = "held gradient" if is_held(operation) else "gradient"
         spec = specify(operation, "factors") if staged else direct(operation, tile)
-        # A logarithm must round as it did in forward.
-        self.spec = spec.but(fuses=operation.reduction.form != "log")
+        # A logarithm must round as it did in forward, and the threads that share a staged tile's sum must agree on it.
+        self.spec = spec.but(fuses=operation.reduction.form != "log" and not staged)
         self.given = [narrowed(field, spec) if isinstance(field, Tensor) else field for field in pulls.given]
 
     def walk(self, as_x1: bool, as_x2: bool, of_points: Tensor | None, others: Gradients) -> None:

@@ -42,10 +42,11 @@ class Side(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """For one span of partners. For each entry of the batch, the first two have `stride` columns."""
+    """For one span of partners. For each entry of the batch, the first three have `stride` columns."""
 
     factors: Any  # a row for each of `height` partners
     marks: Any  # a row for each tile: 1 where the product serves it, and 0 where differences must
+    sums: Any  # likewise: the sum of its factors, where the product serves it
     height: Any
     stride: Any
     own_lengths: Any
@@ -134,6 +135,7 @@ def stage_tile(
     line = entry * stage.height + (top - sizes.begin)
     tl.store(stage.factors + (line + tl.arange(0, S.rows)[:, None]) * stage.stride + own[None, :], factors)
     tl.store(stage.marks + line // S.rows * stage.stride + own, is_safe.to(tl.float32))
+    tl.store(stage.sums + line // S.rows * stage.stride + own, tl.where(is_safe, tl.sum(factors, 0), 0.0))
 
 
 class _Job(NamedTuple):
@@ -175,12 +177,12 @@ def _multiply(
     slot, entry, own, features, top, bottom = _claim(first, job, end - begin, OWN, FEATURES, TILE)
     steps, inside = tl.arange(0, TILE), own[:, None] < tl.cdiv(job.n, 16) * 16
     factors = stage.factors + (entry * stage.height + steps[None, :]) * stage.stride + own[:, None]
-    marks = stage.marks + entry * (stage.height // TILE) * stage.stride + own[:, None]
-    total, sums = tl.full([OWN, FEATURES], 0, tl.float32), tl.full([OWN], 0, tl.float32)
-    step, carry = total, sums
+    tiles = entry * (stage.height // TILE) * stage.stride + own
+    total = tl.full([OWN, FEATURES], 0, tl.float32)
+    step = total
     for row in range(top, bottom, TILE):
         w = tl.load(factors + wide(row) * stage.stride, inside, 0.0)
-        w *= tl.load(marks + wide(row // TILE) * stage.stride, inside, 0.0)
+        w *= tl.load(stage.marks + (tiles + wide(row // TILE) * stage.stride)[:, None], inside, 0.0)
         planes = lines(job.partners, job.batch, entry, begin + row + steps[:, None], end) + features[None, :]
         x, y, z = tl.load(planes), tl.load(planes + padded), tl.load(planes + 2 * padded)
         a, b, c = _split(w)
@@ -189,8 +191,13 @@ def _multiply(
         step = tl.dot(a, x, tl.dot(a, y, tl.dot(b, x, step)))
         following = total + step
         total, step = following, step - (following - total)
-        sums, carry = compensated(sums, carry, tl.sum(w, 1))
     total += step
+    sums = tl.full([OWN], 0, tl.float32)
+    carry = sums
+    for tile in tl.range(top // TILE, bottom // TILE, loop_unroll_factor=8):
+        sums, carry = compensated(
+            sums, carry, tl.load(stage.sums + tiles + wide(tile) * stage.stride, own < job.n, 0.0)
+        )
     planes = lines(job.own, job.batch, entry, own[:, None], job.n) + features[None, :]
     points = tl.load(planes + 2 * padded).to(tl.float32) + tl.load(planes + padded).to(tl.float32)
     gradient = tl.fma((sums + carry)[:, None], points + tl.load(planes).to(tl.float32), -total)
@@ -244,8 +251,8 @@ def stages(walk: Walk, spans: Spans, sides: tuple[Side, Side], totals: Tensor | 
     # Each factor takes the place of its pair's measure.
     factors = spans.new_block(walk)
     height, stride = factors.shape[-2:]
-    marks = factors.new_empty(batch.outputs, height // tile, stride)
-    stage = Stage(factors, marks, height, stride, batch.matrix(own.lengths), batch.matrix(partners.lengths))
+    marks, sums = factors.new_empty(2, batch.outputs, height // tile, stride)
+    stage = Stage(factors, marks, sums, height, stride, batch.matrix(own.lengths), batch.matrix(partners.lengths))
 
     def job(own: Tensor, partners: Tensor, points: int, features: int) -> tuple[int, Tensor, _Job, Stage]:
         programs = batch.outputs * walk.splits * blocks(walk.n, points) * blocks(walk.d, features)

@@ -17,11 +17,17 @@ def new_totals(like: Tensor, spec: Spec, *shape: int) -> Tensor:
 
 
 @triton.jit
+def _with_errors(totals: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The pointers and the mask for some sums and their errors, as a last dimension."""
+    return totals + 2 * tl.expand_dims(index, -1) + tl.arange(0, 2), tl.expand_dims(mask, -1)
+
+
+@triton.jit
 def accumulate(totals: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """Only one program may add to an element, so the order is fixed. A barrier must part two additions to it."""
-    pointers = totals + 2 * tl.expand_dims(index, -1) + tl.arange(0, 2)
-    before, error = tl.split(tl.load(pointers, tl.expand_dims(mask, -1), 0.0))
-    tl.store(pointers, tl.join(before + value, error + rounding_error(before, value)), tl.expand_dims(mask, -1))
+    pointers, both = _with_errors(totals, index, mask)
+    before, error = tl.split(tl.load(pointers, both, 0.0))
+    tl.store(pointers, tl.join(before + value, error + rounding_error(before, value)), both)
 
 
 @triton.jit(do_not_specialize=["first", "splits", "width", "n"])
@@ -38,19 +44,19 @@ def _add_up(
 ) -> None:
     across, down = tl.cdiv(wide(n), POINTS), tl.cdiv(wide(width), WIDTH)
     output = program(first) // (across * down)
-    lines = program(first) // across % down * WIDTH + tl.arange(0, WIDTH)[:, None]
-    points = program(first) % across * POINTS + tl.arange(0, POINTS)[None, :]
+    # Threads lie along the first dimension, unless Triton sees another that is contiguous.
+    points = program(first) % across * POINTS + tl.arange(0, POINTS)[:, None]
+    lines = program(first) // across % down * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside = (lines < width) & (points < n)
-    total = tl.full([SPLITS, WIDTH, POINTS], 0, totals.dtype.element_ty)
+    total = tl.full([POINTS, WIDTH, SPLITS], 0, totals.dtype.element_ty)
     carry = total
     for begin in range(0, splits, SPLITS):
-        split = begin + tl.arange(0, SPLITS)[:, None, None]
-        pointers, live = (
-            totals + 2 * (((output * splits + split) * width + lines) * n + points),
-            inside & (split < splits),
-        )
-        total, carry = compensated(total, carry + tl.load(pointers + 1, live, 0.0), tl.load(pointers, live, 0.0))
-    store(out + (output * n + points) * width + lines, tl.sum(total + carry, 0), inside)
+        split = begin + tl.arange(0, SPLITS)[None, None, :]
+        index = ((output * splits + split) * width + lines[:, :, None]) * n + points[:, :, None]
+        pointers, both = _with_errors(totals, index, inside[:, :, None] & (split < splits))
+        value, error = tl.split(tl.load(pointers, both, 0.0))
+        total, carry = compensated(total, carry + error, value)
+    store(out + (output * n + points) * width + lines, tl.sum(total + carry, 2), inside)
 
 
 def add_up(totals: Tensor, out: Tensor) -> None:

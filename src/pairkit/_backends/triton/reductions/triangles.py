@@ -29,9 +29,12 @@ def lacks_diagonal(operation: Operation) -> bool:
 @triton.jit
 def _pull(given: _Given, batch: tl.tuple, visit: Visit, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """`INDEX(i, j, n)` is where the pair i <= j lies."""
-    upstream = locate(given.upstream, batch, visit.entry)
-    index = INDEX(wide(tl.minimum(visit.i, visit.j)), wide(tl.maximum(visit.i, visit.j)), visit.count_j)
-    pull = tl.load(upstream + index * given.upstream.column, visit.live, 0.0).to(S.dtype)
+    upstream, step = locate(given.upstream, batch, visit.entry), given.upstream.column
+    i, j, n = wide(visit.i), wide(visit.j), visit.count_j
+    # The two sides of the diagonal are contiguous in different directions, so each has a load of its own.
+    above = tl.load(upstream + INDEX(i, j, n) * step, visit.live & (visit.i <= visit.j), 0.0)
+    below = tl.load(upstream + INDEX(j, i, n) * step, visit.live & (visit.i > visit.j), 0.0)
+    pull = tl.where(visit.i <= visit.j, above, below).to(S.dtype)
     # Both points of a diagonal pair are the own one.
     return tl.where(visit.j == visit.i, 2 * pull, pull)
 
