@@ -179,7 +179,8 @@ def _add_power(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S:
 @triton.jit
 def _minkowski(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     p, largest = pairs.parameter, largest_difference(pairs, S)
-    unit = tl.where(_exponent(p, S) < 1, 1.0, tl.where((largest > 0) & (largest < INF), largest, 1.0))
+    # The compiler would make `< 1` a comparison in float64, inside the loop.
+    unit = tl.where(tl.floor(_exponent(p, S)) == 0, 1.0, tl.where((largest > 0) & (largest < INF), largest, 1.0))
     total = sweep(pairs, unit, _add_power, S)
     length = inverse_power(total, p)
     return unit * length, (tl.where(total == 0, 0.0, length / total), unit)
