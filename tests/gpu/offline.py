@@ -29,11 +29,14 @@ class Compiled(NamedTuple):
         """The instructions of each loop of the machine code, with those of the loops inside it."""
         listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", self.cubin], text=True)
         lines, labels, found = [], {}, []
-        for label, text in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([^;]*);", listing, re.M):
+        for label, guard, text in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([^;]*);", listing, re.M):
             if label:
                 labels[label] = len(lines)
                 continue
             lines.append(text.split()[0])
+            # Detours lie past the exit, and their way back is no loop.
+            if lines[-1] == "EXIT" and not guard:
+                labels.clear()
             if (target := re.search(r"BRA.*(\.L_x_\d+)", text)) and target[1] in labels:
                 found.append(lines[labels[target[1]] :])
         return found
