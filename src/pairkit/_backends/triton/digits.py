@@ -69,7 +69,7 @@ def centred(source: Source, entry: tl.tensor, rows: tl.tensor, k: tl.tensor) -> 
     values = tl.load(line + wide(k) * source.points.column, inside, 0.0).to(tl.float32) - tame(centre)
     if source.weights is not None:
         weights = locate(source.weights, source.batch, entry) + wide(k) * source.weights.column
-        values *= root(tl.load(weights, inside, 0.0).to(tl.float32))
+        values *= root(tl.load(weights, inside, 0.0))
     return values
 
 
@@ -184,7 +184,8 @@ def source_of(points: Tensor, centre: Tensor, weights: Tensor | None) -> tuple[S
         Batch(batch_of([points, centre] if weights is None else [points, centre, weights])),
         points.shape[-2:],
     )
-    source = Source(batch.sizes, batch.matrix(points), batch.matrix(centre), batch.matrix(weights), n, d)
+    narrow = None if weights is None else weights.float()
+    source = Source(batch.sizes, batch.matrix(points), batch.matrix(centre), batch.matrix(narrow), n, d)
     return source, batch, batch.outputs * blocks(n, _ROWS.value)
 
 

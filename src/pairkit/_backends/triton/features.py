@@ -147,12 +147,25 @@ def squares(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _units(S: tl.constexpr) -> tl.tuple:
+    up = tl.full([], 2.0**90 if S.dtype == tl.float32 else 2.0**600, S.dtype)
+    return up, tl.full([], 2.0**-90 if S.dtype == tl.float32 else 2.0**-600, S.dtype)
+
+
+@triton.jit
+def times_unit(number: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """One float64 number times each unit of `scaled_squares`, with no float64 work for each pair."""
+    up, down = _units(S)
+    raised, lowered = (number * up).to(S.dtype), (number * down).to(S.dtype)
+    return tl.where(unit > 1, raised, tl.where(unit < 1, lowered, number.to(S.dtype)))
+
+
+@triton.jit
 def scaled_squares(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
     """The sum of the squares of difference * unit; that power of two, which is 1 unless the sum would leave its
     range; and its inverse."""
     RARE: tl.constexpr = S.rare
-    up = tl.full([], 2.0**90 if S.dtype == tl.float32 else 2.0**600, S.dtype)
-    down = tl.full([], 2.0**-90 if S.dtype == tl.float32 else 2.0**-600, S.dtype)
+    up, down = _units(S)
     least = tl.full([], 2.0**-100 if S.dtype == tl.float32 else 2.0**-900, S.dtype)
     total = squares(pairs, S)
     unit = tl.full(total.shape, 1, S.dtype)

@@ -8,7 +8,16 @@ import triton
 import triton.language as tl
 
 from pairkit._backends.triton.code import Code, Jit
-from pairkit._backends.triton.features import Pairs, largest_difference, read, scaled_squares, squares, swapped, sweep
+from pairkit._backends.triton.features import (
+    Pairs,
+    largest_difference,
+    read,
+    scaled_squares,
+    squares,
+    swapped,
+    sweep,
+    times_unit,
+)
 from pairkit._backends.triton.numerics import INF, at_most, inverse_power, power, quotient, root, sign
 from pairkit._pairs import measures
 from pairkit._pairs.operation import Operation
@@ -235,7 +244,7 @@ def _dot_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S:
 def _floored_length(pairs: Pairs, S: tl.constexpr) -> tl.tuple:
     """The length of the own point times `unit`; that unit; and whether the floor took the length's place."""
     total, unit, _ = scaled_squares(pairs, S)
-    length, floor = root(total), (pairs.parameter * unit).to(S.dtype)
+    length, floor = root(total), times_unit(pairs.parameter, unit, S)
     return tl.where(length <= floor, floor, length), unit, length <= floor
 
 

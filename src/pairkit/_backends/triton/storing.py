@@ -43,17 +43,20 @@ def store_kernel(
     panel = open_panel(inputs, sizes, entry, own[None, :], S)
     for top in range(first_row, last_row, S.rows):
         rows = top + tl.arange(0, S.rows)[:, None]
+        columns = panel.columns
         if S.expands:
             measured = expanded_measures(inputs, sizes, entry, top, left, S)
+            # Adds 0. Addresses that looked constant would be kept across the product, and spill.
+            columns += tl.minimum(top, 0) * S.columns
         else:
             measured = tile_measures(inputs, sizes, panel, rows, S)
-        inside = (rows < m) & (panel.columns < stride)
+        inside = (rows < m) & (columns < stride)
         STORE(
             result,
             with_profile(measured, panel, S),
             entry,
             rows - begin,
-            panel.columns,
+            columns,
             inside,
             wide(height),
             wide(stride),
