@@ -60,6 +60,8 @@ QUICK = [
     ("mmd2", 3, torch.float32, 89),
     ("knn", 40, torch.float32, 90),
     ("many columns", 3, torch.float32, 80),
+    ("cosine_similarity", 20, torch.float32, 75),
+    ("sqeuclidean, weighted", 128, torch.float32, 80),
 ]
 WIDTHS_AND_TYPES = [
     (3, torch.float32),
