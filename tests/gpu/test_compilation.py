@@ -25,6 +25,17 @@ STACK = 1024
 GROUPS = torch.arange(256) % 3
 
 
+def of_bits(function, *sets, **options):
+    """The points become booleans if they are of a half type, and otherwise bytes. A float64 default widens those."""
+    dtype, default = sets[0].dtype, torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(dtype, torch.float32))
+    try:
+        bits = [(points > 0).to(torch.bool if dtype.itemsize == 2 else torch.uint8) for points in sets]
+        return function(*bits, metric="bit_hamming", **options)
+    finally:
+        torch.set_default_dtype(default)
+
+
 # Each takes x and y, which both have 256 rows and d columns, and w (d,). Only x and w need gradients.
 CALLS = {
     "cdist": lambda x, y, w: pk.cdist(x, y),
@@ -43,6 +54,12 @@ CALLS = {
     "grouped_mmd2": lambda x, y, w: pk.grouped_mmd2(x, GROUPS, pk.Polynomial()),
     "energy and Laplacian": lambda x, y, w: pk.mmd2(x, y, pk.Energy() + pk.Laplacian(w)),
     "knn": lambda x, y, w: pk.knn(y, x, 3).distances,
+    "negative_dot": lambda x, y, w: pk.cdist(x, y, metric="negative_dot"),
+    "negative_dot, pdist": lambda x, y, w: pk.pdist(x, metric="negative_dot"),
+    "negative_dot, knn": lambda x, y, w: pk.knn(y, x, 3, metric="negative_dot").distances,
+    "bit_hamming": lambda x, y, w: of_bits(pk.cdist, x, y),
+    "bit_hamming, pdist": lambda x, y, w: of_bits(pk.pdist, x),
+    "bit_hamming, knn": lambda x, y, w: of_bits(pk.knn, x, y, k=3).distances,
     "pairwise_distance": lambda x, y, w: pk.pairwise_distance(x, y[0]),
     "cosine_similarity": lambda x, y, w: pk.cosine_similarity(x, y),
     # Triton makes a constant of any integer that is 1.
@@ -59,6 +76,8 @@ QUICK = [
     ("logsumexp", 3, torch.float32, 89),
     ("mmd2", 3, torch.float32, 89),
     ("knn", 40, torch.float32, 90),
+    ("negative_dot, knn", 3, torch.float32, 90),
+    ("bit_hamming", 20, torch.float32, 90),
     ("many columns", 3, torch.float32, 80),
     ("cosine_similarity", 20, torch.float32, 75),
     ("sqeuclidean, weighted", 128, torch.float32, 80),

@@ -1,5 +1,6 @@
 """What only a device can show. The shared tests reach it through the `engine` fixture."""
 
+import numpy as np
 import oracle
 import pytest
 import torch
@@ -20,6 +21,10 @@ ASYNCHRONOUS = {
     "kernel_logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.RBF(w)),
     "mmd2": lambda x, y, w: pk.mmd2(x, y, pk.RBF(w)),
     "knn": lambda x, y, w: pk.knn(x, y, 5).distances,
+    "negative_dot": lambda x, y, w: pk.cdist(x, y, metric="negative_dot"),
+    "negative_dot, knn": lambda x, y, w: pk.knn(x, y, 5, metric="negative_dot").distances,
+    # The factor gives the result a gradient.
+    "bit_hamming, knn": lambda x, y, w: pk.knn(x > 0, y > 0, 5, metric="bit_hamming").distances * w[0],
 }
 
 
@@ -79,6 +84,20 @@ def test_large_calls_keep_the_bounds(kind, d):
 def test_ties_in_a_large_search(k, d):
     x, y = torch.randint(2, (40_000, d)).float().split([1000, 39_000])
     assert torch.equal(pk.knn(x.cuda(), y.cuda(), k).indices.cpu(), pk.knn(x, y, k).indices)
+
+
+@pytest.mark.parametrize("d", [3, 64])
+@pytest.mark.parametrize("k", [7, 300])
+@pytest.mark.parametrize("metric", ["negative_dot", "bit_hamming"])
+def test_large_calls_on_integers_are_exact(metric, k, d):
+    x, y = torch.randint(-128, 128, (40_000, d), dtype=torch.int8).split([1000, 39_000])
+    if metric == "bit_hamming":
+        expected = np.unpackbits((x[::100, None] ^ y).numpy().view(np.uint8), axis=-1).sum(-1)
+    else:
+        expected = -(x[::100].long() @ y.long().T).numpy()
+    assert np.array_equal(pk.cdist(x.cuda(), y.cuda(), metric=metric)[::100].cpu(), expected)
+    found = pk.knn(x.cuda(), y.cuda(), k, metric=metric).indices
+    assert np.array_equal(found[::100].cpu(), expected.argsort(kind="stable")[:, :k])
 
 
 @pytest.mark.parametrize(("d", "p", "keeps"), [(3, 2, False), (64, 2, True), (64, torch.inf, False)])

@@ -53,6 +53,7 @@ SEARCH = replace(DISTANCES, reduction=Nearest(2), dtype=torch.int64)
 LOGS = replace(KERNEL, reduction=LogSumExp())
 TRIANGLE = replace(DISTANCES, pairs=ABOVE_DIAGONAL, reduction=CONDENSED)
 SIMILARITY = replace(DISTANCES, pairs=Rowwise(), measure=measures.Similarity(0.0))
+BITS = replace(SEARCH, x1=Points(X.data.bool()), measure=measures.BitHamming())
 SEGMENTS = Segments(True, torch.tensor([[0], [4]]))
 
 # An operation that it takes, and one change after which it must not.
@@ -76,7 +77,15 @@ CHANGES = {
     "a shifted product": (replace(DISTANCES, pairs=Rowwise(0.5)), {"measure": measures.Dot()}),
     "a similarity of all pairs": (SIMILARITY, {"pairs": ALL}),
     "a weighted similarity": (SIMILARITY, {"measure": measures.Similarity(0.0, weights=torch.ones(1, 2))}),
-    "a search by a signed measure": (SEARCH, {"measure": measures.Dot()}),
+    "a search by a product": (replace(SEARCH, measure=measures.NegativeDot()), {"measure": measures.Dot()}),
+    "a search by a similarity": (SEARCH, {"measure": measures.Similarity(0.0)}),
+    "a search of unprepared rows": (replace(SEARCH, measure=measures.Cosine()), {"measure": measures.CosineOfRows()}),
+    "a weighted negative product": (
+        replace(DISTANCES, measure=measures.NegativeDot()),
+        {"measure": measures.NegativeDot(weights=torch.ones(1, 2))},
+    ),
+    "weighted bits": (BITS, {"measure": measures.BitHamming(weights=torch.ones(1, 2))}),
+    "truth values": (BITS, {"measure": measures.Matching()}),
     "a search by a kernel": (SEARCH, {"profile": KERNEL.profile}),
     "a triangle of two sets": (TRIANGLE, {"x2": X}),
     "condensed with a diagonal": (TRIANGLE, {"pairs": WITH_DIAGONAL}),

@@ -16,10 +16,10 @@ from torch.testing import assert_close
 
 import pairkit as pk
 from pairkit import _backends
-from pairkit._pairs.measures import Cosine
+from pairkit._pairs.measures import Cosine, Euclidean
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
-from pairkit._pairs.reductions import DENSE
+from pairkit._pairs.reductions import DENSE, Nearest
 
 pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine", ["triton"], indirect=True)]
 if not TRITON_RUNS:
@@ -67,6 +67,7 @@ REDUCTIONS = {
     "contrast": lambda x, y, w: pk.mmd2(x, y, pk.Laplacian(w), unbiased=True, x_weights=x[..., 0].exp()),
     "nearest": lambda x, y, w: pk.knn(x, y, 3).distances,
     "nearest, itself": lambda x, y, w: pk.knn(y, k=2, p=INF).distances,
+    "nearest, signed": lambda x, y, w: pk.knn(x, y, 3, metric="negative_dot").distances,
     "rowwise": lambda x, y, w: pk.pairwise_distance(x.unsqueeze(-2), y.unsqueeze(-3), 3, 0.5),
     "similarity": lambda x, y, w: pk.cosine_similarity(x.unsqueeze(-2), y.unsqueeze(-3), -1, 0.7),
 }
@@ -217,6 +218,124 @@ def test_a_point_is_left_out_of_its_own_list(search, k):
     x = torch.randint(3, (35, 1)).float()
     expected = (x - x.T).abs().fill_diagonal_(INF).argsort(stable=True)[:, :k]
     assert torch.equal(pk.knn(x, k=k, p=1).indices, expected)
+
+
+def assert_every_call(metric, x, y, exact):
+    """`exact` gives the distances, which must need no rounding."""
+    between, within = exact(x, y), exact(y, y)
+    assert np.array_equal(pk.cdist(x, y, metric=metric), between)
+    assert np.array_equal(pk.cdist(y, metric=metric), within)
+    assert np.array_equal(pk.pdist(y, metric=metric), within[np.triu_indices(len(y), 1)])
+    np.fill_diagonal(within, INF)
+    for found, distances in (pk.knn(x, y, 2, metric=metric), between), (pk.knn(y, k=2, metric=metric), within):
+        assert np.array_equal(found.indices, distances.argsort(kind="stable")[:, :2])
+        assert np.array_equal(found.distances, np.sort(distances)[:, :2])
+
+
+def differing_bits(x, y):
+    return np.unpackbits((x[:, None] ^ y).numpy().view(np.uint8), axis=-1).sum(-1).astype(float)
+
+
+def negative_dots(x, y):
+    return -(oracle.wide(x) @ oracle.wide(y).T)
+
+
+@pytest.mark.parametrize(("dtype", "d"), [(torch.uint8, 2), (torch.bool, 3), (torch.int16, 1)], ids=str)
+def test_bit_hamming(search, dtype, d):
+    x, y = torch.randint(2 if dtype is torch.bool else 2**15, (12, d)).to(dtype).split([5, 7])
+    assert_every_call("bit_hamming", x, y, differing_bits)
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+def test_bit_hamming_of_every_byte_and_of_wide_rows(request, dtype):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    every, wide = torch.arange(256).byte()[:, None], torch.randint(256, (35, 5)).byte().T
+    # With few rows, wide ones are taken pair by pair.
+    for x, y in (every[::85], every), (wide, wide.flip(0)), (wide[:2], wide):
+        result = pk.cdist(x, y, metric="bit_hamming")
+        assert result.dtype is dtype and np.array_equal(result, differing_bits(x, y))
+
+
+def test_negative_dot_of_integers(search):
+    x, y = torch.randint(-2, 3, (14, 2)).float().split([5, 9])
+    assert_every_call("negative_dot", x, y, negative_dots)
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "d", "dtype"),
+    [("plain", 5, 3, torch.float64), ("shifted", 5, 35, torch.float32), ("one large feature", 1, 1100, torch.float32)],
+    ids=str,
+)
+def test_negative_dot_keeps_its_bound(kind, n, d, dtype):
+    x, y = oracle.sample(kind, n, 6, d, dtype)
+    y[0] = 0
+    bound = 32 * oracle.eps(dtype) * np.outer(oracle.norm(oracle.wide(x)), oracle.norm(oracle.wide(y)))
+    result = pk.cdist(x, y, metric="negative_dot")
+    oracle.assert_within(result, negative_dots(x, y), bound)
+    assert not result[:, 0].signbit().any()
+
+
+@pytest.mark.parametrize("d", [3, 17])
+def test_the_gradients_of_negative_dot(d):
+    x, y = oracle.sample("plain", 5, 6, d, torch.float32)
+    upstream, wide_x, wide_y = torch.randn(5, 6), oracle.wide(x), oracle.wide(y)
+    pulls = oracle.wide(upstream)[..., None]
+    of_x, of_y = torch.autograd.grad(
+        pk.cdist(x.requires_grad_(), y.requires_grad_(), metric="negative_dot"), (x, y), upstream
+    )
+    oracle.assert_row_gradient(of_x, -pulls * wide_y, -2)
+    oracle.assert_row_gradient(of_y, -pulls * wide_x[:, None], -3)
+
+
+def test_the_gradients_of_negative_dot_within_one_set():
+    def each(x):
+        matrix, found = pk.cdist(x, metric="negative_dot"), pk.knn(x, k=2, metric="negative_dot")
+        return torch.cat([matrix.flatten(), pk.pdist(x, metric="negative_dot"), found.distances.flatten()])
+
+    assert_like_the_formulas(each, torch.randn(5, 2).double())
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+@pytest.mark.parametrize("k", [3, 20, 59])
+def test_signed_values_are_ranked_over_their_whole_range(search, k, dtype):
+    info = torch.finfo(dtype)
+    sizes = torch.tensor([0, info.tiny * info.eps, 1, info.max, INF, torch.nan], dtype=dtype)
+    x, y = torch.tensor([[1], [-1], [0]], dtype=dtype), torch.cat([sizes, -sizes]).repeat(5)[torch.randperm(60), None]
+    with np.errstate(invalid="ignore"):
+        expected = negative_dots(x, y).argsort(kind="stable")[:, :k]
+    assert np.array_equal(pk.knn(x, y, k, metric="negative_dot").indices, expected)
+
+
+def test_negative_values_that_come_ever_nearer(search):
+    y = torch.arange(1.0, 121)[:, None]
+    found = pk.knn(torch.tensor([[1.0], [-1.0]]), y, 3, metric="negative_dot")
+    assert found.indices.tolist() == [[119, 118, 117], [0, 1, 2]]
+
+
+# The batches of x1, of x2 if there is one, and of the limits.
+LIMITED = [((), (), ()), ((2,), (), (2,)), ((2,), (2,), ()), ((), None, ()), ((), None, (2,))]
+
+
+def assert_limits_lose_no_neighbor(batches, n, m, d):
+    """Each limit is just beyond the last neighbor, so there is only one right answer."""
+    x = torch.randn(*batches[0], n, d)
+    y = None if batches[1] is None else torch.randn(*batches[1], m, d)
+    distances = oracle.distances(x, x) + np.diag([INF] * n) if y is None else oracle.distances(x, y)
+    last = torch.from_numpy(np.sort(distances)[..., 1:2].astype(np.float32)) * 1.001
+    limits = last.expand(*batches[2], n, 1) if batches[2] else last.view(-1, n, 1).amax(0)
+    second = None if y is None else Points(y)
+    operation = Operation(Points(x), second, ALL, Euclidean(), None, Nearest(2, limits), torch.int64)
+    found, kernels = torch.empty(operation.shape(), dtype=torch.int64), _backends.load("triton")
+    assert kernels.supports(operation)
+    kernels.forward(operation, found)
+    assert (found.numpy() == distances.argsort()[..., :2]).all()
+
+
+@pytest.mark.parametrize("batches", LIMITED, ids=str)
+def test_a_search_with_limits(search, monkeypatch, batches):
+    monkeypatch.setattr(nearest, "_SORTED", 20)
+    assert_limits_lose_no_neighbor(batches, 5, 7, 2)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS)

@@ -15,7 +15,12 @@ pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine
 if not TRITON_RUNS:
     pytest.skip("needs CUDA or TRITON_INTERPRET=1", allow_module_level=True)
 
-from gpu.test_triton_kernels import REDUCTIONS, assert_like_the_formulas  # noqa: E402
+from gpu.test_triton_kernels import (  # noqa: E402
+    LIMITED,
+    REDUCTIONS,
+    assert_like_the_formulas,
+    assert_limits_lose_no_neighbor,
+)
 
 from pairkit._backends.triton import digits, launch, spans, spec, staging  # noqa: E402
 from pairkit._backends.triton.search import screen, shortlist  # noqa: E402
@@ -217,4 +222,11 @@ def test_the_screen_within_one_set(failures, options):
     with pk.backend("cpu"):
         expected = pk.knn(x, k=2, **options)
     assert_close(pk.knn(x, k=2, **options), expected)
+    assert failures == [0]
+
+
+@pytest.mark.parametrize("batches", LIMITED[1::2], ids=str)
+def test_the_screen_with_limits(failures, batches):
+    rows = 700 if ON_DEVICE else 20
+    assert_limits_lose_no_neighbor(batches, rows if batches[1] is None else 3, rows, 32)
     assert failures == [0]

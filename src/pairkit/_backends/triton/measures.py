@@ -18,7 +18,7 @@ from pairkit._backends.triton.features import (
     sweep,
     times_unit,
 )
-from pairkit._backends.triton.numerics import INF, at_most, inverse_power, power, quotient, root, sign
+from pairkit._backends.triton.numerics import INF, at_most, count_bits, inverse_power, power, quotient, root, sign
 from pairkit._pairs import measures
 from pairkit._pairs.operation import Operation
 
@@ -27,7 +27,7 @@ class MeasureCode(Code):
     # (pairs, FOR_SLOPES, S) -> the values, and whatever `slopes` needs kept.
     evaluate: Jit
     # (pairs, k, pull, kept, S) -> each pair's share of the gradients of the own point's feature k, and of that
-    # feature's weight. A pair whose pull is 0 adds 0, whatever its points hold.
+    # feature's weight. A pair whose pull is 0 adds 0, whatever its points hold. None if the points are integers.
     slopes: Jit
     # The record's field that the functions read as `pairs.parameter`, at run time.
     parameter: str | None = None
@@ -42,8 +42,10 @@ class MeasureCode(Code):
     is_bounded: bool = False
     # Whether a feature takes so many instructions that its loop is not unrolled.
     costly: bool = False
-    # Whether it can be negative. The search for neighbors orders magnitudes.
+    # Whether it can be negative. If not, the search for neighbors orders magnitudes, which takes fewer instructions.
     signed: bool = False
+    # Whether nearer points have larger values. The search declines it.
+    is_similarity: bool = False
     # If not, the difference that `read` gives is the own point's from the origin.
     subtracts: bool = True
     # Whether it runs on tiles, as well as pair by pair.
@@ -224,6 +226,17 @@ def _differing_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tens
 
 
 @triton.jit
+def _add_bits(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    own, partner, _difference, _weight = read(pairs, k, S)
+    return total + count_bits(own.to(tl.uint32) ^ partner.to(tl.uint32)).to(S.dtype)
+
+
+@triton.jit
+def _bit_hamming(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    return sweep(pairs, 1, _add_bits, S), 0
+
+
+@triton.jit
 def _add_product(total: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor, S: tl.constexpr) -> tl.tensor:
     own, partner, _difference, weight = read(pairs, k, S)
     return total + (own * partner * weight if S.weighted else own * partner)
@@ -238,6 +251,17 @@ def _dot(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 def _dot_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S: tl.constexpr) -> tl.tuple:
     own, partner, _difference, weight = read(pairs, k, S)
     return _shares(pull, pull * partner, weight, own, S)
+
+
+@triton.jit
+def _negative_dot(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    # Unlike a negation, this gives no -0.
+    return 0.0 - _dot(pairs, FOR_SLOPES, S)[0], 0
+
+
+@triton.jit
+def _negative_dot_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    return _dot_slopes(pairs, k, -pull, kept, S)
 
 
 @triton.jit
@@ -292,12 +316,15 @@ MEASURES: dict[type[measures.Measure], MeasureCode] = {
         _minkowski, _minkowski_slopes, parameter="p", costly=True, needs_float64=lambda measure: measure.p < 1
     ),
     measures.Differing: MeasureCode(_differing, _differing_slopes),
-    measures.Dot: MeasureCode(_dot, _dot_slopes, signed=True),
+    measures.BitHamming: MeasureCode(_bit_hamming, None, takes_weights=False),
+    measures.Dot: MeasureCode(_dot, _dot_slopes, signed=True, is_similarity=True),
+    measures.NegativeDot: MeasureCode(_negative_dot, _negative_dot_slopes, signed=True, takes_weights=False),
     measures.Similarity: MeasureCode(
         _similarity,
         _similarity_slopes,
         parameter="floor",
         signed=True,
+        is_similarity=True,
         subtracts=False,
         tiled=False,
         takes_weights=False,

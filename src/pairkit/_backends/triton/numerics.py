@@ -88,6 +88,21 @@ def rank(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def signed_rank(x: tl.tensor) -> tl.tensor:
+    """The same for values, with -0 equal to 0. A difference of two of these can overflow."""
+    magnitude = rank(x)
+    return tl.where(x < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def count_bits(byte: tl.tensor) -> tl.tensor:
+    """Of a number below 256. The interpreter has no population count."""
+    twos = byte - (byte >> 1 & 0x55)
+    fours = (twos & 0x33) + (twos >> 2 & 0x33)
+    return (fours & 0x0F) + (fours >> 4)
+
+
+@triton.jit
 def anywhere(mask: tl.tensor) -> tl.tensor:
     return tl.max(mask.to(tl.int32)) > 0
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pairkit._backends.queries import as_one_set
 from pairkit._backends.triton import paired
 from pairkit._backends.triton.launch import blocks
 from pairkit._backends.triton.measures import measure_code
@@ -13,7 +14,7 @@ from pairkit._backends.triton.reductions import dense
 from pairkit._backends.triton.search import screen, shortlist
 from pairkit._backends.triton.spec import computing_dtype
 from pairkit._pairs.operation import Operation
-from pairkit._pairs.reductions import DENSE
+from pairkit._pairs.reductions import DENSE, Nearest
 
 # Up to this many pairs, sorting all the distances takes the fewest launches.
 _FEW_PAIRS = 2**22
@@ -23,10 +24,12 @@ _FEW_QUERIES = 16
 _SORTED = 2**24
 
 
-def _ranks(distances: Tensor) -> Tensor:
+def _ranks(operation: Operation, distances: Tensor) -> Tensor:
     """Integers in their order, with NaN of either sign after the numbers, and room above that."""
     integer, nan = (torch.int64, 0x7FF8 << 48) if distances.dtype is torch.float64 else (torch.int32, 0x7FC0 << 16)
-    return distances.view(integer).bitwise_and_(torch.iinfo(integer).max).clamp_(max=nan)
+    negative = distances < 0 if measure_code(operation).signed else None
+    magnitudes = distances.view(integer).bitwise_and_(torch.iinfo(integer).max).clamp_(max=nan)
+    return magnitudes if negative is None else torch.where(negative, -magnitudes, magnitudes, out=magnitudes)
 
 
 def _sort_all(operation: Operation, found: Tensor) -> None:
@@ -36,7 +39,7 @@ def _sort_all(operation: Operation, found: Tensor) -> None:
         block = operation.holding({"x1": operation.x1.data[..., begin : begin + step, :]})
         distances = found.new_empty(*found.shape[:-2], block.x1.count, m, dtype=dtype)
         dense.forward(replace(block, reduction=DENSE, dtype=dtype), distances, may_expand=False)
-        found[..., begin : begin + step, :] = _ranks(distances).argsort(dim=-1, stable=True)[..., :k]
+        found[..., begin : begin + step, :] = _ranks(operation, distances).argsort(dim=-1, stable=True)[..., :k]
 
 
 def suits_sorting(operation: Operation, k: int) -> bool:
@@ -45,11 +48,7 @@ def suits_sorting(operation: Operation, k: int) -> bool:
 
 
 def _find(operation: Operation, found: Tensor) -> None:
-    shared = {name: tensor for name, tensor in operation.tensors().items() if name != "x1"}
-    if found.ndim > 2 and all(tensor.shape[:-2].numel() == 1 for tensor in shared.values()):
-        # Queries that search the same points are one set.
-        matrices = {name: tensor.flatten(0, -2) for name, tensor in operation.tensors().items()}
-        operation, found = operation.holding(matrices), found.flatten(0, -2)
+    operation, found = as_one_set(operation, found)
     if screen.suits(operation, found.shape[-1]):
         shortlist.search(operation, found, screen.search(operation, found))
     elif suits_sorting(operation, found.shape[-1]):
@@ -59,17 +58,19 @@ def _find(operation: Operation, found: Tensor) -> None:
 
 
 def ranks_distances(operation: Operation) -> bool:
-    return operation.profile is None and not measure_code(operation).signed
+    return operation.profile is None and not measure_code(operation).is_similarity
 
 
 def forward(operation: Operation, result: Tensor) -> None:
     # Within one set it finds one more, and leaves out the point itself or else the last.
     (n, k), with_itself = result.shape[-2:], operation.x2 is None
-    operation, found = replace(operation, x2=operation.second), result.new_empty(*result.shape[:-1], k + with_itself)
+    found = result.new_empty(*result.shape[:-1], k + with_itself)
+    # The limits are only a hint, and would not follow the queries into blocks.
+    operation = replace(operation, x2=operation.second, reduction=Nearest(k))
     _find(operation, found)
     # The tiles round differently from the kernel that reports the distances, whose order must hold.
     candidates = found.sort().values
-    ranks = _ranks(paired.measure_listed(operation, candidates))
+    ranks = _ranks(operation, paired.measure_listed(operation, candidates))
     if with_itself:
         ranks.masked_fill_(
             candidates == torch.arange(n, device=found.device).unsqueeze(-1), torch.iinfo(ranks.dtype).max

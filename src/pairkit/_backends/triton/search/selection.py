@@ -39,7 +39,7 @@ def _range(lists: Lists, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     for first in range(0, tl.max(length), BLOCK):
         ranks, inside = _ranks(lists, first + tl.arange(0, BLOCK)[:, None], length)
         low = tl.minimum(low, tl.min(tl.where(inside, ranks, low), 0, keep_dims=True))
-        high = tl.maximum(high, tl.max(ranks, 0, keep_dims=True))
+        high = tl.maximum(high, tl.max(tl.where(inside, ranks, high), 0, keep_dims=True))
     return low, high
 
 
@@ -65,7 +65,8 @@ def keep_least(
     low, high = _range(source, length, BLOCK)
     within = length
     while anywhere((low < high) & (within > k + spare)):
-        middle = low + ((high - low) >> 1)
+        # The mean, rounded down. Both the sum and the difference could overflow.
+        middle = (low & high) + ((low ^ high) >> 1)
         count = _count_below(source, length, middle + 1, BLOCK)
         low = tl.where(count >= k, low, tl.minimum(middle + 1, high))
         high, within = tl.where(count >= k, middle, high), tl.where(count >= k, count, within)

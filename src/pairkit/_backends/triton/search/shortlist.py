@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pairkit._backends.triton import launch as launching
 from pairkit._backends.triton.launch import Batch, Inputs, blocks, launch, launch_for
-from pairkit._backends.triton.numerics import anywhere, rank
+from pairkit._backends.triton.numerics import anywhere, rank, signed_rank
 from pairkit._backends.triton.places import Sizes, program, share_of_rows, wide
 from pairkit._backends.triton.search.selection import Lists, append, keep_least
 from pairkit._backends.triton.spec import direct
@@ -69,11 +69,13 @@ def _shortlist(
     start = program(first) * capacity * S.columns + lanes[None, :]
     lists = Lists(scratch[0] + start, scratch[1] + start, S.columns)
     empty = rank(tl.full([], float("nan"), S.dtype)) + 1
-    length, limit = tl.full([1, S.columns], 0, tl.int32), tl.where(panel.columns < n, empty, 0)
+    # Columns past the last query get a limit that no rank is below.
+    length, limit = tl.full([1, S.columns], 0, tl.int32), tl.where(panel.columns < n, empty, -empty)
     begin, end = share_of_rows(0, m, split, splits, S)
     for top in range(begin, end, S.rows):
         rows = top + tl.arange(0, S.rows)[:, None]
-        ranks = rank(tile_values(inputs, sizes, panel, rows, S))
+        values = tile_values(inputs, sizes, panel, rows, S)
+        ranks = signed_rank(values) if S.measure.signed else rank(values)
         # Indices only rise, so a tie with the limit stays out.
         nearer = (ranks < limit) & (rows < m)
         if anywhere(nearer):
