@@ -1,17 +1,18 @@
-"""Real data: handwritten digits, patches of photographs, and embeddings of the standard library's docstrings."""
+"""Real data: handwritten digits, patches of photographs, and embeddings of Python's and torch's docstrings."""
 
 import ast
 import functools
 import random
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-SENTENCES = 4096
-CACHE = Path(__file__).parent.parent / "build" / f"minilm-{SENTENCES}.pt"
+PACKAGES = (".", "asyncio", "email", "importlib", "logging", "unittest")
+CACHE = Path(__file__).parent.parent / "build"
 
 
 def digits() -> Tensor:
@@ -32,17 +33,23 @@ def patches(count: int, side: int) -> Tensor:
         return windows[places].flatten(1) / 255
 
 
-def _sentences() -> list[str]:
-    library = Path(sysconfig.get_path("stdlib"))
+def _lines(paths: Iterable[Path]) -> set[str]:
     lines = set()
-    for pattern in ("*.py", "asyncio/*.py", "email/*.py", "importlib/*.py", "logging/*.py", "unittest/*.py"):
-        for path in library.glob(pattern):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                    lines.update((ast.get_docstring(node) or "").lower().splitlines())
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                lines.update((ast.get_docstring(node) or "").lower().splitlines())
     # The model ignores case and spacing, and equal rows would be another benchmark.
-    sentences = {" ".join(line.split()) for line in lines if len(line.split()) >= 6}
-    return random.Random(0).sample(sorted(sentences), SENTENCES)
+    return {" ".join(line.split()) for line in lines if len(line.split()) >= 6}
+
+
+def _sentences(count: int) -> list[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    sentences = _lines(path for package in PACKAGES for path in (library / package).glob("*.py"))
+    if len(sentences) < count:
+        sentences |= _lines((Path(torch.__file__).parent / "nn").rglob("*.py"))
+        sentences |= _lines((Path(torch.__file__).parent / "distributed").rglob("*.py"))
+    return random.Random(0).sample(sorted(sentences), count)
 
 
 @torch.no_grad()
@@ -59,9 +66,10 @@ def _embed(sentences: list[str]) -> Tensor:
 
 
 @functools.cache
-def embeddings() -> Tensor:
+def embeddings(count: int = 4096) -> Tensor:
     """Unit rows of 384 features. The first use downloads the model."""
-    if not CACHE.exists():
-        CACHE.parent.mkdir(exist_ok=True)
-        torch.save(_embed(_sentences()), CACHE)
-    return torch.load(CACHE)
+    path = CACHE / f"minilm-{count}.pt"
+    if not path.exists():
+        CACHE.mkdir(exist_ok=True)
+        torch.save(_embed(_sentences(count)), path)
+    return torch.load(path)

@@ -59,6 +59,20 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def force_search():
+    """Makes the native searches take a method wherever it can serve them, or with "" choose their own."""
+    modules = []
+
+    def force(method):
+        modules.append(_native.module)
+        _native.module.force_search(method)
+
+    yield force
+    for module in modules:
+        module.force_search("")
+
+
+@pytest.fixture
 def set_threads():
     previous = torch.get_num_threads()
     yield torch.set_num_threads

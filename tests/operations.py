@@ -66,6 +66,15 @@ OPERATIONS = {
     "knn with itself": Operation(
         lambda x, y, w: pk.knn(x, k=2).distances, lambda x, y, w: naive.cdist(x, x).sort(-1).values[..., 1:3]
     ),
+    "cosine knn": Operation(
+        lambda x, y, w: pk.knn(x, y, 2, metric="cosine").distances,
+        lambda x, y, w: (1 - naive.cosine(x[:, None], y)).sort(-1).values[..., :2],
+    ),
+    "negative_dot": Operation(lambda x, y, w: pk.cdist(x, y, metric="negative_dot"), lambda x, y, w: -x @ y.mT),
+    "negative_dot knn": Operation(
+        lambda x, y, w: pk.knn(x, y, 2, metric="negative_dot").distances,
+        lambda x, y, w: (-x @ y.mT).sort(-1).values[..., :2],
+    ),
     "squareform": Operation(lambda x, y, w: pk.squareform(pk.pdist(x)), lambda x, y, w: naive.cdist(x, x)),
     "condense": Operation(lambda x, y, w: pk.condense(x @ x.T), lambda x, y, w: naive.upper(x @ x.T)),
     "pairwise_distance": Operation(

@@ -6,10 +6,12 @@
 
 namespace pairkit {
 
-enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64, kInt64 };
+// kByte is bool or uint8. No tensor has kBits: truth values that a search has packed, whose strides count bytes.
+enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64, kInt64, kByte, kBits };
 
 constexpr int item_size(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 8;
+  constexpr int kSizes[] = {2, 2, 4, 8, 8, 1, 1};
+  return kSizes[int(dtype)];
 }
 
 struct Array {

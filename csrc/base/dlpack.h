@@ -8,7 +8,7 @@ namespace pairkit::dlpack {
 inline constexpr uint32_t kMajorVersion = 1;
 
 enum Device : int32_t { kCpu = 1, kPinnedCpu = 3 };
-enum Code : uint8_t { kInteger = 0, kFloat = 2, kBrainFloat = 4 };
+enum Code : uint8_t { kInteger = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4, kBool = 6 };
 
 struct Tensor {
   char* data;

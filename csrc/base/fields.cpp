@@ -45,6 +45,14 @@ Array Fields::tensor(FieldName field) const { return read_tensor(field_of(record
 
 Fields Fields::record(FieldName field) const { return Fields(field_of(record_, field).release().ptr()); }
 
+void* Fields::pointer(FieldName field, const char* capsule) const {
+  const nb::object held = field_of(record_, field);
+  if (held.is_none()) return nullptr;
+  void* pointer = PyCapsule_GetPointer(held.ptr(), capsule);
+  if (!pointer) throw nb::python_error();
+  return pointer;
+}
+
 int Fields::size() const { return int(nb::len(record_)); }
 
 Fields Fields::operator[](int index) const { return Fields(nb::object(nb::handle(record_)[index]).release().ptr()); }

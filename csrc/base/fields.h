@@ -34,6 +34,8 @@ class Fields {
   // The record must keep the tensor alive. None gives an absent array.
   Array tensor(FieldName field) const;
   Fields record(FieldName field) const;
+  // What a capsule of this name points at. None gives null.
+  void* pointer(FieldName field, const char* capsule) const;
 
   // Of a tuple of records.
   int size() const;

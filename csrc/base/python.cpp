@@ -33,6 +33,7 @@ Dtype dtype_of(const dlpack::Tensor& tensor) {
   if (tensor.code == dlpack::kFloat && tensor.bits == 16) return Dtype::kFloat16;
   if (tensor.code == dlpack::kBrainFloat && tensor.bits == 16) return Dtype::kBFloat16;
   if (tensor.code == dlpack::kInteger && tensor.bits == 64) return Dtype::kInt64;
+  if ((tensor.code == dlpack::kUnsigned || tensor.code == dlpack::kBool) && tensor.bits == 8) return Dtype::kByte;
   refuse("the native kernels do not take this dtype");
 }
 

@@ -5,6 +5,7 @@
 #include "pairs/describe.h"
 #include "pairs/fold.h"
 #include "pairs/operation.h"
+#include "pairs/search/bind.h"
 
 namespace pairkit {
 namespace {
@@ -13,13 +14,14 @@ namespace {
 template <class Use>
 auto with_operation(nb::handle described, nb::handle result, nb::handle upstream, nb::handle gradients, Team& team,
                     Use use) {
-  const Fields fields(described.inc_ref().ptr()), second = fields.record("x2");
-  const Arguments arguments{fields.record("x1").tensor("data"),
+  const Fields fields(described.inc_ref().ptr()), first = fields.record("x1"), second = fields.record("x2");
+  const Arguments arguments{first.tensor("data"),
                             second ? second.tensor("data") : read_tensor(Py_None),
                             upstream.is_none() ? read_output(result) : read_tensor(result),
                             read_tensor(upstream),
                             Outputs(gradients.ptr()),
-                            team};
+                            team,
+                            second ? second : first};
   if (arguments.x1.dtype == Dtype::kFloat64 || arguments.second.dtype == Dtype::kFloat64) {
     Operation<double> operation(fields, arguments);
     return use(operation);
@@ -69,6 +71,7 @@ void bind_pairs(nb::module_& module) {
   module.def("plan", plan_of, "operation"_a, "result"_a.none(), "upstream"_a.none(), "gradients"_a, "threads"_a,
              "What `backward` would do with these arguments, or `forward` if there is no upstream.");
   module.def("fold", fold_square);
+  bind_search(module);
   describe_tables(module);
 }
 

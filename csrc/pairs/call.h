@@ -21,6 +21,7 @@ struct Arguments {
   Array result, upstream;
   Outputs gradients;
   Team& team;
+  const Fields& second_record;  // Python's record of the second set, or else of x1
 };
 
 struct Call : Arguments {

@@ -23,6 +23,7 @@ nb::object names_in_table() {
 }
 
 const char* path_of(const Call& call, const Plan& plan) {
+  if (plan.method) return plan.method;
   if (plan.expand && call.measure_traits.expands) return "expanded";
   return call.measure_traits.fuses && fuses(plan.layout, call.d(), bool(call.weights)) ? "fused" : "direct";
 }

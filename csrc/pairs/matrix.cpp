@@ -71,6 +71,10 @@ PK_INLINE void for_each_element(Dtype dtype, int64_t stride, int64_t count, Body
       return loop(Native<double>{});
     case Dtype::kInt64:
       return loop(Native<int64_t>{});
+    case Dtype::kByte:
+      return loop(Native<uint8_t>{});
+    case Dtype::kBits:
+      refuse("packed bits are not numbers");
   }
 }
 

@@ -9,9 +9,10 @@ const char* Combination::obstacle() const {
   if (one_set ? !pairs.takes.one_set : !pairs.takes.two_sets) return "the pair set takes another number of sets";
   if (has_weights && !pairs.takes.weights) return "the pair set takes no weights";
   if (has_profile && !pairs.takes.profile) return "the pair set takes no profile";
-  if (has_profile && reduction.needs_distances) return "the reduction takes no profile";
-  if (measure.is_signed && reduction.needs_distances) return "the reduction takes no measure that may be negative";
-  if (measure.needs_picked_pairs && !pairs.takes.picks)
+  if (has_profile && reduction.searches) return "the reduction takes no profile";
+  if (measure.is_similarity && reduction.searches) return "the reduction takes no similarity";
+  if (has_weights && !measure.takes_weights) return "the measure takes no weights";
+  if (measure.needs_picked_pairs && !pairs.takes.picks && !reduction.searches)
     return "the measure takes only pairs that are picked one by one";
   return nullptr;
 }
@@ -44,7 +45,6 @@ Operation<T>::Operation(const Fields& operation, const Arguments& arguments) : C
   }
   reduction = kinds.reduction.read.get<T>()(reduction_fields, *this);
   reduction_traits = reduction->traits;
-  if (reduction_traits.screens && (screen = measure->screen(bool(weights)))) measure_traits = screen->traits();
 
   sum_gradient(x1_gradient, "x1", x1, side_of_x1());
   sum_gradient(second_gradient, "x2", second, Side::kX2);

@@ -14,14 +14,13 @@ struct Operation : Call {
   // Reads and checks Python's operation.
   Operation(const Fields& operation, const Arguments& arguments);
 
-  // Shards work on copies of these. The screen is null unless the tiles hold it in place of the measure.
-  MeasurePointer<T> measure, screen;
+  // Shards work on copies of these.
+  MeasurePointer<T> measure;
   std::vector<TermPointer<T>> terms;  // none for a plain distance
   std::unique_ptr<ReductionRecord<T>> reduction;
   Totals<T> x1_gradient, second_gradient, weights_gradient;
   Totals<double> params_gradient;
 
-  const Measure<T>& tiled_measure() const { return screen ? *screen : *measure; }
   Totals<T>& x2_gradient() { return one_set() ? x1_gradient : second_gradient; }
 };
 

@@ -22,7 +22,7 @@ template <class T>
 class Paired {
  public:
   Paired(const Call& call, const Measure<T>& measure)
-      : call_(call), tile_(Layout::kPaired, call.d()), measure_(measure.copy()) {
+      : call_(call), tile_(Layout::kPaired, call.d(), call.measure_traits.reading), measure_(measure.copy()) {
     tile_.rows = 1;
   }
 

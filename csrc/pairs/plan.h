@@ -44,6 +44,7 @@ struct Plan {
   bool expand_gradient = false;  // in the gradient's sums too
   int height = 1, width = 1;     // of a tile, at most
   int64_t depth = 1;             // batch entries that are walked as one, at most
+  const char* method = nullptr;  // of a search
   bool divisible = true;         // shards can share a batch entry
   double entry_work = 0;         // in the units of tile_work()
   double entry_cost = 0;         // the same, with all that an entry costs besides

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "pairs/pairsets/pairset.h"
+
 namespace pairkit {
 namespace {
 
@@ -105,6 +107,7 @@ void Scheduler::share_batch() {
 
 void Scheduler::share_entry(int64_t entry) {
   const int64_t entries = std::min(plan.depth, call.batch.entries() - entry);
+  call.pairs->prepare(call, plan, entry);
   Dealer spans(plan, plan.spans.size());
   run_rounds(entry, plan.spans.empty() ? 0 : plan.spans.back().round + 1, [&](int64_t round, int shard) {
     const auto walk = [&](const Span& span) { walker(shard).walk(span, {shard, entry}, entries); };

@@ -19,14 +19,14 @@ class Walker {
   // The span's pairs in a run of batch entries, which is no longer than the plan's depth.
   virtual void walk(const Span& span, Place at, int64_t entries) = 0;
 
- protected:
-  explicit Walker(Scheduler& scheduler);
-
   // Counts work towards the progress bar, and throws if the call is to stop.
   void report(int64_t work) {
     unreported_ += work;
     if (unreported_ > plan_.work_per_poll) team_.advance(std::exchange(unreported_, 0));
   }
+
+ protected:
+  explicit Walker(Scheduler& scheduler);
 
   Scheduler& scheduler_;
   const Plan& plan_;
@@ -45,7 +45,7 @@ class Scheduler {
 
   void run();
 
-  // A walker calls this as it leaves a panel of queries. It is true for the last, once they have met all their rows.
+  // A walker calls this as it leaves a span's queries. It is true for the last, once they have met all their rows.
   bool completes(int64_t entry, int64_t first_column);
 
   const Call& call;

@@ -2,9 +2,8 @@
 // per-pair numbers in planes of `rows` lines of `ld` elements.
 #pragma once
 
-#include "base/buffer.h"
 #include "pairs/ahead.h"
-#include "pairs/matrix.h"
+#include "pairs/points.h"
 
 namespace pairkit {
 
@@ -18,56 +17,6 @@ enum class Layout {
 inline constexpr int kStripVectors = kRegisters / 8;
 template <class T>
 inline constexpr int kStrip = kStripVectors * kLanes<T>;
-
-inline constexpr int kMaxSide = 1024;
-
-// Consecutive points as arrays of T: in place where the tensor has them so, else converted copies.
-template <class T>
-class Points {
- public:
-  void load(const Matrix& matrix, int64_t first, int count, int64_t d) {
-    if (matrix.holds<T>()) return point_at(matrix.row<T>(first), matrix.row_stride, count, d);
-    T* copies = copies_.reserve(count * d);
-    if (matrix.row_stride == d * matrix.column_stride) {
-      matrix.read(first, 0, count * d, copies);
-    } else {
-      for (int i = 0; i < count; ++i) matrix.read(first + i, 0, d, copies + i * d);
-    }
-    point_at(copies, d, count, d);
-  }
-
-  void point_at(const T* first, int64_t stride, int count, int64_t d) {
-    gapless_ = stride == d;
-#pragma omp simd
-    for (int i = 0; i < count; ++i) points_[i] = first + i * stride;
-  }
-
-  // Point i is the first row of locate(i).
-  template <class Locate>
-  void load_each(Locate locate, int count, int64_t d) {
-    gapless_ = false;
-    for (int i = 0; i < count; ++i) {
-      const Matrix point = locate(i);
-      if (point.holds<T>()) {
-        points_[i] = point.row<T>(0);
-      } else {
-        T* copy = copies_.reserve(count * d) + i * d;
-        point.read(0, 0, d, copy);
-        points_[i] = copy;
-      }
-    }
-  }
-
-  const T* operator[](int i) const { return points_[i]; }
-  const T* const* data() const { return points_; }
-  // Whether the points form one array.
-  bool gapless() const { return gapless_; }
-
- private:
-  const T* points_[kMaxSide];
-  Buffer<T> copies_;
-  bool gapless_ = false;
-};
 
 // One vector's worth of points with d < lanes. A small `Most` lets the compiler drop most of the shuffles.
 template <int Most, class T>
@@ -127,7 +76,7 @@ struct Tile {
   bool masks = true;
   mutable Ahead ahead;
 
-  Tile(Layout layout, int64_t d) : layout(layout), d(d) {}
+  Tile(Layout layout, int64_t d, Reading reading = Reading::kValues) : layout(layout), d(d), x(reading), y(reading) {}
 
   void start_panel(int64_t first, int count) {
     first_column = first;
@@ -170,6 +119,7 @@ struct Tile {
 
   // Whether a coordinate is NaN, or so large that a product of differences could overflow.
   bool has_wild_points() {
+    if (x.are_bits()) return true;
     if (std::exchange(inspected_panel_, panel) != panel) wild_panel_ = any_wild(y, columns);
     return wild_panel_ || any_wild(x, rows);
   }

@@ -5,7 +5,16 @@
 
 namespace pairkit {
 
+// What a measure takes of each point.
+enum class Reading {
+  kValues,
+  kDirections,  // the point over its length
+  kTruths,      // a bit for each feature: whether it is not 0
+  kBytes,       // eight bits for each feature
+};
+
 struct MeasureTraits {
+  Reading reading = Reading::kValues;
   // It depends on x - y alone.
   bool is_stationary = false;
   // Narrow tiles are finished in registers, by reduce_fused(), and give (x, y) and (y, x) the same bits.
@@ -18,6 +27,13 @@ struct MeasureTraits {
   double error_gain = 1;
   // Values below this are given as 0.
   double floor = 0;
+
+  // What lets a search skip pairs. Without weights, a pair has the same bits in any tile:
+  bool is_exact = false;
+  // If this p is not 0, its key is the p-norm of x - y, or for p = 2 the square:
+  double norm = 0;
+  // It is -x.y, whose error is relative to the lengths:
+  bool is_product = false;
 };
 
 // Of a kernel's values.
@@ -43,10 +59,6 @@ struct ReductionTraits {
   // Backward must reproduce forward's values bit for bit, which rules out the guarded expansion.
   bool repeatable = false;
   Form form = Form::kValue;
-  // Rows are met out of order, so that sorted points are not the reduction's worst case.
-  bool scatters = false;
-  // Only the values' order matters, so the tiles may hold the measure's screen.
-  bool screens = false;
   // The numbers that it works on for each pair, and the bytes that it holds for each column, if those can be many.
   int64_t pair_work = 0, column_bytes = 0;
 

@@ -6,7 +6,7 @@ from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
 from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
-from pairkit.neighbors import Neighbors, knn
+from pairkit.neighbors import Index, Neighbors, knn
 from pairkit.packed._likelihood import gp_log_likelihood
 from pairkit.packed._matrices import PackedCholesky, PackedSymmetric
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
@@ -21,6 +21,7 @@ __all__ = [
     "RBF",
     "AliasTable",
     "Energy",
+    "Index",
     "Kernel",
     "Laplacian",
     "MMDTestResult",

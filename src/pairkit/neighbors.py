@@ -1,18 +1,14 @@
 """Exact nearest neighbors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from pairkit._backends.progress import each
-from pairkit._engine.request import run
-from pairkit._inputs.arguments import ArrayLike, as_integer
+from pairkit._inputs.arguments import ArrayLike, as_number
 from pairkit._metrics.catalogue import find_metric
 from pairkit._metrics.comparison import compared
-from pairkit._pairs.operation import Operation, Points
-from pairkit._pairs.pairsets import ALL, Listed
-from pairkit._pairs.reductions import DENSE, Nearest
+from pairkit._search.kept import Kept
+from pairkit._search.nearest import search
 
 
 class Neighbors(NamedTuple):
@@ -52,19 +48,49 @@ def knn(
     """
     if isinstance(x2, int):
         raise TypeError(f"x2 is {x2}; it must be points or None. To search within x1, write k={x2}")
-    first, second, measure, dtype = compared(find_metric(p, metric), x1, x2, w, V, VI)
-    database = first if second is None else second
-    nearest = Nearest(_count(k, database.count, with_itself=x2 is None))
-    candidates = None if x2 is None else Points(database.data.detach())
-    fixed = measure if measure.weights is None else measure.holding({"weights": measure.weights.detach()})
-    search = Operation(Points(first.data.detach()), candidates, ALL, fixed, None, nearest, torch.int64)
-    (indices,) = each("knn", [search], run) if progress else [run(search)]
-    return Neighbors(run(Operation(first, second, Listed(indices), measure, None, DENSE, dtype)), indices)
+    sides = compared(find_metric(p, metric), x1, x2, w, V, VI, searching=True)
+    return Neighbors(*search(sides, k, with_itself=x2 is None, progress=progress))
 
 
-def _count(k: int, rows: int, with_itself: bool) -> int:
-    k, most = as_integer("k", k), max(rows - int(with_itself), 0)
-    if not 1 <= k <= most:
-        candidates = "other rows of x1" if with_itself else "rows of x2"
-        raise ValueError(f"k is {k}; it must be between 1 and the number of {candidates}, which is {most}")
-    return k
+class Index:
+    """Prepares ``points`` (..., m, d) once, for many searches. The other arguments are as in :func:`cdist`.
+
+    It gives the answers of :func:`knn`. It holds its tensors by reference, and raises ``RuntimeError`` if torch has
+    edited one since. It pickles as its arguments.
+
+    >>> index = pk.Index(torch.tensor([[0.0], [1.0], [3.0]]))
+    >>> index.knn(torch.tensor([[2.5]]), k=2).indices
+    tensor([[2, 1]])
+    """
+
+    def __init__(
+        self,
+        points: ArrayLike,
+        *,
+        p: float = 2.0,
+        metric: str | None = None,
+        w: ArrayLike | None = None,
+        V: ArrayLike | None = None,
+        VI: ArrayLike | None = None,
+    ) -> None:
+        self._kept = Kept(find_metric(p, metric), points, w, V, VI)
+        self._arguments = {"p": as_number("p", p), "metric": metric, **self._kept.tensors}
+
+    def knn(self, queries: ArrayLike | None = None, k: int = 1, *, progress: bool = False) -> Neighbors:
+        """``knn(queries, points, k)``. Without ``queries`` it is ``knn(points, k=k)``: no row is its own neighbor."""
+        if isinstance(queries, int):
+            raise TypeError(
+                f"queries is {queries}; it must be points or None. To search the set itself, write k={queries}"
+            )
+        sides, searched = self._kept.compared(queries)
+        return Neighbors(*search(sides, k, with_itself=queries is None, progress=progress, searched=searched))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._kept.check_unedited()
+        return dict(self._arguments)
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Index.__init__(self, **arguments)
+
+    def __repr__(self) -> str:
+        return f"Index(points of shape {tuple(self._kept.points.shape)}, metric={self._kept.metric.name!r})"

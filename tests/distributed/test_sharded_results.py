@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import pairkit as pk
 import pairkit.distributed
+from pairkit import _native
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import Matmul
 from pairkit.kernels import prepared
@@ -59,6 +60,7 @@ def test_knn_with_ties_and_nan(ranks, split, k, dtype):
     [
         {"p": 3},
         {"metric": "cosine"},
+        {"metric": "negative_dot"},
         {"metric": "canberra", "w": [1, 0, 2]},
         {"metric": "seuclidean", "V": torch.tensor([1.0, 4.0, 0.1])},
         {"metric": "mahalanobis", "VI": torch.eye(3) + 0.3},
@@ -69,6 +71,39 @@ def test_knn_with_ties_and_nan(ranks, split, k, dtype):
 def test_knn_options(ranks, split, options):
     x, y = points(split)
     assert_close(sharded_knn(ranks, x, y, split, k=4, **options), pk.knn(x, y, 4, **options))
+
+
+@pytest.mark.parametrize(
+    ("metric", "dtype"),
+    [("hamming", torch.bool), ("jaccard", torch.bool), ("jaccard", torch.uint8), ("bit_hamming", torch.int32)],
+)
+def test_knn_of_bits(ranks, split, metric, dtype):
+    x, y = (side.long().to(dtype) for side in points(split))
+    for other in (y, None):
+        found = sharded_knn(ranks, x, other, split, k=4, metric=metric)
+        assert_close(found, pk.knn(x, other, 4, metric=metric), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("metric", ["hamming", "dice"])
+def test_knn_of_booleans_on_one_rank_and_floats_on_another(ranks, metric):
+    x = torch.rand(30, 9) < 0.5
+    found = ranks.run(partial(pk.distributed.knn, k=3, metric=metric), [x[:12], x[12:].float()])
+    assert torch.equal(torch.cat([part.indices for part in found]), pk.knn(x, k=3, metric=metric).indices)
+
+
+def searched_with_a_tree(x, y, group):
+    _native.module.take_tally()
+    return pk.distributed.knn(x, y, 5, group=group), _native.module.take_tally()["in_leaves"]
+
+
+def test_knn_carries_its_limits_from_shard_to_shard(ranks):
+    """Each rank's queries lie among its own rows, so that the other shards hold nothing for them."""
+    x, y = (torch.rand(3, rows, 3) + 5 * torch.arange(3)[:, None, None] for rows in (500, 4000))
+    for rank, (found, work) in enumerate(ranks.run(searched_with_a_tree, list(x), list(y))):
+        assert_close(found, pk.knn(x[rank], y.flatten(0, 1), 5), rtol=0, atol=0)
+        _native.module.take_tally()
+        pk.knn(x[rank], y[rank], 5)
+        assert 0 < work == _native.module.take_tally()["in_leaves"]
 
 
 def test_knn_of_the_same_tensor_twice_finds_itself(ranks):

@@ -8,8 +8,10 @@ from scipy.spatial import distance
 from sklearn import datasets
 from sklearn.metrics.pairwise import haversine_distances
 
-from pairkit._metrics.catalogue import METRICS
+from pairkit._metrics import catalogue
 
+# Packed bits are no floats, and have tests of their own.
+METRICS = {name: metric for name, metric in catalogue.METRICS.items() if not metric.reads_bits}
 BOOLEAN = ["dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule"]
 WEIGHTED = [name for name, metric in METRICS.items() if metric.takes == "w"]
 # Each metric, and whether it is given weights.
@@ -32,7 +34,8 @@ def real_points(name):
 def random_points(name, *shape):
     if name in (*BOOLEAN, "hamming"):
         return torch.randint(2, shape).double()
-    if name == "jensenshannon":
+    # The error of a product is relative to the result only if nothing cancels.
+    if name in ("jensenshannon", "negative_dot"):
         return torch.rand(shape, dtype=torch.float64) + 0.01
     if name == "haversine":
         return (2 * torch.rand(*shape[:-1], 2, dtype=torch.float64) - 1) * torch.tensor([1.5, 3.1])
@@ -52,8 +55,8 @@ def reference(x, y, metric, **arguments):
     """cdist, or pdist if y is None."""
     x, y = (None if side is None else side.detach().double().numpy() for side in (x, y))
     arguments = {key: value.numpy() if torch.is_tensor(value) else value for key, value in arguments.items()}
-    if metric == "haversine":
-        square = haversine_distances(x, y)
+    if metric in ("haversine", "negative_dot"):
+        square = haversine_distances(x, y) if metric == "haversine" else -x @ (x if y is None else y).T
         return torch.from_numpy(square[np.triu_indices(len(x), 1)] if y is None else square)
     # With no value missing they are one, and SciPy keeps more digits than scikit-learn.
     metric = "euclidean" if metric == "nan_euclidean" else metric

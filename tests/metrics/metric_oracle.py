@@ -100,6 +100,7 @@ FORMULAS = {
     "mahalanobis": lambda x, y, VI: _sqrt((((x - y) @ VI) * (x - y)).sum(-1)),
     "cosine": _cosine,
     "correlation": lambda x, y, w: _cosine(_centred(x, w), _centred(y, w), w),
+    "negative_dot": lambda x, y, _: -(x * y).sum(-1),
     "braycurtis": lambda x, y, w: _ratio((w * _abs(x - y)).sum(-1), (w * _abs(x + y)).sum(-1)),
     "canberra": _canberra,
     "jensenshannon": _jensenshannon,

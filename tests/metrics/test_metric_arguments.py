@@ -60,7 +60,9 @@ def test_a_boolean_mask_as_weights():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"metric": "taxicab"}, "known metrics are braycurtis, canberra"),
+        ({"metric": "taxicab"}, "known metrics are bit_hamming, braycurtis"),
+        *[({"metric": name}, "write 'negative_dot'") for name in ("dot", "IP", "inner_product")],
+        ({"metric": "negative_dot", "w": [1, 1, 1]}, "takes none of w, V and VI"),
         ({"metric": "canberra", "p": 1}, "takes no p"),
         ({"w": [1, 1]}, r"w has shape \(2,\); for these points it must be \(3,\)"),
         ({"w": 2.0}, r"w has shape \(\)"),

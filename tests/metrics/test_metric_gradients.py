@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from metric_cases import BOOLEAN, options, random_points
+from metric_cases import BOOLEAN, METRICS, options, random_points
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._metrics.catalogue import METRICS
 
 
 def pdist(x, y, **arguments):

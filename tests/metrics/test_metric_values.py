@@ -9,20 +9,30 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from metric_cases import BOOLEAN, CASES, WEIGHTED, assert_agrees, options, random_points, real_points, reference
+from metric_cases import (
+    BOOLEAN,
+    CASES,
+    METRICS,
+    WEIGHTED,
+    assert_agrees,
+    options,
+    random_points,
+    real_points,
+    reference,
+)
 from oracle import FLOATS, INF
 from scipy.spatial import distance
 from sklearn import datasets
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit._metrics.catalogue import METRICS, find_metric
+from pairkit._metrics.catalogue import find_metric
 
 
 def test_every_name_that_scipy_knows():
     for alias, info in distance._METRIC_ALIAS.items():
         assert find_metric(2, alias) == find_metric(2, alias.upper()) == find_metric(2, info.canonical_name)
-    assert set(METRICS) == {*distance._METRICS, "haversine", "nan_euclidean"}
+    assert set(METRICS) == {*distance._METRICS, "haversine", "nan_euclidean", "negative_dot"}
 
 
 @pytest.mark.parametrize(("name", "weighted"), CASES)
@@ -62,7 +72,7 @@ def test_axioms(engine, name, weighted):
     x, arguments = random_points(name, 30, 12).float(), options(name, weighted, 12)
     x[20:] = x[:10]
     square = pk.cdist(x, **arguments)
-    assert torch.equal(square, square.T) and (square >= 0).all()
+    assert torch.equal(square, square.T) and (square >= 0).all() == METRICS[name].never_negative
     assert_close(square, pk.cdist(x, x.clone(), **arguments))
     if METRICS[name].zero_for_equal_rows:
         assert not square.diagonal().any() and not square.diagonal(20).any()

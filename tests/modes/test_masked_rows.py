@@ -35,7 +35,9 @@ def kernel_call(name):
     return lambda x, y, w: KERNELS[name](w)(x, y)
 
 
-MATRICES = {name: metric_call(name) for name in METRICS} | {name: kernel_call(name) for name in KERNELS}
+MATRICES = {name: metric_call(name) for name in METRICS if name != "bit_hamming"} | {
+    name: kernel_call(name) for name in KERNELS
+}
 # Each gives a result for each row of x.
 BY_ROW = {
     "knn": lambda x, y, w: pk.knn(x, y, 2, w=w).distances,

@@ -110,7 +110,7 @@ def test_metrics(name, weighted):
         with np.errstate(all="ignore"):
             expected = FORMULAS[name](wide(x)[:, None] + 0j, wide(y) + 0j, wide(parameter) + 0j).real
         is_absolute = name in ("cosine", "correlation", "jensenshannon")
-        check("other metrics", result, expected, 1 if is_absolute else expected, 32)
+        check("other metrics", result, expected, 1 if is_absolute else abs(expected), 32)
         if d <= 9:
             terms, sizes = point_terms(name, x, y, parameter)
             gradient = torch.autograd.grad(result.sum(), x)[0]

@@ -15,6 +15,8 @@ def _distances(x, y, w):
     for name, metric in METRICS.items():
         # Rows with zeros suit the boolean metrics, and rows with no negative value suit Jensen-Shannon.
         points = (x[:, :2], y[:, :2]) if metric.columns else (x.relu(), y.relu())
+        if metric.reads_bits:
+            points = (9 * x).long(), (9 * y).long()
         results[name] = pk.cdist(*points, metric=name)
     with pk.backend("torch"):
         results["forced back end"] = pk.cdist(x, y)

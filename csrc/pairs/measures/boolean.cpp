@@ -1,7 +1,8 @@
-// The measures of points whose coordinates are all 0 or 1. Each is a quotient of the pair's table: the weights of
-// the features that are 1 in both points, in x only, in y only and in neither.
+// The measures of truth values. Each is a quotient of the pair's table: the weights of the features that are 1 in both
+// points, in x only, in y only and in neither. With weights the points must be 0 or 1, and otherwise bits are counted.
 #include <array>
 
+#include "pairs/bits.h"
 #include "pairs/measures/further_pass.h"
 #include "pairs/measures/measure.h"
 
@@ -35,6 +36,9 @@ struct Quotient {
   bool zero_by_zero_is_zero = false;
   // 2 (x only)(y only) / ((both)(neither) + (x only)(y only)), in place of the factors.
   bool is_yule = false;
+
+  // If not, the number of features that differ settles it.
+  bool needs_ones() const { return is_yule || top.both != top.neither || bottom.both != bottom.neither; }
 };
 
 template <class T>
@@ -44,7 +48,11 @@ class Boolean : public Measure<T> {
   using Table = std::array<V, kCells>;
 
  public:
-  explicit Boolean(Quotient quotient) : quotient_(quotient) {}
+  Boolean(const Fields& fields, Quotient quotient) : quotient_(quotient), weighted_(fields.tensor("weights")) {}
+
+  MeasureTraits traits() const override {
+    return {.reading = weighted_ ? Reading::kValues : Reading::kTruths, .is_exact = true};
+  }
 
   void evaluate(Tile<T>& tile, T* value) override {
     if (!tile.weights) return evaluate_by_counts(tile, value);
@@ -96,51 +104,59 @@ class Boolean : public Measure<T> {
             load(cells_[3].data() + i)};
   }
 
-  // Counts are exact, so one dot product and each point's number of ones give the whole table.
+  // The bits that differ and each point's number of ones give the whole table.
   void evaluate_by_counts(Tile<T>& tile, T* value) {
-    dot_.evaluate(tile, value);
-    if (counted_panel_ != tile.panel) count_ones(tile.y.data(), tile.columns, tile, y_ones_);
-    counted_panel_ = tile.panel;
-    const T* x_ones = count_ones(tile.x.data(), tile.x_count(), tile, x_ones_);
+    bits_.count(tile, value);
+    const T d = T(tile.d);
+    if (!quotient_.needs_ones()) {
+      return map_planes(tile.size(), value, [&](V one) { return finish({V{}, one, V{}, d - one}); }, value);
+    }
+    const T *x_ones = bits_.x_ones(tile), *y_ones = bits_.y_ones(tile);
     for (int r = 0; r < tile.rows; ++r, value += tile.ld) {
       for (int c = 0; c < tile.ld; c += kLanes<T>) {
-        const V x = tile.layout == Layout::kPaired ? load(x_ones + c) : splat(x_ones[r]);
-        const V both = load(value + c), only_y = load(y_ones_.data() + c) - both;
-        store(value + c, finish({both, x - both, only_y, T(tile.d) - x - only_y}));
+        const V x = tile.layout == Layout::kPaired ? load(x_ones + c) : splat(x_ones[r]), one = load(value + c);
+        const V only_x = (one + (x - load(y_ones + c))) / 2, only_y = one - only_x;
+        store(value + c, finish({x - only_x, only_x, only_y, d - x - only_y}));
       }
     }
-  }
-  static const T* count_ones(const T* const* points, int count, const Tile<T>& tile, Buffer<T>& counts) {
-    const int64_t d = tile.d, size = std::max(count, tile.ld);
-    T* to = counts.reserve(size);
-    for (int i = 0; i < count; ++i) {
-      V even{}, odd{};
-      int64_t k = 0;
-      for (; k + 2 * kLanes<T> <= d; k += 2 * kLanes<T>) {
-        even += load(points[i] + k), odd += load(points[i] + k + kLanes<T>);
-      }
-      for (; k < d; k += kLanes<T>) even += load_first(points[i] + k, int(std::min<int64_t>(d - k, kLanes<T>)));
-      to[i] = sum_lanes(even + odd);
-    }
-    // A tile's padding repeats its last pair.
-    std::fill(to + count, to + size, to[count - 1]);
-    return to;
   }
 
   const Quotient quotient_;
-  Plain<T, Dot> dot_;
-  int64_t counted_panel_ = -1;
-  Buffer<T> cells_[kCells], share_, x_ones_, y_ones_;
+  const bool weighted_;
+  BitCounter<T> bits_{Reading::kTruths};
+  Buffer<T> cells_[kCells], share_;
   FurtherPass<T> further_;
+};
+
+// The number of bits that differ between rows of bytes.
+template <class T>
+class BitHamming : public Measure<T> {
+  using Needs = typename Measure<T>::Needs;
+
+ public:
+  static constexpr bool kTakesWeights = false;
+
+  MeasureTraits traits() const override { return {.reading = Reading::kBytes, .is_exact = true}; }
+
+  void evaluate(Tile<T>& tile, T* value) override { bits_.count(tile, value); }
+  void differentiate(Tile<T>& tile, const T*, T*, const Partials<T>& to) override {
+    if (to.rows) std::fill_n(to.rows, tile.x_count() * tile.d, T(0));
+  }
+  Needs needs() const override { return Needs::kNothing; }
+
+ private:
+  BitCounter<T> bits_{Reading::kBytes};
 };
 
 }  // namespace
 
-PK_MEASURE(dice, Boolean<T>({.top = {0, 1, 0}, .bottom = {2, 1, 0}}));
-PK_MEASURE(jaccard, Boolean<T>({.top = {0, 1, 0}, .bottom = {1, 1, 0}, .zero_by_zero_is_zero = true}));
-PK_MEASURE(rogerstanimoto, Boolean<T>({.top = {0, 2, 0}, .bottom = {1, 2, 1}}));
-PK_MEASURE(russellrao, Boolean<T>({.top = {0, 1, 1}, .bottom = {1, 1, 1}}));
-PK_MEASURE(sokalsneath, Boolean<T>({.top = {0, 2, 0}, .bottom = {1, 2, 0}}));
-PK_MEASURE(yule, Boolean<T>({.zero_by_zero_is_zero = true, .is_yule = true}));
+PK_MEASURE(bit_hamming, BitHamming<T>());
+PK_MEASURE(matching, Boolean<T>(fields, {.top = {0, 1, 0}, .bottom = {1, 1, 1}}));
+PK_MEASURE(dice, Boolean<T>(fields, {.top = {0, 1, 0}, .bottom = {2, 1, 0}}));
+PK_MEASURE(jaccard, Boolean<T>(fields, {.top = {0, 1, 0}, .bottom = {1, 1, 0}, .zero_by_zero_is_zero = true}));
+PK_MEASURE(rogerstanimoto, Boolean<T>(fields, {.top = {0, 2, 0}, .bottom = {1, 2, 1}}));
+PK_MEASURE(russellrao, Boolean<T>(fields, {.top = {0, 1, 1}, .bottom = {1, 1, 1}}));
+PK_MEASURE(sokalsneath, Boolean<T>(fields, {.top = {0, 2, 0}, .bottom = {1, 2, 0}}));
+PK_MEASURE(yule, Boolean<T>(fields, {.zero_by_zero_is_zero = true, .is_yule = true}));
 
 }  // namespace pairkit

@@ -40,26 +40,15 @@ class Centred {
   const T* column_norms() const { return column_norms_.data(); }
 
  private:
-  static V read(const T* point, int64_t k, int64_t d) {
-    return k + kLanesOfT <= d ? load(point + k) : k < d ? load_first(point + k, int(d - k)) : V{};
-  }
-  static V median(V a, V b, V c) { return greater(lesser(a, b), lesser(greater(a, b), c)); }
-
   void start_panel(const Tile<T>& tile) {
     panel_ = tile.panel;
     first_row_ = -1, has_columns_ = false;
     // The extra cache line keeps rows of 2^k bytes out of each other's cache sets.
     const int64_t d = tile.d, stride = stride_ = round_up(d, 4 * kLanesOfT) + 64 / sizeof(T);
-    // The median of medians of 27 columns: an outlier would ruin a mean, and NaN or inf must not get in.
     T *centre = centre_.reserve(stride), *scales = scales_.reserve(stride);
     for (int64_t k = 0; k < stride; k += kLanesOfT) {
-      V sample[27];
-      for (int i = 0; i < 27; ++i) sample[i] = read(tile.y[i * tile.columns / 27], k, d);
-      for (int count = 9; count > 0; count /= 3) {
-        for (int i = 0; i < count; ++i) sample[i] = median(sample[i], sample[i + count], sample[i + 2 * count]);
-      }
-      store(centre + k, keep(magnitude(sample[0]) < kInfinity<T>, sample[0]));
-      if (tile.weights) store(scales + k, root(read(tile.weights, k, d)));
+      store(centre + k, robust_centre<27, T>([&](int i) { return tile.y[i * tile.columns / 27]; }, k, d));
+      if (tile.weights) store(scales + k, root(load_features(tile.weights, k, d)));
     }
     T *strips = strips_.reserve(tile.ld * d), *norms = column_norms_.reserve(tile.ld);
     T* centred = columns_.reserve(kStrip<T> * stride);
@@ -94,7 +83,7 @@ class Centred {
     };
     int64_t k = 0;
     for (; k + 4 * kLanesOfT <= d; k += 4 * kLanesOfT) group(k, [&](int64_t at) { return load(point + at); });
-    if (k < d) group(k, [&](int64_t at) { return read(point, at, d); });
+    if (k < d) group(k, [&](int64_t at) { return load_features(point, at, d); });
     const T norm = sum_lanes(total + carry);
     return norm < largest_norm_ ? norm : kInfinity<T>;
   }

@@ -71,7 +71,12 @@ class Arc : public Measure<T> {
     return wide ? std::numbers::pi_v<T> - 4 * arcsine : 2 * arcsine;
   }
 
-  MeasurePointer<T> screen(bool) const override { return Measure<T>::boxed(new SquaredSum<T>()); }
+  MeasureTraits traits() const override { return {.norm = 2}; }
+
+  MeasurePointer<T> key_measure(bool) const override { return Measure<T>::boxed(new SquaredSum<T>()); }
+  T key_of(T value) const override {
+    return value < std::numbers::pi_v<T> ? T(std::pow(2 * std::sin(value / 2), 2)) : kInfinity<T>;
+  }
 
   void evaluate(Tile<T>& tile, T* value) override {
     squared_.evaluate(tile, tile.plane(chords_));

@@ -16,7 +16,10 @@ class Cosine : public SquaredSum<T> {
   // The bound is absolute. Centred norms reach 4, but only a dot product below 2 rounds finely enough: 19 eps.
   explicit Cosine(double floor) : SquaredSum<T>(true, 2), floor_(floor) {}
 
-  MeasureTraits traits() const override { return {.is_stationary = true, .expands = true, .floor = floor_}; }
+  MeasureTraits traits() const override { return {.is_stationary = true, .expands = true, .floor = floor_, .norm = 2}; }
+
+  MeasurePointer<T> key_measure(bool) const override { return Measure<T>::boxed(new SquaredSum<T>()); }
+  T key_of(T value) const override { return 2 * value; }
 
   void evaluate(Tile<T>& tile, T* value) override {
     SquaredSum<T>::evaluate(tile, value);
@@ -31,6 +34,39 @@ class Cosine : public SquaredSum<T> {
 
  private:
   double floor_;
+};
+
+// The same of any rows, which the tile has divided by their lengths.
+template <class T>
+class CosineOfRows : public Cosine<T> {
+  static constexpr double kEpsilon = std::numeric_limits<T>::epsilon();
+
+ public:
+  static constexpr bool kNeedsPickedPairs = true, kTakesWeights = false;
+
+  CosineOfRows() : Cosine<T>(32 * kEpsilon * kEpsilon) {}
+
+  MeasureTraits traits() const override {
+    MeasureTraits traits = Cosine<T>::traits();
+    traits.reading = Reading::kDirections, traits.is_stationary = false, traits.overwrites_columns = true;
+    return traits;
+  }
+
+  // For directions u and v at distance D, the slope in u is u - v, of which D lies along u.
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    const int64_t d = tile.d;
+    const auto turn = [&](const Points<T>& own, const Points<T>& other, int c, T* slopes) {
+      if (pull[c] == 0) return void(std::fill_n(slopes, d, T(0)));
+      const T *u = own[c], *v = other[c], along = value[c], weight = pull[c];
+#pragma omp simd
+      for (int64_t k = 0; k < d; ++k) slopes[k] = weight * ((u[k] - v[k]) - along * u[k]);
+      own.shrinkage(c).apply(d, slopes);
+    };
+    for (int c = 0; c < tile.columns; ++c) {
+      if (to.rows) turn(tile.x, tile.y, c, to.rows + c * d);
+      if (to.columns) turn(tile.y, tile.x, c, to.columns + c * d);
+    }
+  }
 };
 
 // Tracks whether any number is non-zero and below `least`, or above `most`.
@@ -74,12 +110,15 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
  public:
   using Squares::Squares;
 
-  MeasureTraits traits() const override { return {.is_stationary = true, .fuses = true, .expands = this->may_expand_}; }
+  MeasureTraits traits() const override {
+    return {.is_stationary = true, .fuses = true, .expands = this->may_expand_, .norm = 2};
+  }
 
   // Squares that overflow or underflow tie. A weight could bring them back into range.
-  MeasurePointer<T> screen(bool weighted) const override {
+  MeasurePointer<T> key_measure(bool weighted) const override {
     return weighted ? Measure<T>::boxed(new Euclidean<T, false>()) : Measure<T>::boxed(new SquaredSum<T>());
   }
+  T key_of(T value) const override { return Root ? value * value : value; }
 
   bool evaluate_into(Tile<T>& tile, const Lines<T>& to) override {
     Finish finish;
@@ -240,6 +279,7 @@ PK_MEASURE(euclidean, Euclidean<T, true>());
 PK_MEASURE(sqeuclidean, Euclidean<T, false>());
 PK_MEASURE(nan_euclidean, NanEuclidean<T>());
 PK_MEASURE(squared, SquaredSum<T>());
+PK_MEASURE(cosine_of_rows, CosineOfRows<T>());
 PK_MEASURE(cosine, Cosine<T>(fields.number("floor")));
 
 }  // namespace pairkit

@@ -19,8 +19,9 @@ using MeasurePointer = std::unique_ptr<Measure<T>>;
 template <class T>
 class Measure {
  public:
-  // A subclass may declare these anew: whether it may be negative, and whether it takes Layout::kPaired only.
-  static constexpr bool kIsSigned = false, kNeedsPickedPairs = false;
+  // A subclass may declare these anew: whether its largest values are the nearest; whether it takes Layout::kPaired
+  // only, though a search may tile its keys; and whether it takes weights.
+  static constexpr bool kIsSimilarity = false, kNeedsPickedPairs = false, kTakesWeights = true;
 
   virtual ~Measure() = default;
 
@@ -36,8 +37,10 @@ class Measure {
 
   virtual MeasureTraits traits() const { return {}; }
 
-  // A cheaper measure that puts pairs in the same order, but for ties, if there is one.
-  virtual MeasurePointer<T> screen(bool /*weighted*/) const { return nullptr; }
+  // A search compares keys, which put pairs in the same order but for ties. This is a cheaper measure that gives them,
+  // unless they are the values.
+  virtual MeasurePointer<T> key_measure(bool /*weighted*/) const { return nullptr; }
+  virtual T key_of(T value) const { return value; }
 
   // Fills the plane `value`.
   virtual void evaluate(Tile<T>& tile, T* value) = 0;
@@ -92,12 +95,6 @@ class Plain : public Measure<T> {
   };
 };
 
-// The same, for a core of x - y.
-template <class T, class C>
-class PlainNorm : public Plain<T, C> {
-  MeasureTraits traits() const override { return {.is_stationary = true}; }
-};
-
 template <class T>
 using MeasureReader = MeasurePointer<T> (*)(const Fields&);
 
@@ -105,7 +102,7 @@ struct MeasureKind {
   static constexpr const char* kFamily = "measure";
 
   std::string_view name;
-  bool is_signed, needs_picked_pairs;
+  bool is_similarity, needs_picked_pairs, takes_weights;
   PerType<MeasureReader> read;
 };
 
@@ -117,8 +114,11 @@ MeasurePointer<T> read_measure(const Fields& fields) {
 template <class Make>
 bool list_measure(std::string_view name, Make) {
   using M = std::invoke_result_t<Make, const Fields&, float>;
-  return Table<MeasureKind>::add(
-      {name, M::kIsSigned, M::kNeedsPickedPairs, {read_measure<float, Make>, read_measure<double, Make>}});
+  return Table<MeasureKind>::add({name,
+                                  M::kIsSimilarity,
+                                  M::kNeedsPickedPairs,
+                                  M::kTakesWeights,
+                                  {read_measure<float, Make>, read_measure<double, Make>}});
 }
 
 // Lists the measure that an expression makes. That may use T, and `fields`, which are those of Python's record.

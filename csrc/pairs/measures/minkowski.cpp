@@ -5,11 +5,22 @@ namespace pairkit {
 namespace {
 
 template <class T>
+class Cityblock : public Plain<T, Absolute> {
+  MeasureTraits traits() const override { return {.is_stationary = true, .norm = 1}; }
+};
+
+// p = 0
+template <class T>
+class Differing : public Plain<T, Differs> {
+  MeasureTraits traits() const override { return {.is_stationary = true, .is_exact = true}; }
+};
+
+template <class T>
 class Chebyshev : public Measure<T> {
   using V = Vec<T>;
   using Needs = typename Measure<T>::Needs;
 
-  MeasureTraits traits() const override { return {.is_stationary = true}; }
+  MeasureTraits traits() const override { return {.is_stationary = true, .is_exact = true, .norm = kInfinity<double>}; }
 
   void evaluate(Tile<T>& tile, T* value) override { this->reducer_.reduce(Largest{}, tile, value); }
 
@@ -32,7 +43,9 @@ class Minkowski : public ScaledNorm<T, ScaledPower<T>> {
  public:
   explicit Minkowski(double p) : ScaledNorm<T, ScaledPower<T>>(ScaledPower<T>(p), p) {}
 
-  MeasureTraits traits() const override { return {.is_stationary = true, .error_gain = 1 / std::min(this->p_, 1.0)}; }
+  MeasureTraits traits() const override {
+    return {.is_stationary = true, .error_gain = 1 / std::min(this->p_, 1.0), .norm = this->p_ == 2 ? 0 : this->p_};
+  }
 };
 
 // Each pair's least |x - y|. No core can find it, as a tail's padding would win.
@@ -56,6 +69,8 @@ void find_least(const Tile<T>& tile, T* to) {
 // p = -inf
 template <class T>
 class Least : public Chebyshev<T> {
+  MeasureTraits traits() const override { return {.is_stationary = true}; }
+
   void evaluate(Tile<T>& tile, T* value) override { find_least(tile, value); }
 };
 
@@ -93,8 +108,8 @@ class InverseNorm : public ScaledNorm<T, ScaledInversePower<T>> {
 
 }  // namespace
 
-PK_MEASURE(cityblock, PlainNorm<T, Absolute>());
-PK_MEASURE(differing, PlainNorm<T, Differs>());
+PK_MEASURE(cityblock, Cityblock<T>());
+PK_MEASURE(differing, Differing<T>());
 PK_MEASURE(chebyshev, Chebyshev<T>());
 PK_MEASURE(minkowski, Minkowski<T>(fields.number("p")));
 PK_MEASURE(inverse_minkowski, InverseNorm<T>(fields.number("p")));

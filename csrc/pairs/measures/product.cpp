@@ -6,7 +6,30 @@ namespace {
 
 template <class T>
 struct DotProduct : Plain<T, Dot> {
-  static constexpr bool kIsSigned = true;
+  static constexpr bool kIsSimilarity = true;
+};
+
+template <class T>
+class NegativeDot : public Plain<T, Dot> {
+ public:
+  static constexpr bool kTakesWeights = false;
+
+  MeasureTraits traits() const override { return {.is_product = true}; }
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    Plain<T, Dot>::evaluate(tile, value);
+    negate(tile, value);
+  }
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    negate(tile, pull);
+    Plain<T, Dot>::differentiate(tile, value, pull, to);
+  }
+
+ private:
+  // The subtraction gives no -0.
+  static void negate(const Tile<T>& tile, T* plane) {
+    map_planes(tile.size(), plane, [](Vec<T> v) { return T(0) - v; }, plane);
+  }
 };
 
 struct LeftSquared : Core {
@@ -48,7 +71,7 @@ class CosineSimilarity : public Measure<T> {
   };
 
  public:
-  static constexpr bool kIsSigned = true, kNeedsPickedPairs = true;
+  static constexpr bool kIsSimilarity = true, kNeedsPickedPairs = true;
 
   explicit CosineSimilarity(double floor) : floor_(floor) {}
 
@@ -98,6 +121,7 @@ class CosineSimilarity : public Measure<T> {
 }  // namespace
 
 PK_MEASURE(dot, DotProduct<T>());
+PK_MEASURE(negative_dot, NegativeDot<T>());
 PK_MEASURE(similarity, CosineSimilarity<T>(fields.number("floor")));
 
 }  // namespace pairkit

@@ -10,6 +10,8 @@ template <class T>
 class Hamming : public Measure<T> {
   using V = Vec<T>;
 
+  MeasureTraits traits() const override { return {.is_exact = true}; }
+
   void evaluate(Tile<T>& tile, T* value) override {
     differing_.evaluate(tile, value);
     map_planes(tile.size(), value, [whole = whole(tile)](V part) { return lesser(splat(T(1)), part / whole); }, value);

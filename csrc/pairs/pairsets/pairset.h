@@ -29,6 +29,9 @@ class PairSet {
   virtual void choose_tiles(const Call& call, Plan& plan) const = 0;
   virtual void cut(const Call& call, const Claims& claims, Plan& plan) const = 0;
 
+  // Runs before the shards share an entry, and may use them all.
+  virtual void prepare(const Call&, const Plan&, int64_t /*entry*/) {}
+
   virtual std::unique_ptr<Walker> walker(Operation<float>& operation, Scheduler& scheduler) const = 0;
   virtual std::unique_ptr<Walker> walker(Operation<double>& operation, Scheduler& scheduler) const = 0;
 };

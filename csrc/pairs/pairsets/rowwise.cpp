@@ -121,7 +121,7 @@ class RowwiseWalker : public Walker {
         measure_(call.measure->copy()),
         reduction_(call.reduction->start(call)),
         differences_(pairs.shift),
-        tile_(plan_.layout, call.d()) {
+        tile_(plan_.layout, call.d(), call.measure_traits.reading) {
     tile_.rows = 1;
   }
 

@@ -1,6 +1,5 @@
 // The tile walk, forward and backward: load points -> measure -> profile -> reduction.
-#include <numeric>
-
+#include "pairs/bands.h"
 #include "pairs/collector.h"
 #include "pairs/operation.h"
 #include "pairs/pairsets/tiled.h"
@@ -8,19 +7,6 @@
 
 namespace pairkit {
 namespace {
-
-// Steps of this length visit each of `count` places once, and spread evenly from the start.
-int64_t scattering_step(int64_t count) {
-  int64_t step = int64_t(0.618 * double(count));
-  while (std::gcd(step, count) != 1) ++step;
-  return step;
-}
-
-// The rows of one tile.
-struct Band {
-  int64_t first = 0;
-  int rows = 0;
-};
 
 template <class T>
 class TileWalker : public Walker {
@@ -32,8 +18,8 @@ class TileWalker : public Walker {
         call_(call),
         traits_(call.reduction_traits),
         diagonal_share_(call.pairs->has_diagonal() ? 0.5 : 0),
-        tile_(plan_.layout, call.d()),
-        measure_(call.tiled_measure().copy()),
+        tile_(plan_.layout, call.d(), call.measure_traits.reading),
+        measure_(call.measure->copy()),
         profile_(call.terms, traits_.form),
         reduction_(call.reduction->start(call)),
         collector_(plan_.transposed ? &call.x2_gradient() : &call.x1_gradient,
@@ -50,16 +36,8 @@ class TileWalker : public Walker {
       if (span.row_begin >= row_end) continue;
       tile_.load_columns(columns_, c, int(column_end - c));
       reduction_->begin_panel(tile_, at);
-      const int64_t tiles = ceil_div(row_end - span.row_begin, plan_.height);
-      const int64_t step = traits_.scatters ? scattering_step(tiles) : 1;
-      const auto band = [&](int64_t index) {
-        const int64_t first = span.row_begin + index * plan_.height;
-        return Band{first, int(std::min<int64_t>(plan_.height, row_end - first))};
-      };
-      for (int64_t left = tiles, index = 0; left > 0; --left) {
-        const Band now = band(index);
-        index += step - (index + step < tiles ? 0 : tiles);
-        const Band next = left > 1 ? band(index) : Band{};
+      for (Bands bands(span.row_begin, row_end, plan_.height); bands;) {
+        const Band now = bands.take(), next = bands.next();
         tile_.load_rows(rows_, now.first, now.rows);
         call_.backward() ? backward(at, next) : forward(next);
         report(tile_work(tile_.rows * tile_.columns, tile_.d));
@@ -83,9 +61,7 @@ class TileWalker : public Walker {
   void end_panel(Place at) {
     reduction_->end_panel(tile_, at);
     collector_.end_panel(tile_, at);
-    if (call_.backward() || !traits_.is_by_query()) return;
-    if (!plan_.columns_once) reduction_->set_aside(tile_, at);
-    if (scheduler_.completes(at.entry, tile_.first_column)) reduction_->complete(tile_, at);
+    if (!call_.backward() && traits_.is_by_query()) reduction_->complete(tile_, at);
   }
 
   T* apply_profile(T* measured) {

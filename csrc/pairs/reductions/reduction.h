@@ -25,9 +25,6 @@ struct Picks {
 template <class T>
 class Reduction {
  public:
-  // A subclass may declare this anew: whether it takes only a measure that is never negative, and no profile.
-  static constexpr bool kNeedsDistances = false;
-
   virtual ~Reduction() = default;
 
   // The tile has its columns in both; its rows are those of the panel's last tile in the second.
@@ -43,9 +40,7 @@ class Reduction {
   // Forward. It may overwrite `values`.
   virtual void consume(const Tile<T>& tile, T* values) = 0;
 
-  // Forward, for an output by query. If several spans share a panel's rows, each sets aside what it found after
-  // end_panel(). Then one shard is told that the panel's queries are complete.
-  virtual void set_aside(const Tile<T>&, Place) {}
+  // Forward, for an output by query: the panel's queries have met all their rows.
   virtual void complete(const Tile<T>&, Place) {}
 
   // Backward: fills `pull` with the derivative of the loss in each value. In a triangle that is the sum for
@@ -82,7 +77,8 @@ struct ReductionKind {
 
   std::string_view name;
   std::vector<std::string_view> pair_sets;
-  bool needs_distances;
+  // It looks for the least values of a distance, and has no derivative. It walks the pairs itself, and has no `make`.
+  bool searches;
   PerType<ReductionReader> read;
 };
 
@@ -96,11 +92,8 @@ std::unique_ptr<ReductionRecord<T>> read_reduction(const Fields& fields, Call& c
 }
 
 // Lists a class template R<T>, with the names of the pair sets that it takes.
-#define PK_REDUCTION(name, R, ...)                          \
-  extern const bool reduction_##name =                      \
-      Table<ReductionKind>::add({#name,                     \
-                                 {__VA_ARGS__},             \
-                                 R<float>::kNeedsDistances, \
-                                 {read_reduction<float, R<float>>, read_reduction<double, R<double>>}})
+#define PK_REDUCTION(name, R, ...)                                \
+  extern const bool reduction_##name = Table<ReductionKind>::add( \
+      {#name, {__VA_ARGS__}, false, {read_reduction<float, R<float>>, read_reduction<double, R<double>>}})
 
 }  // namespace pairkit

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pairkit import _native
 from pairkit._backends.progress import listener
+from pairkit._backends.queries import as_one_set
 from pairkit._pairs.operation import Gradients, Operation
 
 # Every instruction set has the same tables.
@@ -32,7 +33,14 @@ def supports(operation: Operation) -> bool:
 
 
 def forward(operation: Operation, result: Tensor) -> None:
+    if operation.reduction.searches:
+        operation, result = as_one_set(operation, result)
     _native.module.forward(operation, result, torch.get_num_threads(), listener.report)
+
+
+def new_store() -> object:
+    """For `Points.store`."""
+    return _native.module.new_store()
 
 
 def reads_result(operation: Operation) -> bool:

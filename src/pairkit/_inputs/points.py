@@ -12,6 +12,7 @@ from pairkit._pairs.shapes import broadcast
 _HALVES = (torch.float16, torch.bfloat16)
 _NATIVE = (torch.float32, torch.float64)
 _FLOATS = (*_NATIVE, *_HALVES)
+_BYTES = (torch.bool, torch.uint8)
 _STRIDED = torch.strided
 # Each float holds every integer of so many bits.
 _INTEGER_BITS = {torch.float32: 24, torch.float64: 53}
@@ -30,7 +31,7 @@ def as_floats(
 
 
 def _converted(
-    x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str], device: torch.device | None
+    x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str], device: torch.device | None, keeps_bytes: bool = False
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     device = device_of(x1, x2) or device
     first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device, exact=True)
@@ -48,7 +49,8 @@ def _converted(
         # As in torch, a 0-d tensor does not widen the other.
         sized = [tensor for tensor in floats if tensor.ndim] or floats
         dtype = torch.promote_types(sized[0].dtype, sized[-1].dtype)
-    converted = [t if t.is_floating_point() else _from_integers(name, t, dtype) for name, t in given]
+    kept = (*_FLOATS, *_BYTES) if keeps_bytes else _FLOATS
+    converted = [t if t.dtype in kept else _from_integers(name, t, dtype) for name, t in given]
     return converted[0], None if second is None else converted[1], _under_autocast(dtype, first)
 
 
@@ -71,17 +73,21 @@ def as_points(
     names: tuple[str, str] = ("x1", "x2"),
     device: torch.device | None = None,
     needs_a_feature: bool = True,
+    keeps_bytes: bool = False,
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     """Like `as_floats`, for sets of rows. The second is None if it is the first."""
     given = None if x2 is x1 else x2
-    first, second, dtype = (x1, given, x1.dtype) if _are_usual(x1, given) else _converted(x1, given, names, device)
+    if _are_usual(x1, given):
+        first, second, dtype = x1, given, x1.dtype
+    else:
+        first, second, dtype = _converted(x1, given, names, device, keeps_bytes)
     shape = first.shape
     other = shape if second is None else second.shape
     if len(shape) < 2 or len(other) < 2:
         name, given, found = (names[0], x1, shape) if len(shape) < 2 else (names[1], x2, other)
         if _as_rows(given) is given:
             raise ValueError(f"{name} has shape {tuple(found)}; points are rows, so it must be (..., n, d)")
-        return as_points(_as_rows(x1), None if x2 is x1 else _as_rows(x2), names, device, needs_a_feature)
+        return as_points(_as_rows(x1), None if x2 is x1 else _as_rows(x2), names, device, needs_a_feature, keeps_bytes)
     if shape[-1] != other[-1]:
         raise ValueError(
             f"{names[0]} has {shape[-1]} columns and {names[1]} has {other[-1]}; points must have the same width"
@@ -92,6 +98,39 @@ def as_points(
     if shape[-1] == 0 and needs_a_feature:
         return with_a_feature(first), None if second is None else with_a_feature(second), dtype
     return first, second, dtype
+
+
+def as_bit_rows(
+    x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str] = ("x1", "x2")
+) -> tuple[Tensor, Tensor | None, torch.dtype]:
+    """Like `as_points`, for rows of integers, which become rows of their bytes."""
+    first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device_of(x1, x2))
+    second = None if x2 is None or x2 is x1 else as_tensor(names[1], x2, first.device)
+    other = first if second is None else second
+    for name, tensor in zip(names, (first, other), strict=True):
+        if tensor.is_floating_point():
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}; metric 'bit_hamming' takes bits that are packed in integers, as "
+                "numpy.packbits gives them. For one value a feature, use metric='hamming'"
+            )
+    if first.dtype is not other.dtype:
+        raise TypeError(
+            f"{names[0]} has dtype {first.dtype} and {names[1]} has {other.dtype}; bits must be packed alike in both"
+        )
+    if min(first.ndim, other.ndim) < 2 or first.shape[-1] != other.shape[-1]:
+        as_points(first != 0, other != 0, names)  # raises, with the shapes that were given
+    check_storage(first, second)
+    check_extent(first, second, names)
+    first, second = _bytes_of(first), None if second is None else _bytes_of(second)
+    return as_points(first, second, names, keeps_bytes=True)
+
+
+def _bytes_of(integers: Tensor) -> Tensor:
+    if integers.dtype in _BYTES:
+        return integers
+    if integers.itemsize > 1 and integers.stride(-1) != 1:
+        integers = integers.clone(memory_format=torch.contiguous_format)
+    return integers.view(torch.uint8)
 
 
 def _as_rows(points: ArrayLike) -> ArrayLike:

@@ -20,13 +20,19 @@ class Metric(NamedTuple):
     columns: tuple[int, str] | None = None
     # If its prepared points need float64: the measure that takes them in two parts, on a device that has none.
     split: measures.Split | None = None
-    # Every metric is symmetric and never negative. The tests hold it to these axioms too.
+    # If it counts: without weights it then takes bytes as they are, and this measure for booleans.
+    of_booleans: Measure | None = None
+    reads_bits: bool = False
+    # Without weights, the measure with which the native back end searches the points unprepared.
+    in_search: Measure | None = None
+    # Every metric is symmetric. The tests hold it to these axioms too.
+    never_negative: bool = True
     zero_for_equal_rows: bool = True
     triangle_inequality: bool = True
 
 
 def _boolean(measure: Measure, aliases: tuple[str, ...] = (), **axioms: Any) -> Metric:
-    return Metric(measure.name, measure, aliases, preparations.truth_values, **axioms)
+    return Metric(measure.name, measure, aliases, preparations.truth_values, of_booleans=measure, **axioms)
 
 
 METRICS = {
@@ -40,8 +46,23 @@ METRICS = {
         Metric("nan_euclidean", measures.NanEuclidean(), takes="", triangle_inequality=False),
         Metric("seuclidean", measures.Euclidean(), ("se", "s"), takes="V"),
         Metric("mahalanobis", measures.Euclidean(), ("mahal", "mah"), takes="VI", split=measures.SplitEuclidean()),
-        Metric("cosine", measures.Cosine(), ("cos",), preparations.directions, triangle_inequality=False),
+        Metric(
+            "cosine",
+            measures.Cosine(),
+            ("cos",),
+            preparations.directions,
+            in_search=measures.CosineOfRows(),
+            triangle_inequality=False,
+        ),
         Metric("correlation", measures.Cosine(), ("co",), preparations.centred_directions, triangle_inequality=False),
+        Metric(
+            "negative_dot",
+            measures.NegativeDot(),
+            takes="",
+            never_negative=False,
+            zero_for_equal_rows=False,
+            triangle_inequality=False,
+        ),
         Metric("braycurtis", measures.BrayCurtis(), triangle_inequality=False),
         Metric("canberra", measures.Canberra()),
         Metric("jensenshannon", measures.JensenShannon(), ("js",), preparations.distributions, takes=""),
@@ -54,7 +75,8 @@ METRICS = {
             columns=(2, "latitude and longitude in radians"),
             split=measures.SplitArc(),
         ),
-        Metric("hamming", measures.Hamming(), ("matching", "hamm", "ha", "h")),
+        Metric("hamming", measures.Hamming(), ("matching", "hamm", "ha", "h"), of_booleans=measures.Matching()),
+        Metric("bit_hamming", measures.BitHamming(), takes="", reads_bits=True),
         _boolean(measures.Jaccard(), ("jacc", "ja", "j")),
         _boolean(measures.Dice(), triangle_inequality=False),
         _boolean(measures.RogersTanimoto()),
@@ -64,6 +86,9 @@ METRICS = {
     )
 }
 _BY_ANY_NAME = {name: metric for metric in METRICS.values() for name in (metric.name, *metric.aliases)}
+
+# Other libraries' names for a similarity, whose largest values are the nearest.
+_PRODUCT_NAMES = ("dot", "ip", "inner_product")
 
 
 def find_metric(p: Any, name: Any = None) -> Metric:
@@ -78,6 +103,8 @@ def find_metric(p: Any, name: Any = None) -> Metric:
         return _p_norm(p)
     metric = _BY_ANY_NAME.get(name.lower()) if isinstance(name, str) else None
     if metric is None:
+        if isinstance(name, str) and name.lower() in _PRODUCT_NAMES:
+            raise ValueError(f"metric is {name!r}; write 'negative_dot', whose least values are the largest products")
         raise ValueError(f"metric is {name!r}; the known metrics are {', '.join(sorted(METRICS))}")
     if metric.name == "minkowski":
         return _p_norm(p)

@@ -1,22 +1,27 @@
 """Turns a metric, the points and the `w`, `V` or `VI` of a call into the points and the measure of an operation."""
 
 import math
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from pairkit import _backends
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.narrowing import split
 from pairkit._inputs.parameters import checked, extremes
-from pairkit._inputs.points import as_points, check_storage, computing_dtype, with_a_feature
+from pairkit._inputs.points import as_bit_rows, as_points, check_storage, computing_dtype, with_a_feature
 from pairkit._metrics import whitening
 from pairkit._metrics.catalogue import Metric
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Points
 from pairkit._pairs.shapes import broadcast
+
+# x1, x2, the measure and the result's dtype.
+Compared: TypeAlias = tuple[Points, Points | None, Measure, torch.dtype]
 
 # Weights within this factor of 1 cannot take a float32 sum out of range before the points do.
 _ORDINARY_BITS = 30
@@ -31,10 +36,14 @@ def compared(
     V: ArrayLike | None,
     VI: ArrayLike | None,
     one_set: bool = False,
-) -> tuple[Points, Points | None, Measure, torch.dtype]:
-    """Returns x1, x2, the measure and the result's dtype. Unless `one_set`, a missing x2 stands for x1 again."""
-    names = ("input", "") if one_set else ("x1", "x2")
+    searching: bool = False,
+    names: tuple[str, str] = ("x1", "x2"),
+) -> Compared:
+    """Unless `one_set`, a missing x2 stands for x1 again."""
+    names = ("input", "") if one_set else names
     has_parameter = w is not None or V is not None or VI is not None
+    if not has_parameter and (metric.of_booleans is not None or metric.reads_bits):
+        return _counted(metric, x1, x2, names)
     if not has_parameter and metric.takes == "w" and metric.prepare is None:
         x1, x2, dtype = as_points(x1, x2, names)
         return Points(x1), None if x2 is None else Points(x2), metric.measure, dtype
@@ -50,6 +59,8 @@ def compared(
         x1, x2 = with_a_feature(x1), None if x2 is None else with_a_feature(x2)
     measure, weights = metric.measure, None
     check_storage(x1, x2, given)
+    if searching and not has_parameter and metric.in_search is not None and _backends.choose(x1) == "cpu":
+        return Points(x1), None if x2 is None else Points(x2), metric.in_search, dtype
 
     if metric.takes == "VI":
         x1, x2 = whitening.whitened(x1, x2, given, one_set)
@@ -65,6 +76,19 @@ def compared(
         wide = computing_dtype(x1, x2)
         x1, x2 = metric.prepare(x1.to(wide), weights), None if x2 is None else metric.prepare(x2.to(wide), weights)
         measure = measure.for_points_of(wide)
+    return Points(x1), None if x2 is None else Points(x2), measure, dtype
+
+
+def _counted(metric: Metric, x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str]) -> Compared:
+    if metric.reads_bits:
+        x1, x2, dtype = as_bit_rows(x1, x2, names)
+        return Points(x1), None if x2 is None else Points(x2), metric.measure, dtype
+    x1, x2, dtype = as_points(x1, x2, names, keeps_bytes=True)
+    are_booleans = x1.dtype is torch.bool and (x2 is None or x2.dtype is torch.bool)
+    if dtype is torch.float64 and computing_dtype(x1, x2) is not dtype:
+        # Only float64 points make the back ends divide in float64.
+        x1 = x1.double()
+    measure = metric.of_booleans if are_booleans and metric.of_booleans is not None else metric.measure
     return Points(x1), None if x2 is None else Points(x2), measure, dtype
 
 

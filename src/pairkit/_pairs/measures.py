@@ -96,6 +96,20 @@ class Cosine(Measure, name="cosine"):
         return type(self)(_COSINE_FLOORS[dtype], weights=self.weights)
 
 
+class CosineOfRows(Measure, name="cosine_of_rows"):
+    """The same of any rows, with no weights. It spares a search the copy of the points."""
+
+    is_stationary = False
+
+    def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        return Cosine(_COSINE_FLOORS[x.dtype]).formula(self._directions(x), self._directions(y), None)
+
+    @staticmethod
+    def _directions(points: Tensor) -> Tensor:
+        scaled = points / exact_unit(points)
+        return scaled / spread(summed(scaled.square(), keepdim=True).sqrt(), scaled)
+
+
 class Arc(Measure, name="arc"):
     """The angle between unit vectors, with no weights."""
 
@@ -194,6 +208,18 @@ class Hamming(Measure, name="hamming"):
         return count / x.shape[-1] if weights is None else ratio(count, summed(weights))
 
 
+class BitHamming(Measure, name="bit_hamming"):
+    """The number of bits that differ between rows of bytes, with no weights."""
+
+    is_stationary = False
+
+    def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        bits = x.to(torch.uint8) ^ y.to(torch.uint8)
+        pairs = bits - (bits >> 1 & 0x55)
+        nibbles = (pairs & 0x33) + (pairs >> 2 & 0x33)
+        return ((nibbles & 0x0F) + (nibbles >> 4)).sum(-1).to(x.dtype)
+
+
 class BrayCurtis(Measure, name="braycurtis"):
     is_stationary = False
 
@@ -237,6 +263,16 @@ class Dot(Measure, name="dot"):
         return total(x * y, weights)
 
 
+class NegativeDot(Measure, name="negative_dot"):
+    """With no weights."""
+
+    is_stationary = False
+
+    def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        # Unlike a negation, this gives no -0.
+        return 0 - summed(x * y)
+
+
 class Similarity(Measure, name="similarity"):
     """The cosine of the angle. Only the formula takes other pairs than row-wise ones."""
 
@@ -258,18 +294,25 @@ class Similarity(Measure, name="similarity"):
 
 
 class Boolean(Measure):
-    """Of points whose coordinates are all 0 or 1."""
+    """Any value but 0 is true. With weights, the back ends take only 0 and 1."""
 
     is_stationary = False
 
     def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
-        # The sign changes no value, and makes the derivative 0.
-        x, y = x.sign(), y.sign()
+        # The sign is 0, and keeps the result in the autograd graph.
+        x, y = torch.where(x != 0, 1, x.sign()), torch.where(y != 0, 1, y.sign())
         return self.of_table(*[total(left * right, weights) for left in (x, 1 - x) for right in (y, 1 - y)])
 
     def of_table(self, tt: Tensor, tf: Tensor, ft: Tensor, ff: Tensor) -> Tensor:
         """Takes the weights of the features that are 1 in both, in x only, in y only and in neither."""
         raise NotImplementedError
+
+
+class Matching(Boolean, name="matching"):
+    """`Hamming`, of truth values."""
+
+    def of_table(self, tt: Tensor, tf: Tensor, ft: Tensor, ff: Tensor) -> Tensor:
+        return ratio(tf + ft, tt + ff + (tf + ft))
 
 
 class Dice(Boolean, name="dice"):

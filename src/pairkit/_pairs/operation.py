@@ -20,8 +20,13 @@ Gradients: TypeAlias = dict[str, Tensor]
 class Points:
     """One side of the pairs."""
 
-    # (..., count, width), floating-point, with a width of at least 1.
+    # (..., count, width), with a width of at least 1. It is floating-point, or bytes for a measure that counts bits.
     data: Tensor
+    # Where the native back end keeps what it prepares from these points for a search, if anywhere.
+    store: object = None
+
+    def holding(self, data: Tensor) -> "Points":
+        return self if data is self.data else Points(data)
 
     @property
     def count(self) -> int:
@@ -57,6 +62,8 @@ class Reduction(Record):
     axis: ClassVar[int | None] = -2
     # Whether a back end's backward must be given forward's result.
     needs_result: ClassVar[bool] = False
+    # Whether it looks up each row of x1 in x2, which a back end may prepare for that.
+    searches: ClassVar[bool] = False
 
     @property
     def form(self) -> Form:
@@ -122,8 +129,8 @@ class Operation:
     def holding(self, tensors: Mapping[str, Any]) -> "Operation":
         """The same, with these tensors in place of those of their names."""
         return Operation(
-            Points(tensors["x1"]) if "x1" in tensors else self.x1,
-            Points(tensors["x2"]) if "x2" in tensors else self.x2,
+            self.x1.holding(tensors["x1"]) if "x1" in tensors else self.x1,
+            self.second.holding(tensors["x2"]) if "x2" in tensors else self.x2,
             self.pairs.holding(tensors),
             self.measure.holding(tensors),
             None if self.profile is None else self.profile.holding(tensors),

@@ -211,8 +211,11 @@ class Nearest(Reduction, name="nearest"):
     """
 
     k: int
+    # (..., n, 1). A back end may give other rows, in any order, in place of those that are farther than this.
+    limits: Tensor | None = None
 
     takes = (All,)
+    searches = True
 
     def shape(self, operation: Operation) -> tuple[int, int]:
         return operation.x1.count, self.k

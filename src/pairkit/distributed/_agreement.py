@@ -46,8 +46,15 @@ class Agreement:
         self.fact: Any = None
         self.facts: list[Any] = []
 
-    def shard(self, name: str, tensor: Tensor | None, axis: int = -2, differentiable: bool = True) -> None:
-        """Declares a tensor whose length along the axis is the rank's own business."""
+    def shard(
+        self,
+        name: str,
+        tensor: Tensor | None,
+        axis: int = -2,
+        differentiable: bool = True,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Declares a tensor whose length along the axis is the rank's own business. `dtype` stands for its own."""
         self.settings[f"whether {name} is given"] = tensor is not None
         if tensor is None:
             return
@@ -56,7 +63,7 @@ class Agreement:
         sizes = [str(size) for size in tensor.shape]
         sizes[axis] = "rows"
         self.settings[f"the shape of {name}"] = Described(sizes, f"({', '.join(sizes)})")
-        self.settings[f"the dtype of {name}"] = tensor.dtype
+        self.settings[f"the dtype of {name}"] = dtype or tensor.dtype
         self.settings[f"the device type of {name}"] = tensor.device.type
         if differentiable:
             # Backward is a collective too.

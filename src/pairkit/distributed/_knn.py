@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from pairkit import neighbors
 from pairkit._dispatch.floats import HOST
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tensor, device_of
-from pairkit._inputs.points import as_points, computing_dtype
+from pairkit._inputs.points import as_bit_rows, as_points, computing_dtype
 from pairkit._metrics.catalogue import find_metric
 from pairkit._metrics.comparison import compared
+from pairkit._search.nearest import search
 from pairkit.distributed._agreement import Described, agreeing, fingerprint
 from pairkit.distributed._ring import Shard
 from pairkit.neighbors import Neighbors
@@ -45,7 +45,11 @@ def knn(
         options = {"w": w, "V": V, "VI": VI}
         if found.takes in ("V", "VI") and options[found.takes] is None:
             raise ValueError(f"{found.takes} is None; across ranks, metric {found.name!r} needs it to be given")
-        x1, x2, dtype = as_points(x1, x2, device=device_of(w, V, VI), needs_a_feature=False)
+        if found.reads_bits:
+            x1, x2, dtype = as_bit_rows(x1, x2)
+        else:
+            counts = found.of_booleans is not None and w is None
+            x1, x2, dtype = as_points(x1, x2, device=device_of(w, V, VI), needs_a_feature=False, keeps_bytes=counts)
         x2 = x1 if x2 is None else x2
         # One row stands in for each set, so that the metric is checked even if the shards are empty.
         first, second = (x.new_zeros(*x.shape[:-2], 1, x.shape[-1]) for x in (x1, x2))
@@ -54,41 +58,52 @@ def knn(
         for name, given in options.items():
             key = None if given is None else fingerprint(as_tensor(name, given, device_of(given) or HOST))
             agreement.settings[name] = Described(key, "None" if key is None else f"values with checksum {key[1]:x}")
-        agreement.shard("x1", x1)
-        agreement.shard("x2", None if with_itself else x2)
+        # Bytes stay so only if every rank has them, and otherwise count as the floats that they become.
+        floats = torch.promote_types(dtype, torch.float32)
+        for name, side in (("x1", x1), ("x2", None if with_itself else x2)):
+            becomes_float = side is not None and not (side.is_floating_point() or found.reads_bits)
+            agreement.shard(name, side, dtype=floats if becomes_float else None)
         agreement.result(dtype)
-        agreement.fact = x2.shape[-2]
-    ring, rows = agreement.ring, agreement.facts
+        agreement.fact = x2.shape[-2], x2.dtype
+    ring, rows = agreement.ring, [count for count, _ in agreement.facts]
+    if any(kind is not x2.dtype for _, kind in agreement.facts):
+        x2 = x2.to(floats)
     if not 1 <= k <= (most := max(sum(rows) - with_itself, 0)):
         raise ValueError(
             f"k is {k}; it must be between 1 and the number of candidates on all the ranks, which is {most}"
         )
 
     # Candidates are compared before they are rounded.
-    queries = x1.to(computing_dtype(x1, x2))
+    queries = x1.to(computing_dtype(x1, x2)) if x1.is_floating_point() or x2.is_floating_point() else x1
     # Shards come from this rank down to 0, then from the last rank down. Within each run the newest has the lowest
     # indices, so putting it first settles ties.
     runs: list[list[Neighbors]] = [[], []]
 
-    def search(step: int, visiting: Shard) -> None:
+    def visit(step: int, visiting: Shard) -> None:
         source, is_own = ring.behind(step), with_itself and step == 0
         if (count := min(k, rows[source] - is_own)) > 0:
             (visitors,) = visiting
-            distances, indices = neighbors.knn(
-                queries, None if is_own else visitors, count, p=p, metric=metric, w=w, V=V, VI=VI
-            )
+            sides = compared(found, queries, None if is_own else visitors, w, V, VI, searching=True)
+            distances, indices = search(sides, count, with_itself=is_own, limits=_limits(runs[0] + runs[1], k))
             run = runs[source > ring.rank]
             run[:] = [_merged([Neighbors(distances, indices.add_(sum(rows[:source]))), *run], k)]
 
-    ring.circulate([x2], rows, ring.size, search, "knn" if progress else "")
+    ring.circulate([x2], rows, ring.size, visit, "knn" if progress else "")
     distances, indices = _merged(runs[0] + runs[1], k)
     return Neighbors(distances.detach().to(dtype), indices)
 
 
+def _limits(parts: list[Neighbors], k: int) -> Tensor | None:
+    """No row beyond these is among the k nearest. They allow for the rounding of distances that were wider."""
+    if sum(part.indices.shape[-1] for part in parts) < k:
+        return None
+    kth = _merged(parts, k).distances[..., -1:]
+    info = torch.finfo(kth.dtype)
+    return kth + (info.eps * kth.abs() + info.tiny)
+
+
 def _merged(parts: list[Neighbors], k: int) -> Neighbors:
-    """The k nearest. Ties go to the earlier part."""
-    if len(parts) == 1:
-        return parts[0]
+    """The k nearest, in order. Ties go to the earlier part."""
     distances, order = torch.cat([part.distances for part in parts], -1).sort(stable=True)
     indices: Tensor = torch.cat([part.indices for part in parts], -1).gather(-1, order[..., :k])
     return Neighbors(distances[..., :k].contiguous(), indices)

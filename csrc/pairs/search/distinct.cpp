@@ -1,0 +1,111 @@
+#include "pairs/search/distinct.h"
+
+namespace pairkit {
+namespace {
+
+PK_INLINE uint64_t scrambled(uint64_t bits) {
+  bits *= 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
+  return bits ^ bits >> 32;
+}
+
+// A row's values as words of 8 bytes, with 0 for -0: a product with a mask leaves both.
+class RowWords {
+ public:
+  RowWords(const Matrix& matrix, int64_t d)
+      : matrix_(matrix),
+        size_(item_size(matrix.dtype)),
+        bytes_(d * size_),
+        signs_(size_ == 1 || matrix.dtype == Dtype::kInt64 ? 0
+               : size_ == 2                                ? 0x8000'8000'8000'8000
+               : size_ == 4                                ? 0x8000'0000'8000'0000
+                                                           : 1ull << 63) {}
+
+  uint32_t hash(int64_t row) const {
+    const char* first = matrix_.at(row, 0);
+    uint64_t total = 0;
+    for (int64_t at = 0; at < bytes_; at += 8) total += scrambled(word(first, at) + (at + 1) * 0xa0761d6478bd642f);
+    return uint32_t(total);
+  }
+
+  bool are_equal(int64_t a, int64_t b) const {
+    const char *x = matrix_.at(a, 0), *y = matrix_.at(b, 0);
+    if (matrix_.column_stride == 1 && std::memcmp(x, y, bytes_) == 0) return true;
+    for (int64_t at = 0; at < bytes_; at += 8) {
+      if (word(x, at) != word(y, at)) return false;
+    }
+    return true;
+  }
+
+ private:
+  PK_INLINE uint64_t word(const char* row, int64_t at) const {
+    uint64_t bits = 0;
+    if (matrix_.column_stride == 1 && at + 8 <= bytes_) {
+      std::memcpy(&bits, row + at, sizeof bits);
+    } else {
+      for (int64_t i = at, end = std::min(at + 8, bytes_); i < end; ++i) {
+        bits |= uint64_t{uint8_t(row[(i & -size_) * matrix_.column_stride + (i & (size_ - 1))])} << 8 * (i - at);
+      }
+    }
+    // Any magnitude but 0 carries into its sign's place.
+    return bits & (~signs_ | ((bits & ~signs_) + ~signs_));
+  }
+
+  const Matrix matrix_;
+  const int64_t size_, bytes_;
+  const uint64_t signs_;
+};
+
+}  // namespace
+
+bool Distinct::has_copies(const Matrix& matrix, double copies) const {
+  if (size_ > kMostNumbered || copies >= size_) return false;
+  // Such a sample holds about 8 equal pairs. At even steps it would miss rows that repeat in a cycle.
+  const int64_t count = int64_t(4 * std::sqrt(size_ / copies));
+  const RowWords words(matrix, d_);
+  std::vector<uint64_t> sample(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t row = scrambled(i + 1) % size_;
+    sample[i] = uint64_t{words.hash(row)} << 32 | row;
+  }
+  std::sort(sample.begin(), sample.end());
+  int64_t pairs = 0;
+  for (int64_t i = 1, run = 0; i < count; ++i) {
+    if (sample[i] != sample[i - 1]) pairs += run = sample[i] >> 32 == sample[i - 1] >> 32 ? run + 1 : 0;
+  }
+  return pairs >= 4;
+}
+
+void Distinct::thin(const Matrix& matrix, const Crew& all) {
+  const int64_t count = size_;
+  const Crew crew = all.for_work(double(count) * (10 + d_ / 2));
+  const RowWords words(matrix, d_);
+  std::vector<uint32_t> hashes(count), next(count);
+  std::vector<uint8_t> is_copy(count);
+  crew.share(count, ceil_div(1 << 18, d_ + 16), [&](int, int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) hashes[row] = words.hash(row);
+  });
+  // Each part has a range of hashes, and a table of its own with the earliest copy so far.
+  crew.share(crew.shards, 1, [&](int, int64_t part, int64_t) {
+    const auto is_own = [&](uint32_t hash) { return int64_t(uint64_t{hash} * crew.shards >> 32) == part; };
+    const size_t mask = std::bit_ceil(size_t(std::ranges::count_if(hashes, is_own)) * 3 / 2 + 1) - 1;
+    constexpr uint32_t kFree = -1;
+    std::vector<uint32_t> table(mask + 1, kFree);
+    for (int64_t row = count - 1; row >= 0; --row) {
+      if (row % 4096 == 4095) crew.team.advance(0);
+      if (!is_own(hashes[row])) continue;
+      size_t slot = hashes[row] & mask;
+      while (table[slot] != kFree && !(hashes[table[slot]] == hashes[row] && words.are_equal(table[slot], row))) {
+        slot = (slot + 1) & mask;
+      }
+      if (table[slot] != kFree) next[row] = table[slot], is_copy[table[slot]] = true;
+      table[slot] = uint32_t(row);
+    }
+  });
+  size_ = 0;
+  for (int64_t row = 0; row < count; ++row) hashes[size_] = uint32_t(row), size_ += !is_copy[row];
+  firsts_.assign(hashes.begin(), hashes.begin() + size_);
+  next_ = std::move(next);
+}
+
+}  // namespace pairkit

@@ -1,0 +1,190 @@
+#include "pairs/search/selection.h"
+
+namespace pairkit {
+
+template <class T>
+Selection<T>::Selection(const Operation<T>& call, int64_t k, const Array& limits)
+    : call_(call),
+      k_(k),
+      limits_(limits),
+      // Both values of both pairs may be off by 64 eps. A product's bounds hold for its rounded values.
+      margin_(call.measure_traits.is_product
+                  ? 1
+                  : T(1 + 320 * std::numeric_limits<T>::epsilon() * call.measure_traits.error_gain)),
+      // Values below the measure's floor tie, and squares lose their digits as they underflow.
+      floor_(
+          std::max(call.measure->key_of(T(2 * call.measure_traits.floor)), call.d() * std::numeric_limits<T>::min())),
+      paired_width_(paired_width(call)),
+      paired_(call, *call.measure),
+      answers_(call, k) {}
+
+template <class T>
+void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers, bool merges) {
+  task_ = &task, first_ = first, count_ = count, offers_ = offers, merges_ = merges, measured_before_ = measured_;
+  paired_.load_entry(task.entry);
+  answers_.begin(task);
+  // In order, a gate is the number just below the k-th key.
+  const bool is_strict = offers == Offers::kInOrder;
+  gate_margin_ = is_strict ? 1 - std::numeric_limits<T>::epsilon() / 2 : margin_;
+  gate_floor_ = is_strict ? -std::numeric_limits<T>::min() : floor_;
+  has_ladder_ = offers != Offers::kBounds && k_ <= Ladder<T>::kMostRungs && call_.m() <= kMostNumbered;
+  if (has_ladder_) ladder_.reset(count, int(k_));
+  if (std::ssize(lists_) < count) lists_.resize(count);
+  for (int c = 0; c < count; ++c) lists_[c].clear();
+  std::fill_n(gates_, count, kInfinity<T>);
+  std::fill_n(gates_ + count, 2 * kStrip<float>, std::numeric_limits<T>::quiet_NaN());
+
+  // A limit of NaN is none.
+  const auto carry = [&](int c, T value) { gates_[c] = std::min(gates_[c], widened(call_.measure->key_of(value))); };
+  for (int c = 0; c < count && limits_; ++c) {
+    const int64_t query = task.query_at(first + c);
+    T value;
+    call_.batch.matrix(limits_, task.entry).read(query, 0, 1, &value);
+    // Its copies may have other limits.
+    if (!task.queries->distinct.next_copy(query)) carry(c, value);
+  }
+  if (!merges) return;
+  const std::lock_guard lock(task.mutex);
+  for (int c = 0; c < count; ++c) {
+    if (const auto& best = task.merged[first + c]; std::ssize(best) == k_) carry(c, best.back().value);
+  }
+}
+
+template <class T>
+void Selection<T>::spill(int first, unsigned lanes, const typename Ladder<T>::Rung& fallen) {
+  for (; lanes; lanes &= lanes - 1) {
+    const int lane = std::countr_zero(lanes);
+    append(first + lane, {fallen.keys[lane], fallen.keys[lane], fallen.rows[lane]});
+  }
+}
+
+template <class T>
+void Selection<T>::tidy(int c) {
+  Shortlist<T>& list = lists_[c];
+  if (k_ > Shortlist<T>::kMostSorted) {
+    call_.team.advance(0);
+    gates_[c] = std::min(gates_[c], gate_behind(list.select_upper(k_)));
+  }
+  list.drop_above(limit(c));
+  // Many of the rows that bounds let through drop out later, so those are worth keeping for a while.
+  if (std::ssize(list.pending) > 3 * k_ / 2 + (offers_ == Offers::kBounds ? 12 * kSpare : kSpare)) settle(c);
+  list.full_at = 2 * std::ssize(list.pending);
+}
+
+template <class T>
+void Selection<T>::settle(int c) {
+  Shortlist<T>& list = lists_[c];
+  auto& pending = list.pending;
+  list.drop_above(limit(c));
+  // The likeliest rows go first, as their values rule out most of the others.
+  if (offers_ == Offers::kBounds && std::ssize(pending) > k_ + 4) {
+    const auto likeliest = std::ranges::partition(pending, [&](const auto& it) { return it.upper > gates_[c]; });
+    measure(c, likeliest);
+    pending.resize(pending.size() - likeliest.size());
+    list.drop_above(limit(c));
+  }
+  measure(c, pending);
+  pending.clear();
+}
+
+template <class T>
+void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candidate> candidates) {
+  Shortlist<T>& list = lists_[c];
+  const int64_t query = task_->query_at(first_ + c);
+  for (auto rest = candidates; !rest.empty();) {
+    const int count = int(std::min<size_t>(rest.size(), paired_width_));
+    const T* values = paired_.evaluate(count, [&](int i) { return Pair{query, rest[i].row}; });
+    for (int i = 0; i < count; ++i) {
+      if (values[i] == values[i]) list.best.push_back({values[i], rest[i].row});
+    }
+    rest = rest.subspan(count);
+    // No method reports this work.
+    if ((measured_ += count) % (paired_width_ << 10) < count) call_.team.advance(0);
+  }
+  gates_[c] = std::min(gates_[c], gate_behind(call_.measure->key_of(list.keep_best(k_))));
+}
+
+template <class T>
+int64_t Selection<T>::backlog() {
+  int64_t pairs = measured_ - measured_before_;
+  for (int c = 0; c < count_; ++c) {
+    lists_[c].drop_above(limit(c));
+    pairs += std::ssize(lists_[c].pending);
+  }
+  return pairs;
+}
+
+// Those whose rungs are all filled, and too far apart for measuring to change their order.
+template <class T>
+unsigned Selection<T>::clear_lanes(int first) const {
+  const auto* rungs = ladder_.rungs(first);
+  Bits<V> clear = rungs[k_ - 1].keys < kInfinity<T>;
+  for (int j = 1; j < k_ && offers_ != Offers::kInOrder; ++j) clear &= widened(rungs[j - 1].keys) < rungs[j].keys;
+  return lane_mask(clear);
+}
+
+template <class T>
+bool Selection<T>::write_unmeasured(int c, bool is_clear) {
+  Shortlist<T>& list = lists_[c];
+  if (merges_ || !list.best.empty()) return false;
+  if (!list.pending.empty()) list.drop_above(limit(c));
+  const int64_t query = task_->query_at(first_ + c);
+  if (!has_ladder_) {
+    if (k_ > 1 || list.pending.size() != 1 || !(list.pending[0].upper < kInfinity<T>)) return false;
+    return answers_.write(query, [&](int64_t) { return list.pending[0].row; }), true;
+  }
+  if (!is_clear || !list.pending.empty()) return false;
+  const auto row = [rungs = ladder_.rungs(c), lane = c % kLanes<T>](int64_t j) -> int64_t {
+    return rungs[j].rows[lane];
+  };
+  const Distinct& distinct = task_->rows->distinct;
+  for (int j = 0; j < k_ && distinct.is_thinned(); ++j) {
+    if (distinct.next_copy(row(j))) return false;
+  }
+  return answers_.write(query, row), true;
+}
+
+template <class T>
+void Selection<T>::end() {
+  unsigned clear = 0;
+  for (int c = 0; c < count_; ++c) {
+    const int lane = c % kLanes<T>;
+    if (has_ladder_ && lane == 0) clear = clear_lanes(c);
+    if (write_unmeasured(c, clear >> lane & 1)) continue;
+    Shortlist<T>& list = lists_[c];
+    for (int j = 0; j < k_ && has_ladder_; ++j) {
+      const auto& rung = ladder_.rungs(c)[j];
+      if (rung.rows[lane] >= 0) list.pending.push_back({rung.keys[lane], rung.keys[lane], rung.rows[lane]});
+    }
+    if (k_ > Shortlist<T>::kMostSorted) tidy(c);
+    settle(c);
+    std::sort(list.best.begin(), list.best.end());
+    if (!merges_) answers_.write_measured(task_->query_at(first_ + c), list.best);
+  }
+  if (merges_) merge();
+}
+
+// The order is total, so it does not matter which span comes first.
+template <class T>
+void Selection<T>::merge() {
+  const std::lock_guard lock(task_->mutex);
+  for (int c = 0; c < count_; ++c) {
+    auto &best = task_->merged[first_ + c], &found = lists_[c].best;
+    const auto middle = best.insert(best.end(), found.begin(), found.end());
+    std::inplace_merge(best.begin(), middle, best.end());
+    best.resize(std::min(std::ssize(best), k_));
+  }
+}
+
+template <class T>
+void Selection<T>::write_merged(Task<T>& task, int64_t begin, int64_t end) {
+  answers_.begin(task);
+  for (int64_t place = begin; place < end; ++place) {
+    answers_.write_measured(task.query_at(place), std::exchange(task.merged[place], {}));
+  }
+}
+
+template class Selection<float>;
+template class Selection<double>;
+
+}  // namespace pairkit

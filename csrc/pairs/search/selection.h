@@ -1,0 +1,148 @@
+// Chooses the k nearest rows for a panel of queries, from whatever pairs a method offers.
+//
+// A method knows a pair's key only roughly. It may skip any pair whose key lies above the query's gate. Pairs that are
+// too close to call are measured one by one, and ranked on that and their rows. So equal rows tie, and the answer does
+// not depend on the method, or on how the work was cut. A key of NaN is never offered: `Answers` puts those rows last.
+#pragma once
+
+#include "pairs/paired.h"
+#include "pairs/search/answers.h"
+#include "pairs/search/ladder.h"
+
+namespace pairkit {
+
+enum class Offers {
+  kEstimates,  // keys with the measure's rounding error
+  kInOrder,    // exact keys, of rising rows. A tie with the k-th is then too late.
+  kBounds,     // a lower and an upper bound
+};
+
+template <class T>
+class Selection {
+  using V = Vec<T>;
+
+ public:
+  // `limits` are Python's, if it has any.
+  Selection(const Operation<T>& call, int64_t k, const Array& limits);
+  ~Selection() { tally.measured += measured_; }
+
+  // For the queries at `count` places. If `merges`, other spans have some of their rows.
+  void begin(Task<T>& task, int64_t first, int count, Offers offers, bool merges);
+  // Writes the answers, or merges them in the task.
+  void end();
+  void write_merged(Task<T>& task, int64_t begin, int64_t end);
+
+  int64_t k() const { return k_; }
+  // They are NaN past the last query, so that nothing passes there.
+  const T* gates() const { return gates_; }
+
+  // Given that the keys of k rows are at most these, for the columns from `first` on.
+  void narrow(int first, V keys) { store(gates_ + first, lesser(widened(keys), load(gates_ + first))); }
+
+  // One row's estimates or exact keys.
+  PK_INLINE void offer(int first, V keys, int64_t row) {
+    V gates = load(gates_ + first);
+    const Bits<V> passes = keys <= gates;
+    unsigned listed = lane_mask(passes);
+    if (!listed) return;
+    if (!has_ladder_) {
+      for (; listed; listed &= listed - 1) {
+        const int lane = std::countr_zero(listed);
+        add(first + lane, keys[lane], keys[lane], row);
+      }
+      return;
+    }
+    const auto fallen = ladder_.insert(first, {passes ? keys : splat(kInfinity<T>), Lane<Bits<V>>(row) | ~passes});
+    gates = lesser(gate_behind(ladder_.rungs(first)[k_ - 1].keys), gates);
+    store(gates_ + first, gates);
+    if ((listed = lane_mask((fallen.keys <= gates) & (fallen.rows >= 0)))) spill(first, listed, fallen);
+  }
+
+  PK_INLINE void add(int c, T lower, T upper, int64_t row) {
+    Shortlist<T>& list = lists_[c];
+    if (upper < gates_[c] && k_ <= Shortlist<T>::kMostSorted) {
+      gates_[c] = std::min(gates_[c], gate_behind(list.note_upper(upper, k_)));
+    }
+    append(c, {lower, upper, row});
+  }
+
+  // The pairs that the panel has measured, and those that it would if it ended now.
+  int64_t backlog();
+
+ private:
+  // No pair whose key is above this can be as near as one whose key is `key`.
+  template <class Key>
+  PK_INLINE Key widened(Key key) const {
+    return key * margin_ + floor_;
+  }
+  template <class Key>
+  PK_INLINE Key gate_behind(Key kth) const {
+    return kth * gate_margin_ + gate_floor_;
+  }
+  // What is above this is not among the nearest.
+  T limit(int c) const { return offers_ == Offers::kInOrder ? widened(gates_[c]) : gates_[c]; }
+
+  PK_INLINE void append(int c, typename Shortlist<T>::Candidate candidate) {
+    Shortlist<T>& list = lists_[c];
+    list.pending.push_back(candidate);
+    if (std::ssize(list.pending) >= std::max(list.full_at, 2 * k_ + kSpare)) tidy(c);
+  }
+  void spill(int first, unsigned lanes, const typename Ladder<T>::Rung& fallen);
+  void tidy(int c);
+  void settle(int c);
+  void measure(int c, std::span<const typename Shortlist<T>::Candidate> candidates);
+  unsigned clear_lanes(int first) const;
+  bool write_unmeasured(int c, bool is_clear);
+  void merge();
+
+  static constexpr int64_t kSpare = 16;
+
+  const Operation<T>& call_;
+  const int64_t k_;
+  const Array& limits_;
+  const T margin_, floor_;
+  const int paired_width_;
+  Paired<T> paired_;
+  Answers<T> answers_;
+  int64_t measured_ = 0;
+
+  // Of the panel.
+  Task<T>* task_ = nullptr;
+  int64_t first_ = 0, measured_before_ = 0;
+  int count_ = 0;
+  Offers offers_{};
+  bool merges_ = false, has_ladder_ = false;
+  T gate_margin_ = 1, gate_floor_ = 0;
+  Ladder<T> ladder_;
+  std::vector<Shortlist<T>> lists_;
+  T gates_[kMaxSide + 2 * kStrip<float>];
+};
+
+// Calls offer(first column, line, keys) for each vector of a plane in which a key passes gates(first column). Before
+// that it calls see_least(first column, keys), with each column's least. `ld` is a multiple of two vectors.
+template <class T, class Gates, class SeeLeast, class Offer>
+PK_INLINE void sift(const T* plane, int rows, int columns, int ld, Gates gates, SeeLeast see_least, Offer offer) {
+  for (int c = 0; c < columns; c += 2 * kLanes<T>) {
+    // This passes over NaN.
+    Vec<T> least[2] = {splat(kInfinity<T>), splat(kInfinity<T>)};
+    for (const T *line = plane + c, *end = line + rows * ld; line < end; line += ld) {
+      least[0] = lesser(load(line), least[0]);
+      least[1] = lesser(load(line + kLanes<T>), least[1]);
+    }
+    for (int half = 0, first = c; half < 2; ++half, first += kLanes<T>) {
+      if (!lane_mask((half ? least[1] : least[0]) <= gates(first))) continue;
+      see_least(first, half ? least[1] : least[0]);
+      // Noted without a branch, as hardly any could be predicted.
+      const Vec<T> gate = gates(first);
+      int passed[kMaxSide + 1], count = 0;
+#pragma GCC unroll 4
+      for (int r = 0; r < rows; ++r) {
+        passed[count] = r;
+        count += lane_mask(load(plane + r * ld + first) <= gate) != 0;
+      }
+      for (const int r : std::span(passed, count)) offer(first, r, load(plane + r * ld + first));
+    }
+  }
+}
+
+}  // namespace pairkit

@@ -1,0 +1,1 @@
+"""Searches as operations, and what is kept between them."""
