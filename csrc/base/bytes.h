@@ -63,8 +63,9 @@ PK_INLINE Quads add_products(Quads total, [[maybe_unused]] Quads offset, [[maybe
 #if defined(__AVX2__)
   if constexpr (Product == ByteProduct::kHalves) {
     const auto pairs = PK_X86(maddubs_epi16)(Vec<long long>(offset), Vec<long long>(plain));
-    // Without the pin, GCC reorders a tile's additions and runs out of registers.
-    return in_register(Quads(PK_X86(add_epi16)(Vec<long long>(total), pairs)));
+    // Given the intrinsic, GCC copies the total at each step.
+    asm("vpaddw %1, %0, %0" : "+v"(total) : "v"(pairs));
+    return total;
   }
 #endif
 #if defined(__AVX512F__)

@@ -6,7 +6,7 @@ from oracle import INF
 
 from pairkit import _native
 
-METHODS = ["scan", "screen", "tree"]
+METHODS = ["scan", "screen", "tree", "least two"]
 
 
 def _randn(*shape):

@@ -56,6 +56,7 @@ def test_every_norm_and_weights(isa, force_search, kind):
     x, y = sample(kind, 40, 260, 4)
     for options in [{"p": p} for p in (0.25, 0.5, 1, 1.7, 2, 3, 80, INF)] + [{"metric": "sqe"}, {"metric": "co"}]:
         assert_methods_agree(force_search, x, y, 6, **options)
+        assert_methods_agree(force_search, x, y, 1, w=torch.tensor([1e-4, 0, 3, 2e3]), **options)
         assert_methods_agree(force_search, x, y, 6, w=torch.tensor([1e-4, 0, 3, 2e3]), **options)
 
 
@@ -73,15 +74,15 @@ def test_on_the_sphere(isa, force_search):
         assert_methods_agree(force_search, x, None, k, metric="haversine")
 
 
-@pytest.mark.parametrize(("method", "step"), [("scan", "scanned"), ("screen", "screened"), ("tree", "in_leaves")])
+@pytest.mark.parametrize(("method", "step"), [("scan", "scanned"), ("screen", "screened"), ("tree", "in_leaves"), ("least two", "expanded")])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_forcing_takes_effect_and_meets_the_oracle(isa, force_search, method, step, dtype):
     x, y = sample("shifted", 30, 500, 9, dtype)
     force_search(method)
-    work = work_of(lambda: pk.knn(x, y, 5))
+    work = work_of(lambda: pk.knn(x, y))
     expected = "scanned" if method == "screen" and not has_screen() else step
-    assert [name for name in ("scanned", "screened", "in_leaves") if work[name]] == [expected]
-    oracle.assert_relative(pk.knn(x, y, 5).distances, oracle.np.sort(oracle.distances(x, y))[:, :5])
+    assert [name for name in ("scanned", "screened", "in_leaves", "expanded") if work[name]] == [expected]
+    oracle.assert_relative(pk.knn(x, y).distances, oracle.distances(x, y).min(-1, keepdims=True))
 
 
 @given(

@@ -22,6 +22,7 @@ nb::dict take_tally() {
   counts["scanned"] = tally.scanned.exchange(0);
   counts["screened"] = tally.screened.exchange(0);
   counts["in_leaves"] = tally.in_leaves.exchange(0);
+  counts["expanded"] = tally.expanded.exchange(0);
   counts["measured"] = tally.measured.exchange(0);
   counts["prepared"] = tally.prepared.exchange(0);
   return counts;

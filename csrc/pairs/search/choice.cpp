@@ -7,11 +7,12 @@ namespace {
 // Below this, a power of a quotient that underflows still matters.
 constexpr double kLeastTreeNorm = 0.25;
 
-bool allows(Method method, const Call& call) {
+bool allows(Method method, const Call& call, const Search& search) {
   const MeasureTraits& traits = call.measure_traits;
   if (method == Method::kScan) return true;
   if (std::max(call.n(), call.m()) > kMostNumbered) return false;
   if (method == Method::kTree) return traits.norm >= kLeastTreeNorm && call.d() <= kWidestTree;
+  if (method == Method::kLeastTwo) return traits.norm == 2 && search.k == 1 && call.d() <= kDepth;
   return (traits.norm == 2 || traits.is_product) && call.d() <= kWidestRounded &&
          byte_instructions().product != ByteProduct::kNone;
 }
@@ -32,9 +33,11 @@ bool screen_pays(const Call& call, const Search& search) {
 }  // namespace
 
 Method choose_method(const Call& call, const Search& search) {
-  if (forced_method && allows(*forced_method, call)) return *forced_method;
-  if (allows(Method::kTree, call) && tree_pays(call, search)) return Method::kTree;
-  return allows(Method::kScreen, call) && screen_pays(call, search) ? Method::kScreen : Method::kScan;
+  if (forced_method && allows(*forced_method, call, search)) return *forced_method;
+  if (allows(Method::kTree, call, search) && tree_pays(call, search)) return Method::kTree;
+  if (allows(Method::kLeastTwo, call, search) && call.n() >= 256 && call.m() >= 32 && call.m() <= 1024)
+    return Method::kLeastTwo;
+  return allows(Method::kScreen, call, search) && screen_pays(call, search) ? Method::kScreen : Method::kScan;
 }
 
 }  // namespace pairkit

@@ -42,15 +42,15 @@ void Digits::reserve(int64_t rows, int64_t d) {
 }
 
 template <class T>
-void Rounding<T>::choose_centre(const Distinct& rows, const Matrix& matrix, Reading reading, int64_t d) {
+void Centre<T>::choose(const Distinct& rows, const Matrix& matrix, Reading reading, int64_t d) {
   constexpr int kSample = 81;
   Points<T> sample(reading);
   sample.load_each([&](int i) { return matrix.from(rows[i * rows.size() / kSample], 0); }, kSample, d);
-  T* to = centre.zeroed(round_up(d, kHalvesChunk));
+  T* to = point.zeroed(round_up(d, kHalvesChunk));
   for (int64_t k = 0; k < d; k += kLanes<T>) {
     store(to + k, robust_centre<kSample, T>([&](int i) { return sample[i]; }, k, d));
   }
-  centre_length = std::sqrt(float(squared_length(to, d)) + kLeastSquare);
+  length = std::sqrt(float(squared_length(to, d)) + kLeastSquare);
 }
 
 template <class T>
@@ -119,7 +119,7 @@ void Rounder<T>::round_rows(const Distinct& rows, const Matrix& matrix, Band ban
   for (int r = 0; r < band.rows; ++r) {
     ahead.step();
     rows.load(matrix, band.first + r, 1, point_);
-    Rounded row = round<false>(rounding_->centre.data(), to.bytes.data() + (to_first + r) * Digits::stride(d_));
+    Rounded row = round<false>(centre_->point.data(), to.bytes.data() + (to_first + r) * Digits::stride(d_));
     if (row.step > 0) {
       const float room = is_product_ ? 0 : share * row.length * row.length;
       row.least = is_product_ ? 0 : row.least - room, row.slack = 2 * room;
@@ -131,7 +131,7 @@ void Rounder<T>::round_rows(const Distinct& rows, const Matrix& matrix, Band ban
 template <class T>
 Rounded Rounder<T>::round_query(const Distinct& queries, const Matrix& matrix, int64_t place, uint8_t* to) {
   const float share = allowance(d_);
-  const T* centre = rounding_->centre.data();
+  const T* centre = centre_->point.data();
   queries.load(matrix, place, 1, point_);
   if (is_product_ && !origin_.data()) origin_.zeroed(round_up(d_, kHalvesChunk));
   const Rounded query = round<true>(is_product_ ? origin_.data() : centre, to);
@@ -142,16 +142,16 @@ Rounded Rounder<T>::round_query(const Distinct& queries, const Matrix& matrix, i
     return {2 * query.step, 2 * query.error, 2 * rounded_length, query.least - room, 2 * room};
   }
   // -x.y = -x.c - x.(y - c)
-  if (!(length * rounding_->centre_length < kMostSquare)) return {0, 0, 0, -kInfinity<float>, 0};
+  if (!(length * centre_->length < kMostSquare)) return {0, 0, 0, -kInfinity<float>, 0};
   Vec<T> product{};
   for (int64_t k = 0; k < d_; k += kLanes<T>)
     product = mul_add(load_features(point_[0], k, d_), load(centre + k), product);
-  const float room = share * length * rounding_->centre_length;
+  const float room = share * length * centre_->length;
   return {query.step, query.error + share * length, rounded_length, float(-sum_lanes(product)) - room, 2 * room};
 }
 
-template struct Rounding<float>;
-template struct Rounding<double>;
+template struct Centre<float>;
+template struct Centre<double>;
 template class Rounder<float>;
 template class Rounder<double>;
 

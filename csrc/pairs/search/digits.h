@@ -35,13 +35,13 @@ struct Rounded {
   float step, error, length, least, slack;
 };
 
-// What is subtracted from a point, and what it is multiplied by, before it is rounded.
+// What is subtracted from each point, so that an offset costs no digits. It is padded with 0.
 template <class T>
-struct Rounding {
-  Buffer<T> centre;
-  float centre_length = 0;
+struct Centre {
+  Buffer<T> point;
+  float length = 0;
 
-  void choose_centre(const Distinct& rows, const Matrix& matrix, Reading reading, int64_t d);
+  void choose(const Distinct& rows, const Matrix& matrix, Reading reading, int64_t d);
 };
 
 // Rows of digits, each plus kByteOffset. A register tile may read past the last.
@@ -61,7 +61,7 @@ class Rounder {
   Rounder(const MeasureTraits& traits, int64_t d) : is_product_(traits.is_product), d_(d), point_(traits.reading) {}
 
   // `scales` may be null.
-  void begin(const Rounding<T>& rounding, const T* scales) { rounding_ = &rounding, scales_ = scales; }
+  void begin(const Centre<T>& centre, const T* scales) { centre_ = &centre, scales_ = scales; }
 
   // Of the rows at `count` places, from place `to_first` of `to` on. Each takes a step of `ahead`.
   void round_rows(const Distinct& rows, const Matrix& matrix, Band band, Digits& to, int64_t to_first, Ahead& ahead);
@@ -75,7 +75,7 @@ class Rounder {
 
   const bool is_product_;
   const int64_t d_;
-  const Rounding<T>* rounding_ = nullptr;
+  const Centre<T>* centre_ = nullptr;
   const T* scales_ = nullptr;
   Points<T> point_;
   Buffer<float> centred_;

@@ -67,8 +67,10 @@ class Preparation {
   std::shared_ptr<Prepared<T>> rows() const {
     tally.prepared += call_.m();
     const auto rows = arranged(task_.x2, call_.m(), row_copies());
+    if (task_.method == Method::kScreen || task_.method == Method::kLeastTwo) {
+      rows->centre.choose(rows->distinct, task_.x2, reading_, d_);
+    }
     if (task_.method == Method::kScreen) {
-      rows->rounding.choose_centre(rows->distinct, task_.x2, reading_, d_);
       // Otherwise each panel rounds the rows as it meets them.
       const double affordable = 0.28 * m_ * double(d_ * item_size(task_.x2.dtype)) + (16 << 20) / call_.batch.entries();
       if (search_.store || (panels_ > 2 && double(Digits::size(rows->distinct.size(), d_)) < affordable)) round(*rows);
@@ -84,7 +86,7 @@ class Preparation {
     crew.share(count, ceil_div(1 << 19, d_ + 128), [&](int, int64_t begin, int64_t end) {
       Rounder<T> rounder(call_.measure_traits, d_);
       Ahead none;
-      rounder.begin(rows.rounding, task_.scales.data());
+      rounder.begin(rows.centre, task_.scales.data());
       rounder.round_rows(rows.distinct, task_.x2, {begin, int(end - begin)}, rows.digits, begin, none);
     });
   }

@@ -9,10 +9,11 @@ namespace {
 
 // Of a tree's panels. Their ladders stay in L1.
 constexpr int kDescentWidth = 64;
+constexpr int kLeastTwoWidth = 256;
 // Of a screen's. Wider ones read the rows less often, and hold more candidates.
 constexpr int kScreenWidth = 512;
-// The panels that are scanned after a screen has given up, as they would probably defeat it too.
-constexpr int kScreenRest = 31;
+// The panels that are scanned after another method has given up, as they would probably defeat it too.
+constexpr int kRest = 31;
 
 template <class T>
 class Pruned : public Tiled {
@@ -33,7 +34,8 @@ class Pruned : public Tiled {
   void cut(const Call& call, const Claims& claims, Plan& plan) const override {
     if (method == Method::kScan) return Tiled::cut(call, claims, plan);
     const int64_t n = call.n(), m = call.m(), shards = plan.by_entry ? 1 : plan.shards;
-    int64_t width = kDescentWidth, columns = round_up(ceil_div(n, shards == 1 ? 1 : 16 * shards), width), bands = 1;
+    int64_t width = method == Method::kTree ? kDescentWidth : kLeastTwoWidth;
+    int64_t columns = round_up(ceil_div(n, shards == 1 ? 1 : 16 * shards), width), bands = 1;
     if (method == Method::kScreen) {
       const int64_t fitting = std::clamp<int64_t>((16 << 20) / call.reduction_traits.column_bytes, 1, kScreenWidth);
       int64_t panels = ceil_div(n, fitting);
@@ -67,7 +69,7 @@ class Pruned : public Tiled {
   const Search search;
   const Method method;
   mutable Task<T> shared;
-  mutable std::atomic<int> screen_rest{0};
+  mutable std::atomic<int> rest{0};
 
  private:
   bool is_triangle(const Call&) const override { return false; }
@@ -100,7 +102,7 @@ class PrunedWalker : public Walker {
   void search(Task<T>& task, const Region& region, Method method, int width) {
     for (int64_t c = region.column_begin; c < region.column_end && region.rows() > 0; c += width) {
       const Region panel{region.row_begin, region.row_end, c, std::min(c + width, region.column_end)};
-      const bool rests = method == Method::kScreen && pairs_.screen_rest > 0 && pairs_.screen_rest-- > 0;
+      const bool rests = method != Method::kScan && pairs_.rest > 0 && pairs_.rest-- > 0;
       if (!rests) {
         Finder<T>& own = finder(method);
         selection_.begin(task, c, int(panel.columns()), own.offers(), !plan_.columns_once);
@@ -108,7 +110,7 @@ class PrunedWalker : public Walker {
           selection_.end();
           continue;
         }
-        pairs_.screen_rest = kScreenRest;
+        pairs_.rest = kRest;
       }
       search(task, panel, Method::kScan, plan_.width);
     }
@@ -117,9 +119,20 @@ class PrunedWalker : public Walker {
   Finder<T>& finder(Method method) {
     FinderPointer<T>& own = finders_[int(method)];
     if (own) return *own;
-    own = method == Method::kScan     ? make_scan(call_, plan_, *this)
-          : method == Method::kScreen ? make_screen(call_, *this, !forced_method)
-                                      : make_descent(call_, *this);
+    switch (method) {
+      case Method::kScan:
+        own = make_scan(call_, plan_, *this);
+        break;
+      case Method::kScreen:
+        own = make_screen(call_, *this, !forced_method);
+        break;
+      case Method::kTree:
+        own = make_descent(call_, *this);
+        break;
+      case Method::kLeastTwo:
+        own = make_least_two(call_, *this, !forced_method);
+        break;
+    }
     return *own;
   }
 

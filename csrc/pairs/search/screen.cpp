@@ -20,7 +20,7 @@ class Screen : public Finder<T> {
   bool find(const Task<T>& task, const Region& panel, Selection<T>& selection) override {
     const Prepared<T>& rows = *task.rows;
     const int columns = int(panel.columns()), strips = int(ceil_div(columns, kScreenStrip));
-    rounder_.begin(rows.rounding, task.scales.data());
+    rounder_.begin(rows.centre, task.scales.data());
     queries_.fill(columns, [&](int c, uint8_t* to) {
       return rounder_.round_query(task.queries->distinct, task.x1, panel.column_begin + c, to);
     });

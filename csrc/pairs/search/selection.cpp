@@ -67,32 +67,43 @@ void Selection<T>::tidy(int c) {
   }
   list.drop_above(limit(c));
   // Many of the rows that bounds let through drop out later, so those are worth keeping for a while.
-  if (std::ssize(list.pending) > 3 * k_ / 2 + (offers_ == Offers::kBounds ? 12 * kSpare : kSpare)) settle(c);
+  const bool are_loose = offers_ == Offers::kBounds;
+  if (are_loose && std::ssize(list.pending) > 3 * k_ / 2 + 4 * kSpare) measure_likeliest(c);
+  if (std::ssize(list.pending) > 3 * k_ / 2 + (are_loose ? 24 * kSpare : kSpare)) settle(c);
   list.full_at = 2 * std::ssize(list.pending);
+}
+
+// Their values halve the room that the bounds leave.
+template <class T>
+void Selection<T>::measure_likeliest(int c) {
+  auto& pending = lists_[c].pending;
+  const auto likeliest = pending.end() - k_;
+  std::ranges::nth_element(pending, likeliest, std::greater{}, &Shortlist<T>::Candidate::lower);
+  measure(c, {likeliest, pending.end()});
+  pending.erase(likeliest, pending.end());
+  lists_[c].drop_above(limit(c));
 }
 
 template <class T>
 void Selection<T>::settle(int c) {
   Shortlist<T>& list = lists_[c];
-  auto& pending = list.pending;
   list.drop_above(limit(c));
-  // The likeliest rows go first, as their values rule out most of the others.
-  if (offers_ == Offers::kBounds && std::ssize(pending) > k_ + 4) {
-    const auto likeliest = std::ranges::partition(pending, [&](const auto& it) { return it.upper > gates_[c]; });
-    measure(c, likeliest);
-    pending.resize(pending.size() - likeliest.size());
-    list.drop_above(limit(c));
-  }
-  measure(c, pending);
-  pending.clear();
+  if (offers_ == Offers::kBounds && std::ssize(list.pending) > k_ + 4) measure_likeliest(c);
+  measure(c, list.pending);
+  list.pending.clear();
 }
 
 template <class T>
 void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candidate> candidates) {
   Shortlist<T>& list = lists_[c];
   const int64_t query = task_->query_at(first_ + c);
+  const int64_t bytes = task_->x2.column_stride == 1 ? call_.d() * item_size(task_->x2.dtype) : 0;
   for (auto rest = candidates; !rest.empty();) {
     const int count = int(std::min<size_t>(rest.size(), paired_width_));
+    // Rows lie anywhere in memory, so the next ones are requested early.
+    for (size_t i = count; i < std::min<size_t>(rest.size(), 2 * count) && bytes >= 64; ++i) {
+      for (int64_t at = 0; at < std::min<int64_t>(bytes, 4096); at += 64) prefetch(task_->x2.at(rest[i].row, 0), at);
+    }
     const T* values = paired_.evaluate(count, [&](int i) { return Pair{query, rest[i].row}; });
     for (int i = 0; i < count; ++i) {
       if (values[i] == values[i]) list.best.push_back({values[i], rest[i].row});
@@ -127,7 +138,7 @@ template <class T>
 bool Selection<T>::write_unmeasured(int c, bool is_clear) {
   Shortlist<T>& list = lists_[c];
   if (merges_ || !list.best.empty()) return false;
-  if (!list.pending.empty()) list.drop_above(limit(c));
+  if (list.pending.size() > size_t{!has_ladder_}) list.drop_above(limit(c));
   const int64_t query = task_->query_at(first_ + c);
   if (!has_ladder_) {
     if (k_ > 1 || list.pending.size() != 1 || !(list.pending[0].upper < kInfinity<T>)) return false;

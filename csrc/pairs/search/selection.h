@@ -36,6 +36,12 @@ class Selection {
   // They are NaN past the last query, so that nothing passes there.
   const T* gates() const { return gates_; }
 
+  // No pair whose key is above this can be as near as one whose key is `key`.
+  template <class Key>
+  PK_INLINE Key widened(Key key) const {
+    return key * margin_ + floor_;
+  }
+
   // Given that the keys of k rows are at most these, for the columns from `first` on.
   void narrow(int first, V keys) { store(gates_ + first, lesser(widened(keys), load(gates_ + first))); }
 
@@ -70,11 +76,6 @@ class Selection {
   int64_t backlog();
 
  private:
-  // No pair whose key is above this can be as near as one whose key is `key`.
-  template <class Key>
-  PK_INLINE Key widened(Key key) const {
-    return key * margin_ + floor_;
-  }
   template <class Key>
   PK_INLINE Key gate_behind(Key kth) const {
     return kth * gate_margin_ + gate_floor_;
@@ -89,6 +90,7 @@ class Selection {
   }
   void spill(int first, unsigned lanes, const typename Ladder<T>::Rung& fallen);
   void tidy(int c);
+  void measure_likeliest(int c);
   void settle(int c);
   void measure(int c, std::span<const typename Shortlist<T>::Candidate> candidates);
   unsigned clear_lanes(int first) const;

@@ -32,8 +32,9 @@ struct Shortlist {
 
   void clear() { pending.clear(), best.clear(), uppers_.clear(), full_at = 0; }
 
-  // Returns the k-th least upper bound so far.
+  // Returns the k-th least upper bound so far, unless an earlier call gave a lower one.
   T note_upper(T upper, int64_t k) {
+    if (k == 1) return upper;
     if (uppers_.empty()) {
       uppers_.assign(1 + round_up(k, kLanes<T>), kInfinity<T>);
       uppers_[0] = -kInfinity<T>;
