@@ -9,10 +9,8 @@ namespace pairkit {
 // kByte is bool or uint8. No tensor has kBits: truth values that a search has packed, whose strides count bytes.
 enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64, kInt64, kByte, kBits };
 
-constexpr int item_size(Dtype dtype) {
-  constexpr int kSizes[] = {2, 2, 4, 8, 8, 1, 1};
-  return kSizes[int(dtype)];
-}
+inline constexpr int kItemSizes[] = {2, 2, 4, 8, 8, 1, 1};
+constexpr int item_size(Dtype dtype) { return kItemSizes[int(dtype)]; }
 
 struct Array {
   static constexpr int kMaxDims = 64;

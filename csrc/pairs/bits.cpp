@@ -17,22 +17,21 @@ PK_INLINE Word word_at(const uint8_t* row, int64_t number) {
 template <class T>
 uint64_t truths_of(const Matrix& row, int64_t first, int count) {
   T copy[64];
-  const T* values = row.row<T>(0) + first;
-  if (count < 64 || !row.holds<T>()) {
-    std::fill(copy + count, copy + 64, T(0));
-    row.read(0, first, count, copy);
-    values = copy;
-  }
+  const T* values = row.holds<T>() ? row.row<T>(0) + first : copy;
+  if (!row.holds<T>()) row.read(0, first, count, copy);
   uint64_t bits = 0;
-  PK_UNROLL
-  for (int k = 0; k < 64; k += kLanes<T>) bits |= uint64_t{lane_mask(load(values + k) != T(0))} << k;
+  for (int k = 0; k < count; k += kLanes<T>) bits |= uint64_t{lane_mask(load_features(values, k, count) != T(0))} << k;
   return bits;
 }
 
-PK_INLINE uint64_t truths_of_bytes(const uint8_t* values) {
+PK_INLINE uint64_t truths_of_bytes(const uint8_t* values, int count) {
   uint64_t bits = 0;
-  PK_UNROLL
-  for (int k = 0; k < 64; k += kVectorBytes) bits |= nonzero_bytes(load(values + k)) << k;
+  int k = 0;
+  for (; k + kVectorBytes <= count; k += kVectorBytes) bits |= nonzero_bytes(load(values + k)) << k;
+  for (; k + 8 <= count; k += 8) {
+    bits |= nonzero_bytes(Bytes(Vec<uint64_t>{word_at<uint64_t>(values + k, 0)})) << k;
+  }
+  for (; k < count; ++k) bits |= uint64_t{values[k] != 0} << k;
   return bits;
 }
 
@@ -108,7 +107,7 @@ void pack_bits(const Matrix& row, Reading reading, int64_t d, uint8_t* to) {
   const bool are_bytes = row.dtype == Dtype::kByte && row.column_stride == 1;
   for (int64_t k = 0; k < d; k += 64) {
     const int count = int(std::min<int64_t>(d - k, 64));
-    const uint64_t bits = are_bytes && count == 64       ? truths_of_bytes(row.row<uint8_t>(0) + k)
+    const uint64_t bits = are_bytes                      ? truths_of_bytes(row.row<uint8_t>(0) + k, count)
                           : row.dtype == Dtype::kFloat64 ? truths_of<double>(row, k, count)
                                                          : truths_of<float>(row, k, count);
     std::memcpy(to + k / 8, &bits, sizeof bits);
@@ -150,7 +149,8 @@ const T* BitCounter<T>::Side::ones(int count, int ld) {
 
 template <class T>
 void BitCounter<T>::count(Tile<T>& tile, T* differing) {
-  const int64_t bytes = packed_bytes(reading_, tile.d), words = bytes / sizeof(T);
+  const int64_t bytes = packed_bytes(reading_, tile.d),
+                words = ceil_div(tile.d, (reading_ == Reading::kBytes ? 1 : 8) * sizeof(T));
   const bool is_across = tile.layout == Layout::kAcross;
   if (std::exchange(panel_, tile.panel) != tile.panel) {
     y_.load(tile.y, tile.columns, reading_, tile.d);

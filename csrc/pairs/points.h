@@ -16,18 +16,10 @@ class Points {
  public:
   explicit Points(Reading reading = Reading::kValues) : reading_(reading) {}
 
-  void load(const Matrix& matrix, int64_t first, int count, int64_t d) {
-    if (reading_ != Reading::kValues) {
-      return load_each([&](int i) { return matrix.from(first + i, 0); }, count, d, kStreamAhead);
-    }
-    if (matrix.holds<T>()) return point_at(matrix.row<T>(first), matrix.row_stride, count, d);
-    T* copies = copies_.reserve(count * d);
-    if (matrix.row_stride == d * matrix.column_stride) {
-      matrix.read(first, 0, count * d, copies);
-    } else {
-      for (int i = 0; i < count; ++i) matrix.read(first + i, 0, d, copies + i * d);
-    }
-    point_at(copies, d, count, d);
+  PK_INLINE void load(const Matrix& matrix, int64_t first, int count, int64_t d) {
+    if (reading_ == Reading::kValues && matrix.holds<T>())
+      return point_at(matrix.row<T>(first), matrix.row_stride, count, d);
+    load_indirectly(matrix, first, count, d);
   }
 
   void point_at(const T* first, int64_t stride, int count, int64_t d) {
@@ -60,6 +52,19 @@ class Points {
 
  private:
   static constexpr int64_t kStreamAhead = 4096;
+
+  __attribute__((noinline)) void load_indirectly(const Matrix& matrix, int64_t first, int count, int64_t d) {
+    if (reading_ != Reading::kValues) {
+      return load_each([&](int i) { return matrix.from(first + i, 0); }, count, d, kStreamAhead);
+    }
+    T* copies = copies_.reserve(count * d);
+    if (matrix.row_stride == d * matrix.column_stride) {
+      matrix.read(first, 0, count * d, copies);
+    } else {
+      for (int i = 0; i < count; ++i) matrix.read(first + i, 0, d, copies + i * d);
+    }
+    point_at(copies, d, count, d);
+  }
 
   __attribute__((noinline)) void copy_each(int count, int64_t d, int64_t ahead) {
     const int64_t stride = round_up(d, kLanes<T>);

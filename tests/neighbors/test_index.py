@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from metric_cases import CASES, options, random_points
-from search_cases import METHODS, assert_same, sample, work_of
+from search_cases import assert_same, sample, work_of
 from torch.testing import assert_close
 
 import pairkit as pk
@@ -23,7 +23,7 @@ def test_every_metric(backend, name, weighted):
     assert_same(index.knn(k=4), pk.knn(y, k=4, **arguments))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["scan", "screen", "tree"])
 @pytest.mark.parametrize("kind", ["plain", "few distinct", "padded with nan", "outliers"])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "correlation", "negative_dot"])
 def test_rows_are_prepared_once(isa, force_search, metric, kind, method):
@@ -37,7 +37,7 @@ def test_rows_are_prepared_once(isa, force_search, metric, kind, method):
     assert_same(index.knn(k=2), pk.knn(y, k=2, metric=metric))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["scan", "screen", "tree"])
 def test_batches_of_points_and_weights(force_search, threads, method):
     x, y, w = torch.randn(2, 3, 9, 4), torch.randn(3, 200, 4), torch.rand(3, 4) ** 6
     force_search(method)

@@ -74,7 +74,9 @@ def test_on_the_sphere(isa, force_search):
         assert_methods_agree(force_search, x, None, k, metric="haversine")
 
 
-@pytest.mark.parametrize(("method", "step"), [("scan", "scanned"), ("screen", "screened"), ("tree", "in_leaves"), ("least two", "expanded")])
+@pytest.mark.parametrize(
+    ("method", "step"), [("scan", "scanned"), ("screen", "screened"), ("tree", "in_leaves"), ("least two", "expanded")]
+)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_forcing_takes_effect_and_meets_the_oracle(isa, force_search, method, step, dtype):
     x, y = sample("shifted", 30, 500, 9, dtype)
@@ -103,7 +105,10 @@ def test_any_shape_dtype_and_stride(isa, force_search, kind, metric, dtype, n, m
 
 
 @pytest.mark.parametrize("kind", ["plain", "grid", "few distinct", "padded with 1000000.0", "some NaN"])
-@pytest.mark.parametrize(("n", "m", "d", "k"), [(3, 30_000, 12, 4), (90, 14_000, 3, 2), (1700, 500, 8, 300)])
+@pytest.mark.parametrize(
+    ("n", "m", "d", "k"),
+    [(3, 30_000, 12, 4), (40, 5000, 70, 50), (1100, 700, 5, 1), (90, 14_000, 3, 2), (1700, 500, 8, 300)],
+)
 def test_any_number_of_threads(force_search, set_threads, n, m, d, k, kind):
     x, y = sample(kind, n, m, d)
     expected = by_sorting(x, y, k)

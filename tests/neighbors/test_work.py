@@ -63,6 +63,19 @@ def test_ties_and_padding_are_not_measured_one_by_one(kind, d, metric):
         assert work["measured"] < 40 * len(queries)
 
 
+@pytest.mark.parametrize("kind", TIES[:3])
+def test_a_few_queries_skip_most_copies(kind):
+    x, y = sample(kind, 5, 50_000, 4)
+    assert work_of(lambda: pk.knn(x, y, 5))["measured"] < 2000
+
+
+@pytest.mark.parametrize(("kind", "step"), [("plain", "expanded"), ("shifted", "expanded"), ("clustered", "scanned")])
+def test_the_nearest_centre(isa, kind, step):
+    x, y = sample(kind, 5000, 200, 16)
+    work = work_of(lambda: pk.knn(x, y))
+    assert work[step] == len(x) * len(y) and work["measured"] < 2 * len(x)
+
+
 def searching(metric, n, m, d, dtype):
     x, y = ((100 * torch.randn(rows, d)).clamp(min=0).to(dtype) for rows in (n, m))
     pk.knn(x[:9], y[:2000], 3, metric=metric)

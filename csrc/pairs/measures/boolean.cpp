@@ -108,14 +108,24 @@ class Boolean : public Measure<T> {
   void evaluate_by_counts(Tile<T>& tile, T* value) {
     bits_.count(tile, value);
     const T d = T(tile.d);
+    const int ld = tile.ld;
+    const bool is_paired = tile.layout == Layout::kPaired;
     if (!quotient_.needs_ones()) {
-      return map_planes(tile.size(), value, [&](V one) { return finish({V{}, one, V{}, d - one}); }, value);
+      const auto line = [d](Factors by) {
+        return [slope = splat(T(by.one - by.both)), start = splat(d * by.both)](V one) {
+          return mul_add(one, slope, start);
+        };
+      };
+      const auto quotient = [top = line(quotient_.top), bottom = line(quotient_.bottom)](V one) {
+        return top(one) / bottom(one);
+      };
+      return map_planes(tile.size(), value, quotient, value);
     }
     const T *x_ones = bits_.x_ones(tile), *y_ones = bits_.y_ones(tile);
-    for (int r = 0; r < tile.rows; ++r, value += tile.ld) {
-      for (int c = 0; c < tile.ld; c += kLanes<T>) {
-        const V x = tile.layout == Layout::kPaired ? load(x_ones + c) : splat(x_ones[r]), one = load(value + c);
-        const V only_x = (one + (x - load(y_ones + c))) / 2, only_y = one - only_x;
+    for (int r = 0; r < tile.rows; ++r, value += ld) {
+      for (int c = 0; c < ld; c += kLanes<T>) {
+        const V x = is_paired ? load(x_ones + c) : splat(x_ones[r]), one = load(value + c);
+        const V only_x = (one + (x - load(y_ones + c))) * T(0.5), only_y = one - only_x;
         store(value + c, finish({x - only_x, only_x, only_y, d - x - only_y}));
       }
     }

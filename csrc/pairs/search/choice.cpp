@@ -1,4 +1,4 @@
-// Chooses a search's method from its shapes. The data have their say later: a screen may give up.
+// Chooses a search's method from its shapes. The data have their say later: a method that they defeat gives up.
 #include "pairs/search/search.h"
 
 namespace pairkit {
@@ -17,27 +17,85 @@ bool allows(Method method, const Call& call, const Search& search) {
          byte_instructions().product != ByteProduct::kNone;
 }
 
-bool tree_pays(const Call& call, const Search& search) {
-  const double n = double(call.n()), m = double(call.m()), d = double(call.d());
-  if (d > 8) return false;
-  // The rows that a vector of queries meets, if they fill their space.
-  const double met = (40 + 4.0 * double(search.k)) * std::pow(2.0, d - 1);
-  const double build = search.store ? 0 : 100;
-  return m > met && n * (m - met) > build * m;
-}
+// Rough nanoseconds on one core, fitted with AVX2 on points that fill their space. What all methods spend is left out.
+class Costs {
+ public:
+  Costs(const Call& call, const Search& search)
+      : call_(call),
+        is_kept_(search.store),
+        n_(double(call.n())),
+        m_(double(call.m())),
+        d_(double(call.d())),
+        k_(double(search.k)),
+        lane_(8.0 / call.lanes()),
+        halvings_(std::log2(m_ / k_)) {}
 
-bool screen_pays(const Call& call, const Search& search) {
-  return call.d() >= 8 && call.m() >= 64 * search.k + 256 && (search.store || call.n() >= 4);
-}
+  double of(Method method) const {
+    switch (method) {
+      case Method::kScan:
+        return scan();
+      case Method::kScreen:
+        return screen();
+      case Method::kTree:
+        return tree();
+      case Method::kLeastTwo:
+        return least_two();
+    }
+    return kInfinity<double>;
+  }
+
+ private:
+  double pairs() const { return double(round_up(call_.n(), 8)) * m_; }
+  double direct_pair() const { return lane_ * (0.14 + 0.026 * d_); }
+  // Rows that come in no useful order lower the gates more slowly than a tree's do.
+  double warming() const { return n_ * k_ * std::max(14 * halvings_ - 35, 0.0); }
+
+  double scan() const {
+    const double p = call_.measure_traits.norm;
+    const bool takes_powers = p > 0 && p != 1 && p != 2 && p != kInfinity<double>;
+    return pairs() * direct_pair() * (takes_powers ? 12 : 1) + warming();
+  }
+
+  double screen() const {
+    const double products = pairs() * 8 / kLanes<float> * (0.36 + 0.008 * d_);
+    const double survivors = n_ * (k_ + 1.5) * halvings_ * (8 + 0.17 * d_);
+    // It should promise a clear gain, as it may be defeated.
+    return 1.1 * (products + survivors + (is_kept_ ? 0 : m_ * (20 + 0.25 * d_))) + warming() + 2000;
+  }
+
+  double tree() const {
+    const double built = (is_kept_ ? 0 : m_) + (call_.one_set() ? 0 : n_);
+    // Beyond 8 features, the memory that a search may take has no room for a large copy.
+    if (d_ > 8 &&
+        (n_ + m_) * (d_ + 4) * call_.item_bytes * std::min<int64_t>(call_.batch.entries(), call_.team.threads()) >
+            24 << 20)
+      return kInfinity<double>;
+    // The sparser the queries, the less a vector of them has in common.
+    const double met = 110 * std::pow(1.55, d_) * std::pow(k_, 0.3) * std::clamp(std::pow(m_ / n_, 0.25), 1.0, 4.0);
+    return built * (28 + 7.5 * d_) + pairs() * met / (met + m_) * (d_ > 8 ? 2.8 : 2.2) * direct_pair() + 2000;
+  }
+
+  double least_two() const {
+    const double loads = m_ * (15 + 0.3 * d_) * (m_ > 256 ? std::ceil(n_ / 256) : 1);
+    return call_.n() < 1024 ? kInfinity<double> : pairs() * lane_ * (0.09 + 0.021 * d_) + loads + warming() / 2;
+  }
+
+  const Call& call_;
+  const bool is_kept_;
+  const double n_, m_, d_, k_, lane_, halvings_;
+};
 
 }  // namespace
 
 Method choose_method(const Call& call, const Search& search) {
   if (forced_method && allows(*forced_method, call, search)) return *forced_method;
-  if (allows(Method::kTree, call, search) && tree_pays(call, search)) return Method::kTree;
-  if (allows(Method::kLeastTwo, call, search) && call.n() >= 256 && call.m() >= 32 && call.m() <= 1024)
-    return Method::kLeastTwo;
-  return allows(Method::kScreen, call, search) && screen_pays(call, search) ? Method::kScreen : Method::kScan;
+  const Costs costs(call, search);
+  Method best = Method::kScan;
+  double least = costs.of(best);
+  for (const Method method : {Method::kScreen, Method::kTree, Method::kLeastTwo}) {
+    if (allows(method, call, search) && costs.of(method) < least) best = method, least = costs.of(method);
+  }
+  return best;
 }
 
 }  // namespace pairkit

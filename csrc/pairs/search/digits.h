@@ -58,26 +58,26 @@ struct Digits {
 template <class T>
 class Rounder {
  public:
-  Rounder(const MeasureTraits& traits, int64_t d) : is_product_(traits.is_product), d_(d), point_(traits.reading) {}
+  Rounder(const MeasureTraits& traits, int64_t d) : is_product_(traits.is_product), d_(d), points_(traits.reading) {}
 
   // `scales` may be null.
   void begin(const Centre<T>& centre, const T* scales) { centre_ = &centre, scales_ = scales; }
 
-  // Of the rows at `count` places, from place `to_first` of `to` on. Each takes a step of `ahead`.
+  // Of the rows of a band, from place `to_first` of `to` on. Each takes a step of `ahead`.
   void round_rows(const Distinct& rows, const Matrix& matrix, Band band, Digits& to, int64_t to_first, Ahead& ahead);
-  // The digits have no offset.
-  Rounded round_query(const Distinct& queries, const Matrix& matrix, int64_t place, uint8_t* to);
+  // Of at most a vector of them. Their digits have no offset.
+  void round_queries(const Distinct& queries, const Matrix& matrix, Band band, uint8_t* digits, Rounded* facts);
 
  private:
-  // `least` is the squared length, unless it marks the point.
+  // Of at most a vector of points, whose steps are found together. `least` is the squared length, unless `step` is 0.
   template <bool IsQuery>
-  Rounded round(const T* centre, uint8_t* to);
+  void round(int count, const T* centre, uint8_t* digits, Rounded* facts, Ahead& ahead);
 
   const bool is_product_;
   const int64_t d_;
   const Centre<T>* centre_ = nullptr;
   const T* scales_ = nullptr;
-  Points<T> point_;
+  Points<T> points_;
   Buffer<float> centred_;
   Buffer<T> origin_;
 };

@@ -21,16 +21,27 @@ class RowWords {
                : size_ == 4                                ? 0x8000'0000'8000'0000
                                                            : 1ull << 63) {}
 
-  uint32_t hash(int64_t row) const {
+  PK_INLINE uint32_t hash(int64_t row) const {
+    constexpr uint64_t kSalt = 0xa0761d6478bd642f;
     const char* first = matrix_.at(row, 0);
     uint64_t total = 0;
-    for (int64_t at = 0; at < bytes_; at += 8) total += scrambled(word(first, at) + (at + 1) * 0xa0761d6478bd642f);
-    return uint32_t(total);
+    int64_t at = 0;
+    if (matrix_.column_stride == 1 && bytes_ >= 2 * kVectorBytes) {
+      Vec<uint64_t> totals{}, salts = (lane_numbers<Vec<uint64_t>>() + 1) * kSalt;
+      for (; at + kVectorBytes <= bytes_; at += kVectorBytes, salts += kLanes<uint64_t> * kSalt) {
+        prefetch(first + at, kAhead);
+        const Vec<uint64_t> salted = unsigned_zeros(Vec<uint64_t>(load(first + at))) + salts;
+        totals += multiply_low_halves(salted, salted >> 32);
+      }
+      total = sum_lanes(totals);
+    }
+    for (; at < bytes_; at += 8) total = std::rotl(total, 23) + (word(first, at) ^ kSalt) * 0x9e3779b97f4a7c15;
+    return uint32_t(scrambled(total ^ total >> 29));
   }
 
-  bool are_equal(int64_t a, int64_t b) const {
+  PK_INLINE bool are_equal(int64_t a, int64_t b) const {
     const char *x = matrix_.at(a, 0), *y = matrix_.at(b, 0);
-    if (matrix_.column_stride == 1 && std::memcmp(x, y, bytes_) == 0) return true;
+    if (matrix_.column_stride == 1 && bytes_ > 16 && std::memcmp(x, y, bytes_) == 0) return true;
     for (int64_t at = 0; at < bytes_; at += 8) {
       if (word(x, at) != word(y, at)) return false;
     }
@@ -40,16 +51,24 @@ class RowWords {
  private:
   PK_INLINE uint64_t word(const char* row, int64_t at) const {
     uint64_t bits = 0;
-    if (matrix_.column_stride == 1 && at + 8 <= bytes_) {
-      std::memcpy(&bits, row + at, sizeof bits);
+    if (matrix_.column_stride == 1 && bytes_ >= 8) {
+      // The last overlaps the one before.
+      std::memcpy(&bits, row + std::min(at, bytes_ - 8), sizeof bits);
     } else {
       for (int64_t i = at, end = std::min(at + 8, bytes_); i < end; ++i) {
         bits |= uint64_t{uint8_t(row[(i & -size_) * matrix_.column_stride + (i & (size_ - 1))])} << 8 * (i - at);
       }
     }
-    // Any magnitude but 0 carries into its sign's place.
+    return unsigned_zeros(bits);
+  }
+
+  // Any magnitude but 0 carries into its sign's place.
+  template <class Words>
+  PK_INLINE Words unsigned_zeros(Words bits) const {
     return bits & (~signs_ | ((bits & ~signs_) + ~signs_));
   }
+
+  static constexpr int64_t kAhead = 4096;
 
   const Matrix matrix_;
   const int64_t size_, bytes_;
@@ -74,6 +93,33 @@ bool Distinct::has_copies(const Matrix& matrix, double copies) const {
     if (sample[i] != sample[i - 1]) pairs += run = sample[i] >> 32 == sample[i - 1] >> 32 ? run + 1 : 0;
   }
   return pairs >= 4;
+}
+
+void Distinct::trim(const Matrix& matrix, int64_t k, const Crew& all) {
+  const Crew crew = all.for_work(double(size_) * (5 + d_ / 4));
+  const RowWords words(matrix, d_);
+  const int64_t piece = std::min(ceil_div(size_, crew.shards), std::max<int64_t>((1 << 26) / d_, 1 << 10));
+  std::vector<int64_t> kept(ceil_div(size_, piece));
+  firsts_.resize(size_);
+  crew.share(size_, piece, [&](int, int64_t begin, int64_t end) {
+    struct Seen {
+      uint32_t hash, row, copies;
+    } table[2048] = {};
+    int64_t count = 0;
+    for (int64_t row = begin; row < end; ++row) {
+      const uint32_t hash = words.hash(row);
+      Seen& seen = table[hash % std::size(table)];
+      const bool is_copy = seen.hash == hash && seen.copies > 0 && words.are_equal(seen.row, row);
+      if (is_copy && ++seen.copies > k) continue;
+      if (!is_copy && seen.copies < 2) seen = {hash, uint32_t(row), 1};
+      firsts_[begin + count++] = uint32_t(row);
+    }
+    kept[begin / piece] = count;
+  });
+  size_ = 0;
+  for (size_t i = 0; i < kept.size(); size_ += kept[i++]) {
+    std::memmove(firsts_.data() + size_, firsts_.data() + i * piece, kept[i] * sizeof(uint32_t));
+  }
 }
 
 void Distinct::thin(const Matrix& matrix, const Crew& all) {

@@ -7,6 +7,8 @@ namespace {
 
 // Fewer pairs than this cost little even if all of them tie.
 constexpr double kFewPairs = 1 << 13;
+// Up to this many queries, linking all the copies of rows would take several times as long as the search.
+constexpr double kFewQueries = 64;
 
 template <class T>
 class Preparation {
@@ -33,7 +35,7 @@ class Preparation {
     } else {
       task_.rows = prepare_rows();
     }
-    task_.queries = call_.one_set() ? task_.rows : arranged(task_.x1, call_.n(), query_copies());
+    task_.queries = call_.one_set() ? task_.rows : arranged(task_.x1, call_.n(), query_copies(), false);
   }
 
  private:
@@ -50,23 +52,28 @@ class Preparation {
     }
   }
 
-  // From how many copies of a row thinning pays: each query may have to measure them all.
-  double row_copies() const { return std::max(search_.store ? 0 : m_ / n_, 4.0); }
+  // From how many copies of a row it pays to drop them: each query may have to measure them all.
+  double row_copies() const { return std::max(search_.store ? 0 : m_ / (16 * n_), 4.0); }
   // A query that is far away, as padding is, measures every row.
-  double query_copies() const { return std::max(32 * n_ / m_, 4.0); }
+  double query_copies() const { return std::max(32 * n_ / m_, 2.0); }
 
-  std::shared_ptr<Prepared<T>> arranged(const Matrix& matrix, int64_t count, double copies) const {
+  std::shared_ptr<Prepared<T>> arranged(const Matrix& matrix, int64_t count, double copies, bool trims) const {
     auto set = std::make_shared<Prepared<T>>();
-    set->distinct.reset(count, d_);
-    if ((search_.store ? m_ : n_) * m_ > kFewPairs && set->distinct.has_copies(matrix, copies))
-      set->distinct.thin(matrix, crew_);
+    Distinct& distinct = set->distinct;
+    distinct.reset(count, d_);
+    // Wide rows come from memory, and a few queries measure them again in less time than another pass takes.
+    const bool may_pay = (search_.store ? m_ : n_) * m_ > kFewPairs && !(trims && n_ < 4 && d_ >= 64);
+    if (may_pay && distinct.has_copies(matrix, copies)) {
+      trims ? distinct.trim(matrix, search_.k, crew_) : distinct.thin(matrix, crew_);
+    }
     if (task_.method == Method::kTree) set->tree.build(set->distinct, matrix, reading_, d_, task_.scales.data(), crew_);
     return set;
   }
 
   std::shared_ptr<Prepared<T>> rows() const {
     tally.prepared += call_.m();
-    const auto rows = arranged(task_.x2, call_.m(), row_copies());
+    const auto rows =
+        arranged(task_.x2, call_.m(), row_copies(), !search_.store && !call_.one_set() && n_ <= kFewQueries);
     if (task_.method == Method::kScreen || task_.method == Method::kLeastTwo) {
       rows->centre.choose(rows->distinct, task_.x2, reading_, d_);
     }

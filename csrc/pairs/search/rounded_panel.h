@@ -17,18 +17,21 @@ class RoundedPanel {
         chunk_(byte_instructions().product == ByteProduct::kHalves ? kHalvesChunk / 4 : steps_),
         stride_(steps_ + ceil_div(steps_, chunk_)) {}
 
-  // round(c, digits) rounds query c.
+  // round(first, count, digits, facts) rounds some of the queries.
   template <class Round>
   void fill(int count, Round round) {
     vectors_ = int(ceil_div(count, kLanes<float>));
     Quads* digits = digits_.reserve(vectors_ * stride_);
     Facts* facts = facts_.reserve(vectors_);
-    int32_t* line = line_.reserve(steps_);
+    int32_t* lines = lines_.reserve(kLanes<float> * steps_);
+    Rounded rounded[kLanes<float>];
     std::fill_n(digits + (vectors_ - 1) * stride_, stride_, Quads{});
     facts[vectors_ - 1] = Facts{};
     for (int c = 0; c < count; ++c) {
       const int lane = c % kLanes<float>;
-      const Rounded query = round(c, reinterpret_cast<uint8_t*>(line));
+      if (lane == 0) round(c, std::min(count - c, kLanes<float>), reinterpret_cast<uint8_t*>(lines), rounded);
+      const Rounded& query = rounded[lane];
+      const int32_t* line = lines + lane * steps_;
       Facts& own = facts[c / kLanes<float>];
       own.step[lane] = query.step, own.error[lane] = query.error, own.length[lane] = query.length;
       own.least[lane] = query.least, own.slack[lane] = query.slack;
@@ -143,7 +146,7 @@ class RoundedPanel {
   int vectors_ = 0;
   Buffer<Quads> digits_;
   Buffer<Facts> facts_;
-  Buffer<int32_t> line_;
+  Buffer<int32_t> lines_;
 };
 
 }  // namespace pairkit

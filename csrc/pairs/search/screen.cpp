@@ -18,23 +18,37 @@ class Screen : public Finder<T> {
   Offers offers() const override { return Offers::kBounds; }
 
   bool find(const Task<T>& task, const Region& panel, Selection<T>& selection) override {
-    const Prepared<T>& rows = *task.rows;
-    const int columns = int(panel.columns()), strips = int(ceil_div(columns, kScreenStrip));
-    rounder_.begin(rows.centre, task.scales.data());
-    queries_.fill(columns, [&](int c, uint8_t* to) {
-      return rounder_.round_query(task.queries->distinct, task.x1, panel.column_begin + c, to);
+    const int columns = int(panel.columns());
+    rounder_.begin(task.rows->centre, task.scales.data());
+    queries_.fill(columns, [&](int first, int count, uint8_t* digits, Rounded* facts) {
+      rounder_.round_queries(task.queries->distinct, task.x1, {panel.column_begin + first, count}, digits, facts);
     });
+    // A few queries go ahead, so that a defeat costs little.
+    if (may_give_up_ && !is_proven_ && columns >= 4 * kScouts) {
+      if (!screen(task, panel, kScouts, std::min<int64_t>(panel.rows() / 4, 3000), selection)) return false;
+      selection.restart();
+    }
+    if ((is_proven_ = screen(task, panel, columns, panel.rows(), selection))) tally.screened += panel.rows() * columns;
+    return is_proven_;
+  }
+
+ private:
+  static constexpr int kTallest = 16 * kDigitRows, kScouts = std::max(kScreenStrip, 32);
+
+  // The first queries against `most` of the rows. Returns false if it gives up.
+  bool screen(const Task<T>& task, const Region& panel, int columns, int64_t most, Selection<T>& selection) {
+    const Prepared<T>& rows = *task.rows;
     const bool is_rounded = rows.digits.bytes.data();
     const int64_t stride = Digits::stride(d_), row_bytes = is_rounded ? stride : d_ * item_size(task.x2.dtype);
     // The next band waits in L2 beside this one.
     const int height =
         int(std::clamp<int64_t>((48 << 10) / row_bytes / kDigitRows * kDigitRows, 2 * kDigitRows, kTallest));
     if (!is_rounded) band_.reserve(height, d_);
-    int64_t seen = 0, next_look = 4 * selection.k();
-    for (Bands bands(panel.row_begin, panel.row_end, height, 1); bands;) {
+    Bands bands(panel.row_begin, panel.row_end, height, 1);
+    for (int64_t seen = 0, next_look = 2 * kTallest; seen < most;) {
       const Band band = bands.take();
       announce(task, bands.next(), row_bytes);
-      ahead_.pace((is_rounded ? 0 : band.rows) + strips * ceil_div(band.rows, kDigitRows));
+      ahead_.pace((is_rounded ? 0 : band.rows) + ceil_div(columns, kScreenStrip) * ceil_div(band.rows, kDigitRows));
       if (!is_rounded) rounder_.round_rows(rows.distinct, task.x2, band, band_, 0, ahead_);
       const Digits& digits = is_rounded ? rows.digits : band_;
       const int64_t at = is_rounded ? band.first : 0;
@@ -43,25 +57,28 @@ class Screen : public Finder<T> {
                        plane_.data());
         offer(rows.distinct, band, digits.facts.data() + at, first, std::min(columns - first, kScreenStrip), selection);
       }
-      walker_.report(tile_work(band.rows * columns, d_));
-      if ((seen += band.rows) < next_look || !may_give_up_) continue;
-      next_look = std::min(seen + seen / 2, panel.rows());
-      if (selection.backlog() > columns * affordable(seen, panel.rows(), selection.k())) {
-        walker_.report(-tile_work(seen * columns, d_));
-        return false;
-      }
+      const int64_t work = tile_work(columns, d_);
+      walker_.report(band.rows * work);
+      seen += band.rows;
+      if ((seen < next_look && seen < most) || !may_give_up_) continue;
+      next_look = seen + seen / 2;
+      const bool gives_up = is_defeated(selection.backlog(columns, height), selection.k(), height, seen, panel.rows());
+      if (gives_up || (seen >= most && most < panel.rows())) walker_.report(-seen * work);
+      if (gives_up) return false;
     }
-    tally.screened += panel.rows() * columns;
     return true;
   }
 
- private:
-  static constexpr int kTallest = 16 * kDigitRows;
-
-  // The pairs that a query may have left to measure. Each costs about ten of a scan's. At first more pass, as the gates
-  // are still high.
-  static int64_t affordable(int64_t seen, int64_t rows, int64_t k) {
-    return seen / 16 + 2 * k + std::min(16 * k, rows / 16) * (rows - seen) / rows;
+  // Whether the scan of all the rows would take less than finishing.
+  bool is_defeated(Backlog backlog, int64_t k, int height, int64_t seen, int64_t rows) const {
+    const double done = double(seen) / double(rows);
+    // At first more pass, as the gates are still high. A crowd will pass however low they fall.
+    const double warming = 2.0 * k + std::min(16.0 * k, rows / 16.0) * (1 - done);
+    const double share =
+        std::max((backlog.pairs - warming) / seen, (backlog.crowd - 1) / std::max<int64_t>(seen - height, 1));
+    // In pairs of the scan: what the products cost, and a pair that is listed and measured.
+    const double product = 0.35 + 10.0 / d_, survivor = 18 + 2200.0 / d_;
+    return (1 - done) * (product + share * survivor) + done * share * survivor / 2 > 1;
   }
 
   void announce(const Task<T>& task, Band next, int64_t row_bytes) {
@@ -96,6 +113,7 @@ class Screen : public Finder<T> {
 
   const int64_t d_;
   const bool may_give_up_;
+  bool is_proven_ = false;
   Walker& walker_;
   Rounder<T> rounder_;
   RoundedPanel queries_;

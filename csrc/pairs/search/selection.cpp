@@ -59,13 +59,17 @@ void Selection<T>::spill(int first, unsigned lanes, const typename Ladder<T>::Ru
 }
 
 template <class T>
+void Selection<T>::prune(int c) {
+  if (k_ > kLongList) call_.team.advance(0);
+  if (k_ > Shortlist<T>::kMostSorted)
+    gates_[c] = std::min(gates_[c], gate_behind(lists_[c].select_upper(k_, scratch_)));
+  lists_[c].drop_above(limit(c));
+}
+
+template <class T>
 void Selection<T>::tidy(int c) {
   Shortlist<T>& list = lists_[c];
-  if (k_ > Shortlist<T>::kMostSorted) {
-    call_.team.advance(0);
-    gates_[c] = std::min(gates_[c], gate_behind(list.select_upper(k_)));
-  }
-  list.drop_above(limit(c));
+  prune(c);
   // Many of the rows that bounds let through drop out later, so those are worth keeping for a while.
   const bool are_loose = offers_ == Offers::kBounds;
   if (are_loose && std::ssize(list.pending) > 3 * k_ / 2 + 4 * kSpare) measure_likeliest(c);
@@ -87,14 +91,15 @@ void Selection<T>::measure_likeliest(int c) {
 template <class T>
 void Selection<T>::settle(int c) {
   Shortlist<T>& list = lists_[c];
-  list.drop_above(limit(c));
-  if (offers_ == Offers::kBounds && std::ssize(list.pending) > k_ + 4) measure_likeliest(c);
+  prune(c);
+  if (offers_ == Offers::kBounds && std::ssize(list.pending) > 3 * k_ / 2 + 4) measure_likeliest(c);
   measure(c, list.pending);
   list.pending.clear();
 }
 
 template <class T>
 void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candidate> candidates) {
+  if (candidates.empty()) return;
   Shortlist<T>& list = lists_[c];
   const int64_t query = task_->query_at(first_ + c);
   const int64_t bytes = task_->x2.column_stride == 1 ? call_.d() * item_size(task_->x2.dtype) : 0;
@@ -112,17 +117,26 @@ void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candida
     // No method reports this work.
     if ((measured_ += count) % (paired_width_ << 10) < count) call_.team.advance(0);
   }
-  gates_[c] = std::min(gates_[c], gate_behind(call_.measure->key_of(list.keep_best(k_))));
+  gates_[c] = std::min(gates_[c], gate_behind(call_.measure->key_of(list.keep_best(k_, scratch_, spare_))));
 }
 
 template <class T>
-int64_t Selection<T>::backlog() {
-  int64_t pairs = measured_ - measured_before_;
-  for (int c = 0; c < count_; ++c) {
-    lists_[c].drop_above(limit(c));
-    pairs += std::ssize(lists_[c].pending);
+Backlog Selection<T>::backlog(int columns, int64_t apart) {
+  const int step = std::max(columns / 48, 1);
+  int64_t pairs = 0, crowd = 0;
+  for (int c = 0; c < columns; c += step) {
+    prune(c);
+    const auto& pending = lists_[c].pending;
+    if (pending.empty()) continue;
+    const auto& likeliest = *std::ranges::min_element(pending, {}, &Shortlist<T>::Candidate::upper);
+    for (const auto& other : pending) {
+      const T gap = (other.lower - likeliest.lower) + (other.upper - likeliest.upper);
+      crowd += !(std::abs(gap) > (other.upper - other.lower) / 8) && std::abs(other.row - likeliest.row) >= apart;
+    }
+    pairs += std::ssize(pending);
   }
-  return pairs;
+  const double sampled = double(ceil_div(columns, step));
+  return {double(pairs) / sampled + double(measured_ - measured_before_) / columns, double(crowd) / sampled};
 }
 
 // Those whose rungs are all filled, and too far apart for measuring to change their order.
@@ -167,9 +181,7 @@ void Selection<T>::end() {
       const auto& rung = ladder_.rungs(c)[j];
       if (rung.rows[lane] >= 0) list.pending.push_back({rung.keys[lane], rung.keys[lane], rung.rows[lane]});
     }
-    if (k_ > Shortlist<T>::kMostSorted) tidy(c);
     settle(c);
-    std::sort(list.best.begin(), list.best.end());
     if (!merges_) answers_.write_measured(task_->query_at(first_ + c), list.best);
   }
   if (merges_) merge();

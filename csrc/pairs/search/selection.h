@@ -17,6 +17,12 @@ enum class Offers {
   kBounds,     // a lower and an upper bound
 };
 
+// What bounds have left undecided, on average for a query.
+struct Backlog {
+  double pairs;  // that it has measured, or would if it ended now
+  double crowd;  // rows that no bound could tell from its likeliest
+};
+
 template <class T>
 class Selection {
   using V = Vec<T>;
@@ -28,6 +34,8 @@ class Selection {
 
   // For the queries at `count` places. If `merges`, other spans have some of their rows.
   void begin(Task<T>& task, int64_t first, int count, Offers offers, bool merges);
+  // Forgets what it was offered.
+  void restart() { begin(*task_, first_, count_, offers_, merges_); }
   // Writes the answers, or merges them in the task.
   void end();
   void write_merged(Task<T>& task, int64_t begin, int64_t end);
@@ -66,14 +74,14 @@ class Selection {
 
   PK_INLINE void add(int c, T lower, T upper, int64_t row) {
     Shortlist<T>& list = lists_[c];
-    if (upper < gates_[c] && k_ <= Shortlist<T>::kMostSorted) {
+    if (k_ <= Shortlist<T>::kMostSorted && upper < gates_[c]) {
       gates_[c] = std::min(gates_[c], gate_behind(list.note_upper(upper, k_)));
     }
     append(c, {lower, upper, row});
   }
 
-  // The pairs that the panel has measured, and those that it would if it ended now.
-  int64_t backlog();
+  // Of the first queries. A crowd counts only the rows that lie at least `apart` rows from the likeliest.
+  Backlog backlog(int columns, int64_t apart);
 
  private:
   template <class Key>
@@ -85,10 +93,11 @@ class Selection {
 
   PK_INLINE void append(int c, typename Shortlist<T>::Candidate candidate) {
     Shortlist<T>& list = lists_[c];
-    list.pending.push_back(candidate);
+    list.pending.emplace_back(candidate.lower, candidate.upper, candidate.row);
     if (std::ssize(list.pending) >= std::max(list.full_at, 2 * k_ + kSpare)) tidy(c);
   }
   void spill(int first, unsigned lanes, const typename Ladder<T>::Rung& fallen);
+  void prune(int c);
   void tidy(int c);
   void measure_likeliest(int c);
   void settle(int c);
@@ -98,6 +107,8 @@ class Selection {
   void merge();
 
   static constexpr int64_t kSpare = 16;
+  // Pruning or sorting a panel of longer lists would keep Ctrl-C waiting.
+  static constexpr int64_t kLongList = 1024;
 
   const Operation<T>& call_;
   const int64_t k_;
@@ -106,6 +117,8 @@ class Selection {
   const int paired_width_;
   Paired<T> paired_;
   Answers<T> answers_;
+  Buffer<T> scratch_;
+  std::vector<Measured<T>> spare_;
   int64_t measured_ = 0;
 
   // Of the panel.

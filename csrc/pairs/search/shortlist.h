@@ -4,7 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "base/simd.h"
+#include "base/array.h"
+#include "base/buffer.h"
+#include "pairs/search/pivot.h"
 
 namespace pairkit {
 
@@ -22,12 +24,15 @@ struct Shortlist {
   struct Candidate {
     T lower, upper;
     int64_t row;
+
+    Candidate() = default;
+    Candidate(T lower, T upper, int64_t row) : lower(lower), upper(upper), row(row) {}
   };
   // Longer lists of upper bounds cost more to keep in order than their prompt limits save.
-  static constexpr int64_t kMostSorted = 256;
+  static constexpr int64_t kMostSorted = 40;
 
   std::vector<Candidate> pending;
-  std::vector<Measured<T>> best;  // in no order
+  std::vector<Measured<T>> best;  // in order, after keep_best()
   int64_t full_at = 0;
 
   void clear() { pending.clear(), best.clear(), uppers_.clear(), full_at = 0; }
@@ -45,11 +50,16 @@ struct Shortlist {
     }
     return sorted[k - 1];
   }
-  // The same, of those that are pending, if they are enough.
-  T select_upper(int64_t k) {
-    if (std::ssize(pending) < k) return kInfinity<T>;
-    std::ranges::nth_element(pending, pending.begin() + (k - 1), {}, &Candidate::upper);
-    return pending[k - 1].upper;
+  // At least k of those that are pending have upper bounds at or below this.
+  T select_upper(int64_t k, Buffer<T>& scratch) const {
+    const int64_t count = std::ssize(pending);
+    if (count <= k) return kInfinity<T>;
+    T *uppers = scratch.reserve(count + kLanes<T>), low = kInfinity<T>, high = -low;
+    for (int64_t i = 0; i < count; ++i) {
+      uppers[i] = pending[i].upper, low = std::min(low, uppers[i]), high = std::max(high, uppers[i]);
+    }
+    store(uppers + count, splat(std::numeric_limits<T>::quiet_NaN()));
+    return find_pivot(uppers, count, k, low, high);
   }
 
   void drop_above(T limit) {
@@ -61,15 +71,47 @@ struct Shortlist {
     pending.resize(kept - pending.data());
   }
 
-  // Returns the k-th value, or inf.
-  T keep_best(int64_t k) {
+  // Sorts them, and returns the k-th value, or inf.
+  T keep_best(int64_t k, Buffer<T>& scratch, std::vector<Measured<T>>& spare) {
+    if (std::ssize(best) > kMostCounted || !sort_by_counting(scratch, spare)) {
+      const auto end = best.begin() + std::min(std::ssize(best), k);
+      std::nth_element(best.begin(), end, best.end());
+      std::sort(best.begin(), end);
+    }
     if (std::ssize(best) < k) return kInfinity<T>;
-    std::nth_element(best.begin(), best.begin() + (k - 1), best.end());
     best.resize(k);
     return best.back().value;
   }
 
  private:
+  static constexpr int64_t kMostCounted = 128 * kLanes<T>;
+
+  // A value's place is the number below it. That takes no branch, and so beats comparisons until the square tells.
+  // Returns false if too many tie.
+  bool sort_by_counting(Buffer<T>& scratch, std::vector<Measured<T>>& sorted) {
+    const int64_t count = std::ssize(best);
+    T* values = scratch.reserve(count + kLanes<T>);
+    for (int64_t i = 0; i < count; ++i) values[i] = best[i].value;
+    store(values + count, Vec<T>{});
+    sorted.assign(count, {0, -1});
+    for (int64_t first = 0, steps_left = 8 * count; first < count; first += kLanes<T>) {
+      const Vec<T> own = load(values + first);
+      Bits<Vec<T>> below{};
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count; ++i) below -= values[i] < own;
+      for (int lane = 0; lane < std::min<int64_t>(kLanes<T>, count - first); ++lane) {
+        Measured<T> moving = best[first + lane], *place = &sorted[below[lane]];
+        for (; place->row >= 0; ++place, --steps_left) {
+          if (moving.row < place->row) std::swap(moving, *place);
+        }
+        *place = moving;
+      }
+      if (steps_left < 0) return false;
+    }
+    best.swap(sorted);
+    return true;
+  }
+
   std::vector<T> uppers_;
 };
 
