@@ -1,6 +1,5 @@
-"""Every search gives the indices of the neighbors. The error is how much farther they are than the nearest rows."""
+"""Searches give the indices of 10 neighbors, unless they name k. The error is how much farther they are than the nearest rows."""
 
-import os
 from functools import cache, partial
 
 import numpy as np
@@ -9,90 +8,24 @@ import torch.nn.functional as F
 
 import pairkit as pk
 from benchmarks import data
-from benchmarks.peers import blocks
 from benchmarks.reference import EPS, direct, relative_error, some_rows
-from benchmarks.workloads import Contest, Memory, Speed
+from benchmarks.search_peers import (
+    FAISS,
+    by_built_scipy_tree,
+    by_built_tree,
+    by_cdist,
+    by_largest_products,
+    by_new_scipy_tree,
+    by_new_tree,
+    by_products,
+    by_sklearn,
+    faiss_search,
+)
+from benchmarks.workloads import MIB, Contest, Memory, Speed, TimeRatio
+from pairkit import _native
 
-FAISS, NEW_TREE, BUILT_TREE = "FAISS flat", "pykdtree with its build", "pykdtree, built"
-
-
-def load_faiss():
-    # The OpenBLAS in FAISS's wheel takes recent processors for old ones, and then runs slowly.
-    if core := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
-        os.environ.setdefault("OPENBLAS_CORETYPE", core)
-    import faiss
-
-    faiss.omp_set_num_threads(torch.get_num_threads())
-    return faiss
-
-
-def faiss_search(x, y, k, kind="IndexFlatL2", bits=1):
-    @cache
-    def index():
-        built = getattr(load_faiss(), kind)(bits * y.shape[-1])
-        built.add(np.asarray(y))
-        return built
-
-    return lambda: index().search(np.asarray(x), k)[1]
-
-
-def by_cdist(x, y, k):
-    def search():
-        return torch.cat([torch.cdist(rows, y).topk(k, largest=False).indices for rows in x.split(256)])
-
-    return {"cdist + topk": search}
-
-
-def by_sklearn(x, y, k):
-    from sklearn.neighbors import NearestNeighbors
-
-    search = NearestNeighbors(n_neighbors=k, algorithm="brute").fit(y.numpy())
-    return {"scikit-learn brute force": lambda: search.kneighbors(x.numpy(), return_distance=False)}
-
-
-def by_new_scipy_tree(x, y, k):
-    from scipy.spatial import KDTree
-
-    workers = torch.get_num_threads()
-    return {"SciPy tree with its build": lambda: KDTree(y.numpy()).query(x.numpy(), k, workers=workers)[1]}
-
-
-def by_built_scipy_tree(x, y, k):
-    from scipy.spatial import KDTree
-
-    tree, workers = KDTree(y.numpy()), torch.get_num_threads()
-    return {"SciPy tree, built": lambda: tree.query(x.numpy(), k, workers=workers)[1]}
-
-
-def by_products(x, y, k):
-    """Like an index, the matrix product has the rows' norms beforehand. It takes no root."""
-    right = cache(lambda: torch.cat([y, y.square().sum(1, keepdim=True) / -2], 1))
-
-    def search():
-        left = F.pad(x, (0, 1), value=1)
-        chunks = list(blocks(len(x), len(y), 2**19 if k == 1 else 2**23))
-        scores = x.new_empty(chunks[0].stop, len(y))
-        found = []
-        for rows in chunks:
-            block = torch.mm(left[rows], right().T, out=scores[: rows.stop - rows.start])
-            # NumPy's argmax is vectorised, and torch's is not.
-            found.append(torch.from_numpy(block.numpy().argmax(1, keepdims=True)) if k == 1 else block.topk(k).indices)
-        return torch.cat(found)
-
-    return {FAISS: faiss_search(x, y, k), "blocked matmul + " + ("argmax" if k == 1 else "topk"): search}
-
-
-def by_new_tree(x, y, k):
-    from pykdtree.kdtree import KDTree
-
-    return {NEW_TREE: lambda: KDTree(y.numpy()).query(x.numpy(), k, sqr_dists=True)[1]}
-
-
-def by_built_tree(x, y, k):
-    from pykdtree.kdtree import KDTree
-
-    tree = KDTree(y.numpy())
-    return {BUILT_TREE: lambda: tree.query(x.numpy(), k, sqr_dists=True)[1]}
+# The targets for wide points are half as high where the processor has no VNNI.
+SHARE = 1 if getattr(_native.module, "BYTE_PRODUCTS", "") == "32-bit sums" else 0.5
 
 
 def excess(exact_rows, k):
@@ -111,17 +44,34 @@ def exact_distances(x, y):
     return torch.cat([direct(some_rows(x, 4), block) for block in y.split(1024)], -1)
 
 
-def knn(n, m, d, usual=by_cdist, skilled=by_products, k=10, draw=torch.randn):
-    x, y = draw(n, d), draw(m, d)
+def random(n, m, d, draw=torch.randn):
+    return lambda: (draw(n, d), draw(m, d))
+
+
+def minilm():
+    return data.embeddings(16_048).split([2048, 14_000])
+
+
+def surface(n):
+    """A crumpled sphere."""
+    directions = F.normalize(torch.randn(n, 3))
+    return directions * (1 + 0.2 * (5 * directions).sin().prod(-1, keepdim=True))
+
+
+def searcher(x, y, k, indexed, metric=None):
+    index = cache(lambda: pk.Index(y, metric=metric))
+    return lambda: (index().knn(x, k) if indexed else pk.knn(x, y, k, metric=metric)).indices
+
+
+def knn(load, usual=by_cdist, skilled=by_products, k=10, indexed=False):
+    x, y = load()
     return Contest(
-        lambda: pk.knn(x, y, k).indices,
+        searcher(x, y, k, indexed),
         usual(x, y, k),
         excess(partial(exact_distances, x, y), k),
         64 * EPS,
         skilled(x, y, k),
         own_threads=True,
-        flops=2 * n * m * d,
-        bytes=x.nbytes + y.nbytes,
     )
 
 
@@ -139,44 +89,50 @@ def one_set(load, k, usual=by_cdist, skilled=by_products):
         64 * EPS,
         skilled(x, x, k + 1),
         own_threads=True,
-        flops=2 * len(x) * x.numel(),
     )
 
 
-def cosine(n, m, d, k=10):
-    x, y = torch.randn(n, d), torch.randn(m, d)
-    unit = F.normalize(y)
+def largest_products(load, metric, k=10, indexed=False):
+    """For cosine, the peers are given rows that were normalised beforehand."""
+    x, y = load()
+    prepare = F.normalize if metric == "cosine" else torch.clone
 
     def exact():
-        queries = F.normalize(some_rows(x, 4).double())
-        return 1 - torch.cat([queries @ F.normalize(block.double()).T for block in y.split(1024)], -1)
+        queries = prepare(some_rows(x, 4).double())
+        products = torch.cat([queries @ prepare(block.double()).T for block in y.split(1024)], -1)
+        return 2 * products.abs().max() - products
 
-    return Contest(
-        lambda: pk.knn(x, y, k, metric="cosine").indices,
-        {"normalise, matmul + topk": lambda: (F.normalize(x) @ F.normalize(y).T).topk(k).indices},
-        excess(exact, k),
-        64 * EPS,
-        {
-            f"{FAISS} on unit rows": faiss_search(x, unit, k, "IndexFlatIP"),
-            "matmul + topk on unit rows": lambda: (x @ unit.T).topk(k).indices,
-        },
-        own_threads=True,
-        flops=2 * n * m * d,
-        bytes=y.nbytes,
-    )
+    peers = by_largest_products(x, prepare(y), k)
+    usual = {"matmul + topk": peers.pop("matmul + topk")}
+    return Contest(searcher(x, y, k, indexed, metric), usual, excess(exact, k), 64 * EPS, peers, own_threads=True)
 
 
-def hamming(n, m, d, k=10):
+def hamming(n, m, d, metric, k=10):
     x, y = torch.randint(2, (n + m, d), dtype=torch.bool).split([n, m])
-    signs = cache(lambda: 2.0 * y - 1)
+    packed, signs = [np.packbits(side.numpy(), 1) for side in (x, y)], cache(lambda: 2.0 * y - 1)
     return Contest(
-        lambda: pk.knn(x, y, k, metric="hamming").indices,
+        searcher(*(packed if metric == "bit_hamming" else (x, y)), k, False, metric),
         {"matmul of signs + topk": lambda: ((2.0 * x - 1) @ signs().T).topk(k).indices},
         excess(lambda: torch.stack([(row != y).sum(-1) for row in some_rows(x, 4)]).double(), k),
         0,
-        {"FAISS binary": faiss_search(*(np.packbits(z.numpy(), 1) for z in (x, y)), k, "IndexBinaryFlat", 8)},
+        {"FAISS binary": faiss_search(*packed, k, "IndexBinaryFlat", 8)},
         own_threads=True,
     )
+
+
+def in_a_cube(n):
+    return partial(pk.knn, torch.rand(n, 3), k=16)
+
+
+def one_search(metric, n, m, d, dtype):
+    x, y = (torch.randint(2 if dtype is torch.bool else 256, (rows, d), dtype=dtype) for rows in (n, m))
+    return partial(pk.knn, x, y, 10, metric=metric)
+
+
+def search_memory(metric, n, m, d, dtype=torch.float32):
+    points, kind = (n + m) * d * dtype.itemsize, "" if dtype is torch.float32 else f" of {str(dtype)[6:]}"
+    limit = (12 * 10 * n + (3 if d <= 8 else 0.3) * points) / MIB + 32
+    return Memory(f"{metric} knn, {n:,} × {m:,}, d = {d}{kind}", limit, partial(one_search, metric, n, m, d, dtype))
 
 
 def knn_with_gradients(n, d):
@@ -184,42 +140,88 @@ def knn_with_gradients(n, d):
     return lambda: pk.knn(x, y, 10).distances.sum().backward()
 
 
+WIDE = [
+    ("2048 × 65,536, d = 128", random(2048, 65_536, 128), 4),
+    ("1024 × 65,536, d = 768", random(1024, 65_536, 768), 3.3),
+    ("2048 × 14,000 MiniLM embeddings", minilm, 3.3),
+]
+TREES = by_new_scipy_tree, by_new_tree
 WORKLOADS = [
+    Speed("knn, 2048 × 65,536, d = 16", 3, partial(knn, random(2048, 65_536, 16)), None, FAISS),
+    *(Speed(f"knn, {name}", target * SHARE, partial(knn, load), None, FAISS) for name, load, target in WIDE),
     *(
-        Speed(f"knn, k = 10, 2048 × 65,536, d = {d}", target, partial(knn, 2048, 65_536, d), best, FAISS)
-        for d, target, best in ((16, 3, None), (128, 1.4, 4), (768, 1.1, 3.3))
+        Speed(f"{metric} knn, {name}", target * SHARE, partial(largest_products, load, metric), None, FAISS)
+        for metric in ("cosine", "negative_dot")
+        for name, load, target in WIDE
     ),
-    Speed("knn, k = 10, 1 × 262,144, d = 128", 2, partial(knn, 1, 262_144, 128), target_peer=FAISS),
-    Speed("knn, k = 100, 1999 × 50,001, d = 100", None, partial(knn, 1999, 50_001, 100, k=100)),
-    Speed("knn, k = 1, 100,000 × 256, d = 16", None, partial(knn, 100_000, 256, 16, k=1), 1.5),
-    Speed("knn, k = 10, one set of 1797 digits", None, partial(one_set, data.digits, 10)),
-    Speed("knn, k = 10, one set of 4096 MiniLM embeddings", None, partial(one_set, data.embeddings, 10), 3.3),
-    Speed("cosine knn, k = 10, 1 × 262,144, d = 384", None, partial(cosine, 1, 262_144, 384), 0.9),
-    Speed("Hamming knn, k = 10, 512 × 65,536, 1024 booleans", None, partial(hamming, 512, 65_536, 1024), 1.5),
-    *(
-        Speed(f"knn, k = 10, 2048 × 65,536, d = {d}, beside {name}", None, partial(knn, 2048, 65_536, d, *peers))
-        for d, name, *peers in (
-            (16, "scikit-learn", by_sklearn, by_products),
-            (128, "scikit-learn", by_sklearn, by_products),
-            (3, "a new tree", by_new_scipy_tree, by_new_tree),
-            (3, "a built tree", by_built_scipy_tree, by_built_tree),
-            (10, "a built tree", by_built_scipy_tree, by_built_tree),
-        )
+    Speed("knn, 1 × 262,144, d = 128", 2, partial(knn, random(1, 262_144, 128)), target_peer=FAISS),
+    Speed("knn, k = 100, 1999 × 50,001, d = 100", None, partial(knn, random(1999, 50_001, 100), k=100)),
+    Speed("knn, k = 1, 100,000 × 256, d = 16", None, partial(knn, random(100_000, 256, 16), k=1), 1.5),
+    Speed("knn, k = 1, 90,001 × 199, d = 21", None, partial(knn, random(90_001, 199, 21), k=1), 1.5),
+    Speed("knn, one set of 1797 digits", None, partial(one_set, data.digits, 10)),
+    Speed("knn, one set of 4096 MiniLM embeddings", None, partial(one_set, data.embeddings, 10)),
+    Speed(
+        "knn, one set of 20,000 patches of photographs, d = 192",
+        None,
+        partial(one_set, partial(data.patches, 20_000, 8), 10),
     ),
     *(
         Speed(
-            f"knn, k = 16, one set of {n:,} in a cube, d = 3",
+            f"cosine {'Index.knn' if indexed else 'knn'}, {n} × 262,144, d = 384",
             None,
-            partial(one_set, partial(torch.rand, n, 3), 16, usual, by_new_tree),
-            3,
+            partial(largest_products, random(n, 262_144, 384), "cosine", indexed=indexed),
+            2.5 if indexed else 0.9,
         )
-        for n, usual in ((2048, by_cdist), (100_000, by_new_scipy_tree))
+        for indexed in (False, True)
+        for n in (1, 8, 21, 64)
+    ),
+    *(
+        Speed(f"{metric} knn, 512 × 65,536, 1024 {unit}", None, partial(hamming, 512, 65_536, 1024, metric), 1.5)
+        for metric, unit in (("hamming", "booleans"), ("bit_hamming", "bits"))
+    ),
+    *(
+        Speed(
+            f"knn, 2048 × 65,536, d = {d}, beside scikit-learn", None, partial(knn, random(2048, 65_536, d), by_sklearn)
+        )
+        for d in (16, 128)
+    ),
+    *(
+        Speed(f"knn, k = 16, one set of {n:,} {where}, d = 3", None, partial(one_set, partial(draw, n), 16, *TREES), 3)
+        for n in (2048, 100_000, 1_000_000)
+        for where, draw in (("in a cube", lambda n: torch.rand(n, 3)), ("on a surface", surface))
     ),
     Speed(
-        "knn, k = 10, 32,768² in a cube, d = 6",
+        "knn, k = 1, 100,000² in a cube, d = 3",
         None,
-        partial(knn, 32_768, 32_768, 6, by_new_scipy_tree, by_new_tree, draw=torch.rand),
-        3,
+        partial(knn, random(100_000, 100_000, 3, torch.rand), *TREES, 1),
+        2,
     ),
-    Memory("knn +grad, k = 10, 100,000², d = 16", 128, partial(knn_with_gradients, 100_000, 16)),
+    Speed("knn, 32,768² in a cube, d = 6", None, partial(knn, random(32_768, 32_768, 6, torch.rand), *TREES), 3),
+    Speed("knn, 2048 × 65,536, d = 3", None, partial(knn, random(2048, 65_536, 3), *TREES)),
+    *(
+        Speed(
+            f"Index.knn, 2048 × 65,536, d = {d}",
+            None,
+            partial(knn, random(2048, 65_536, d), by_built_scipy_tree, by_built_tree, indexed=True),
+        )
+        for d in (3, 10)
+    ),
+    *(
+        TimeRatio(
+            f"knn, k = 16, one set of {10 * n:,}, d = 3",
+            f"{n:,}",
+            12,
+            partial(in_a_cube, 10 * n),
+            partial(in_a_cube, n),
+        )
+        for n in (10_000, 100_000)
+    ),
+    Memory("knn +grad, 100,000², d = 16", 128, partial(knn_with_gradients, 100_000, 16)),
+    search_memory("euclidean", 2048, 262_144, 384),
+    search_memory("cosine", 1, 262_144, 384),
+    search_memory("cosine", 2048, 262_144, 384),
+    search_memory("negative_dot", 2048, 262_144, 384),
+    search_memory("euclidean", 1_000_000, 4_000_000, 3),
+    search_memory("hamming", 512, 262_144, 1024, torch.bool),
+    search_memory("bit_hamming", 512, 1_000_000, 128, torch.uint8),
 ]

@@ -19,6 +19,7 @@ def show_config() -> None:
     print(f"torch: {torch.__version__}")
     print(f"Python: {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"instruction set: {_native.isa} (this CPU runs {', '.join(_native.supported())})")
+    print(f"products of bytes: {_native.module.BYTE_PRODUCTS}")
     print(f"threads: {torch.get_num_threads()}")
     print(f"back ends: {', '.join(_backends.NAMES)} (forced: {_backends.forced() or 'none'})")
     print(f"Triton: {_triton_version()}")
