@@ -1,4 +1,7 @@
-"""Searches give the indices of 10 neighbors, unless they name k. The error is how much farther they are than the nearest rows."""
+"""Searches give the indices of 10 neighbors, unless they name k.
+
+The error is how much farther they are than the nearest rows.
+"""
 
 from functools import cache, partial
 

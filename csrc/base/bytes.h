@@ -72,8 +72,16 @@ PK_INLINE Quads add_products(Quads total, [[maybe_unused]] Quads offset, [[maybe
   asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(offset), "v"(plain));
 #elif defined(__AVX2__)
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(offset), "x"(plain));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  total = vdotq_s32(total, int8x16_t(offset), int8x16_t(plain));
 #elif defined(__aarch64__)
-  asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(offset), "w"(plain));
+  // sdot, by its encoding: no directive enables it in both GCC's assembler and Clang's.
+  asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+      ".set .Lpk_v\\n, \\n\n"
+      ".endr\n"
+      ".inst 0x4e809400 | .Lpk_%0 | (.Lpk_%1 << 5) | (.Lpk_%2 << 16)"
+      : "+w"(total)
+      : "w"(offset), "w"(plain));
 #endif
   return total;
 }

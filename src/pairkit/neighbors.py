@@ -82,8 +82,7 @@ class Index:
             raise TypeError(
                 f"queries is {queries}; it must be points or None. To search the set itself, write k={queries}"
             )
-        sides, searched = self._kept.compared(queries)
-        return Neighbors(*search(sides, k, with_itself=queries is None, progress=progress, searched=searched))
+        return Neighbors(*self._kept.search(queries, k, progress))
 
     def __getstate__(self) -> dict[str, Any]:
         self._kept.check_unedited()

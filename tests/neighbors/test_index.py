@@ -108,12 +108,26 @@ def test_made_in_inference_mode(metric):
     assert torch.autograd.grad(found.distances.sum(), x)[0].any()
 
 
+def test_what_only_the_queries_make_valid():
+    x, y, w = torch.randn(2, 9, 3), torch.randn(3, 3), torch.rand(2, 3)
+    for arguments in ({"w": w}, {"metric": "mahalanobis"}, {"metric": "mahalanobis", "VI": w.diag_embed()}):
+        assert_same(pk.Index(y, **arguments).knn(x), pk.knn(x, y, **arguments))
+
+
+def fused_step(points):
+    points.grad = torch.ones_like(points)
+    torch.optim.SGD([points], fused=True).step()
+
+
 @pytest.mark.parametrize(
     ("name", "edit"),
     [
         ("points", lambda y, w: y.add_(1)),
         ("points", lambda y, w: y[3].zero_()),
         ("points", lambda y, w: setattr(y, "data", y + 1)),
+        ("points", lambda y, w: setattr(y, "data", y[:5])),
+        ("points", lambda y, w: y.numpy().fill(0)),
+        ("points", lambda y, w: fused_step(y)),
         ("w", lambda y, w: w.mul_(2)),
     ],
 )
@@ -160,7 +174,7 @@ def test_threads_may_share_it():
         (lambda y: pk.Index(y, w=[1, 2]), ValueError, "w has shape"),
         (lambda y: pk.Index(y, metric="bit_hamming"), TypeError, "points has dtype"),
         (lambda y: pk.Index(y).knn(y[:, :2]), ValueError, "queries has 2 columns and points has 3"),
-        (lambda y: pk.Index(y).knn(y, 6), ValueError, "k is 6.* 5"),
+        (lambda y: pk.Index(y).knn(y, 6), ValueError, "k is 6.* rows of points, which is 5"),
         (lambda y: pk.Index(y[:0]).knn(y), ValueError, "k is 1.* 0"),
         (lambda y: pk.Index(y).knn(2), TypeError, "k=2"),
     ],

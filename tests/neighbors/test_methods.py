@@ -67,6 +67,26 @@ def test_extreme_weights(isa, force_search, p, w):
     assert_methods_agree(force_search, x, y, 5, p=p, w=w)
 
 
+@pytest.mark.parametrize("metric", ["chebyshev", "hamming", "jaccard", "bit_hamming"])
+@pytest.mark.parametrize("k", [1, 5, 60])
+def test_exact_keys_that_tie_at_zero(isa, threads, force_search, metric, k):
+    y = torch.randint(10, (8000, 1), dtype=torch.uint8)
+    assert_methods_agree(force_search, y[:20], y, k, metric=metric)
+
+
+@pytest.mark.parametrize("scale", [1e-44, 1e-38, 1e-34, 1])
+@pytest.mark.parametrize("k", [1, 3, 50])
+def test_exact_keys_that_fall_at_any_scale(isa, force_search, k, scale):
+    y = scale * (torch.arange(9000.0).flip(0)[:, None] // 3 / 8 + 1).repeat(1, 2)
+    assert_methods_agree(force_search, -scale * torch.rand(20, 2), y, k, p=INF)
+
+
+def test_inf_comes_before_nan_in_either_order(engine):
+    x, y = torch.tensor([[torch.nan, 1]]), torch.tensor([[1.0, 1], [-1, 1]])
+    assert pk.knn(x, y, 2, metric="js").indices.tolist() == [[1, 0]]
+    assert pk.cdist(x, y[1:], metric="js") == pk.cdist(y[1:], x, metric="js") == INF
+
+
 def test_on_the_sphere(isa, force_search):
     x = (2 * torch.rand(400, 2) - 1) * torch.tensor([1.57, 3.14])
     x[:50] = x[0] + 1e-6 * torch.randn(50, 2)
@@ -125,6 +145,10 @@ def test_batches(isa, threads, force_search, shapes):
     assert_methods_agree(force_search, x, y, 4)
     w = torch.rand(*(x + y[..., :1, :]).shape[:-2], 6) ** 8
     assert_methods_agree(force_search, x, y, 4, w=w)
+
+
+def test_batches_of_weights_over_one_large_set(threads, force_search):
+    assert_methods_agree(force_search, torch.randn(4, 9, 8), torch.randn(17_000, 8), 3, w=torch.rand(4, 8))
 
 
 @pytest.mark.parametrize("d", [64, 256, 1000, 2**15])

@@ -32,7 +32,7 @@ def test_scattered_queries_each_start_near_home(isa):
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "negative_dot"])
 @pytest.mark.parametrize("kind", ["plain", "loose clusters", "outliers"])
 def test_a_screen_leaves_few_rows_to_measure(isa, metric, kind):
-    x, y = sample(kind, 64, 20_000, 96)
+    x, y = sample(kind, 200, 15_000, 192)
     x = x.clamp(-9, 9)  # from far away, all rows tie
     work = work_of(lambda: pk.knn(x, y, 5, metric=metric))
     assert work["screened" if has_screen() else "scanned"] == len(x) * len(y)
@@ -41,7 +41,7 @@ def test_a_screen_leaves_few_rows_to_measure(isa, metric, kind):
 
 @pytest.mark.parametrize("kind", ["clustered", "one huge feature", "tiny"])
 def test_a_screen_that_is_defeated_gives_up_early(isa, threads, force_search, kind):
-    x, y = sample(kind, 40, 10_000, 64)
+    x, y = sample(kind, 300, 8000, 128)
     if kind == "one huge feature":
         x[:, 0], y[:, 0] = x[:, 0].sign() * 1e6, y[:, 0].sign() * 1e6
     found, work = pk.knn(x, y, 5), work_of(lambda: pk.knn(x, y, 5))

@@ -29,7 +29,8 @@ struct Divergence : Core {
     // This cancels for close values, which take the series.
     const V apart = mul_add(high, logarithm(2 * high / both), keep(low > T(0), low * logarithm(2 * low / both)));
     const V close = (x - y) * skew * polynomial(skew * skew, kClose);
-    return low < T(0) ? splat(kInfinity<T>) : keep(both != T(0), magnitude(skew) < T(1) / 3 ? close : apart);
+    return ((x < T(0)) | (y < T(0))) ? splat(kInfinity<T>)
+                                     : keep(both != T(0), magnitude(skew) < T(1) / 3 ? close : apart);
   }
   __attribute__((noinline)) static V slope(V x, V y, V) {
     return keep((x > T(0)) & (y >= T(0)), logarithm(2 * x / (x + y)));

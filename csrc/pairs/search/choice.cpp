@@ -17,6 +17,9 @@ bool allows(Method method, const Call& call, const Search& search) {
          byte_instructions().product != ByteProduct::kNone;
 }
 
+// Beside AVX2. Many cores take AVX-512 in two halves.
+constexpr double kVectorTime = kVectorBytes == 64 ? 0.7 : 32.0 / kVectorBytes;
+
 // Rough nanoseconds on one core, fitted with AVX2 on points that fill their space. What all methods spend is left out.
 class Costs {
  public:
@@ -27,7 +30,7 @@ class Costs {
         m_(double(call.m())),
         d_(double(call.d())),
         k_(double(search.k)),
-        lane_(8.0 / call.lanes()),
+        lane_(kVectorTime * call.item_bytes / 4),
         halvings_(std::log2(m_ / k_)) {}
 
   double of(Method method) const {
@@ -57,7 +60,7 @@ class Costs {
   }
 
   double screen() const {
-    const double products = pairs() * 8 / kLanes<float> * (0.36 + 0.008 * d_);
+    const double products = pairs() * kVectorTime * (0.36 + 0.008 * d_);
     const double survivors = n_ * (k_ + 1.5) * halvings_ * (8 + 0.17 * d_);
     // It should promise a clear gain, as it may be defeated.
     return 1.1 * (products + survivors + (is_kept_ ? 0 : m_ * (20 + 0.25 * d_))) + warming() + 2000;

@@ -57,7 +57,8 @@ class Descent : public Finder<T> {
   static constexpr int64_t kFewLeaves = 4;
 
  public:
-  Descent(const Call& call, Walker& walker) : d_(call.d()), norm_(call.measure_traits.norm), walker_(walker) {}
+  Descent(const Call& call, Walker& walker)
+      : d_(call.d()), norm_(call.measure_traits.norm), walker_(walker), team_(call.team) {}
 
   Offers offers() const override { return Offers::kEstimates; }
 
@@ -107,7 +108,8 @@ class Descent : public Finder<T> {
 
   __attribute__((noinline)) void visit_leaf(int64_t begin, Bits<V> lanes) {
     constexpr int kGroup = 8;
-    ++leaves_;
+    // A query may meet every leaf, which its reported work does not show.
+    if (++leaves_ % 2048 == 0) team_.advance(0);
     const T* points = tree_->feature(0) + begin;
     const int64_t stride = tree_->stride();
     const V gate = only(lanes, gates());
@@ -132,6 +134,7 @@ class Descent : public Finder<T> {
   const int64_t d_;
   const Norm norm_;
   Walker& walker_;
+  Team& team_;
   const Tree<T>* tree_ = nullptr;
   Selection<T>* selection_ = nullptr;
   int first_ = 0;  // the vector's first column

@@ -57,12 +57,23 @@ class Preparation {
   // A query that is far away, as padding is, measures every row.
   double query_copies() const { return std::max(32 * n_ / m_, 2.0); }
 
+  // Counts are exact, and never inf.
+  bool ties_are_free() const {
+    return task_.method == Method::kScan && call_.measure_traits.is_exact && call_.measure_traits.norm == 0 &&
+           !call_.weights;
+  }
+  // The bytes that a search may take, beside its lists.
+  double affordable() const {
+    return 0.28 * m_ * double(d_ * item_size(task_.x2.dtype)) + (16 << 20) / call_.batch.entries();
+  }
+
   std::shared_ptr<Prepared<T>> arranged(const Matrix& matrix, int64_t count, double copies, bool trims) const {
     auto set = std::make_shared<Prepared<T>>();
     Distinct& distinct = set->distinct;
     distinct.reset(count, d_);
     // Wide rows come from memory, and a few queries measure them again in less time than another pass takes.
-    const bool may_pay = (search_.store ? m_ : n_) * m_ > kFewPairs && !(trims && n_ < 4 && d_ >= 64);
+    const bool may_pay =
+        (search_.store ? m_ : n_) * m_ > kFewPairs && !(trims && n_ < 4 && d_ >= 64) && !ties_are_free();
     if (may_pay && distinct.has_copies(matrix, copies)) {
       trims ? distinct.trim(matrix, search_.k, crew_) : distinct.thin(matrix, crew_);
     }
@@ -72,15 +83,17 @@ class Preparation {
 
   std::shared_ptr<Prepared<T>> rows() const {
     tally.prepared += call_.m();
-    const auto rows =
-        arranged(task_.x2, call_.m(), row_copies(), !search_.store && !call_.one_set() && n_ <= kFewQueries);
+    // Linking the copies takes about 20 bytes a row, for which a tree leaves room.
+    const bool is_too_large = task_.method != Method::kTree && 20 * m_ > std::max(affordable(), 8e6);
+    const bool trims = !search_.store && !call_.one_set() && (n_ <= kFewQueries || is_too_large);
+    const auto rows = arranged(task_.x2, call_.m(), row_copies(), trims);
     if (task_.method == Method::kScreen || task_.method == Method::kLeastTwo) {
       rows->centre.choose(rows->distinct, task_.x2, reading_, d_);
     }
     if (task_.method == Method::kScreen) {
       // Otherwise each panel rounds the rows as it meets them.
-      const double affordable = 0.28 * m_ * double(d_ * item_size(task_.x2.dtype)) + (16 << 20) / call_.batch.entries();
-      if (search_.store || (panels_ > 2 && double(Digits::size(rows->distinct.size(), d_)) < affordable)) round(*rows);
+      if (search_.store || (panels_ > 2 && double(Digits::size(rows->distinct.size(), d_)) < affordable()))
+        round(*rows);
     }
     if (reading_ == Reading::kTruths && search_.store) pack(*rows);
     return rows;

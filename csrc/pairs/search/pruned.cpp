@@ -33,11 +33,14 @@ class Pruned : public Tiled {
 
   void cut(const Call& call, const Claims& claims, Plan& plan) const override {
     if (method == Method::kScan) return Tiled::cut(call, claims, plan);
+    // Otherwise each shard would hold what it has prepared from the same large set.
+    if (plan.shards > 1 && call.batch.shares(call.x2()) && call.m() * call.d() > 1 << 17) plan.by_entry = false;
     const int64_t n = call.n(), m = call.m(), shards = plan.by_entry ? 1 : plan.shards;
     int64_t width = method == Method::kTree ? kDescentWidth : kLeastTwoWidth;
     int64_t columns = round_up(ceil_div(n, shards == 1 ? 1 : 16 * shards), width), bands = 1;
     if (method == Method::kScreen) {
-      const int64_t fitting = std::clamp<int64_t>((16 << 20) / call.reduction_traits.column_bytes, 1, kScreenWidth);
+      const int64_t query_bytes = call.d() + 3 * call.reduction_traits.column_bytes + 2048;
+      const int64_t fitting = std::clamp<int64_t>((16 << 20) / plan.shards / query_bytes, kLanes<float>, kScreenWidth);
       int64_t panels = ceil_div(n, fitting);
       // Each band warms up its own gates, and each panel reads all the rows.
       const bool splits = call.reduction_traits.output == ReductionTraits::Output::kMerged && n < 128 * shards;

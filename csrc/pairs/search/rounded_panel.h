@@ -58,8 +58,7 @@ class RoundedPanel {
 
   PK_INLINE Vec<float> upper(int first, const Rounded& row, Vec<float> lower) const {
     const Facts& own = facts_.data()[unsigned(first) / kLanes<float>];
-    const Vec<float> width = 2 * (own.error * row.length + own.length * row.error) + (own.slack + row.slack);
-    return lower == -kInfinity<float> ? splat(kInfinity<float>) : lower + width;
+    return lower + 2 * (own.error * row.length + own.length * row.error) + (own.slack + row.slack);
   }
 
  private:

@@ -38,8 +38,21 @@ class Scan : public Finder<T> {
     task.queries->distinct.load(task.x1, panel.column_begin, tile_.columns, tile_.y);
     if (traits_.is_product) find_lengths(tile_.y, tile_.columns, tile_.ld, column_lengths_);
     // A few queries wait for memory, which is fastest when it is read in order.
-    const bool scatters = tile_.columns >= kLanes<T> && offers() != Offers::kInOrder;
-    for (Bands bands(panel.row_begin, panel.row_end, height_, scatters); bands;) {
+    const bool are_many = tile_.columns >= kLanes<T>, in_order = offers() == Offers::kInOrder;
+    if (in_order && are_many && traits_.norm > 0 && panel.rows() > 64 * (selection.k() + height_)) {
+      // Sorted rows could each be nearer than the last, so a sample lowers the gates first. Counts have too few values
+      // for that.
+      scan(rows, matrix, Bands(panel.row_begin, panel.row_end, height_, 1), panel.rows() / 32, selection);
+      selection.restart();
+    }
+    scan(rows, matrix, Bands(panel.row_begin, panel.row_end, height_, are_many && !in_order), panel.rows(), selection);
+    tally.scanned += panel.rows() * panel.columns();
+    return true;
+  }
+
+ private:
+  void scan(const Distinct& rows, const Matrix& matrix, Bands bands, int64_t most, Selection<T>& selection) {
+    for (; most > 0; most -= tile_.rows) {
       const Band band = bands.take();
       tile_.first_row = band.first, tile_.rows = band.rows;
       rows.load(matrix, band.first, band.rows, tile_.x);
@@ -49,11 +62,8 @@ class Scan : public Finder<T> {
       traits_.is_product ? offer_bounds(rows, keys, selection) : offer_keys(rows, keys, selection);
       walker_.report(tile_work(tile_.rows * tile_.columns, tile_.d));
     }
-    tally.scanned += panel.rows() * panel.columns();
-    return true;
   }
 
- private:
   void announce(const Distinct& rows, const Matrix& matrix, Band next) {
     tile_.ahead.clear();
     const int64_t bytes = matrix.dtype == Dtype::kBits ? matrix.row_stride : tile_.d * item_size(matrix.dtype);
@@ -87,11 +97,7 @@ class Scan : public Finder<T> {
         keys, tile_.rows, tile_.columns, tile_.ld, gates, [](int, V) {},
         [&](int first, int r, V lower) {
           const V upper = lower + down[r] * load(across + first) * (2 * kError);
-          for (unsigned lanes = lane_mask(lower <= gates(first)); lanes; lanes &= lanes - 1) {
-            const int lane = std::countr_zero(lanes);
-            const T most = lower[lane] == -kInfinity<T> ? kInfinity<T> : upper[lane];
-            selection.add(first + lane, lower[lane], most, rows[tile_.first_row + r]);
-          }
+          selection.offer(first, lane_mask(lower <= gates(first)), lower, upper, rows[tile_.first_row + r]);
         });
   }
 

@@ -104,10 +104,7 @@ class Screen : public Finder<T> {
         plane_.data(), band.rows, columns, kScreenStrip, gates, [](int, Floats) {},
         [&](int first, int r, Floats lower) {
           const Floats upper = queries_.upper(strip + first, facts[r], lower);
-          for (unsigned lanes = lane_mask(lower <= gates(first)); lanes; lanes &= lanes - 1) {
-            const int lane = std::countr_zero(lanes);
-            selection.add(strip + first + lane, lower[lane], upper[lane], rows[band.first + r]);
-          }
+          selection.offer(strip + first, lane_mask(lower <= gates(first)), lower, upper, rows[band.first + r]);
         });
   }
 

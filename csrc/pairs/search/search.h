@@ -14,7 +14,8 @@ struct Search {
   Store* store;  // null unless the rows are kept
 };
 
-// For tests: the method of every search whose measure and width allow it. A screen then never gives up.
+// For tests: the method of every search whose measure and width allow it. It then gives up only on rows that it cannot
+// bound.
 inline std::optional<Method> forced_method;
 
 Method choose_method(const Call& call, const Search& search);

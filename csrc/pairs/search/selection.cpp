@@ -23,10 +23,6 @@ void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers,
   task_ = &task, first_ = first, count_ = count, offers_ = offers, merges_ = merges, measured_before_ = measured_;
   paired_.load_entry(task.entry);
   answers_.begin(task);
-  // In order, a gate is the number just below the k-th key.
-  const bool is_strict = offers == Offers::kInOrder;
-  gate_margin_ = is_strict ? 1 - std::numeric_limits<T>::epsilon() / 2 : margin_;
-  gate_floor_ = is_strict ? -std::numeric_limits<T>::min() : floor_;
   has_ladder_ = offers != Offers::kBounds && k_ <= Ladder<T>::kMostRungs && call_.m() <= kMostNumbered;
   if (has_ladder_) ladder_.reset(count, int(k_));
   if (std::ssize(lists_) < count) lists_.resize(count);
@@ -48,6 +44,14 @@ void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers,
   for (int c = 0; c < count; ++c) {
     if (const auto& best = task.merged[first + c]; std::ssize(best) == k_) carry(c, best.back().value);
   }
+}
+
+template <class T>
+void Selection<T>::restart() {
+  T limits[kMaxSide];
+  for (int c = 0; c < count_; ++c) prune(c), limits[c] = limit(c);
+  begin(*task_, first_, count_, offers_, merges_);
+  for (int c = 0; c < count_; ++c) gates_[c] = std::min(gates_[c], limits[c]);
 }
 
 template <class T>

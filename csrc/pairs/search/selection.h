@@ -34,8 +34,8 @@ class Selection {
 
   // For the queries at `count` places. If `merges`, other spans have some of their rows.
   void begin(Task<T>& task, int64_t first, int count, Offers offers, bool merges);
-  // Forgets what it was offered.
-  void restart() { begin(*task_, first_, count_, offers_, merges_); }
+  // Forgets what it was offered, but not the limits that followed from that.
+  void restart();
   // Writes the answers, or merges them in the task.
   void end();
   void write_merged(Task<T>& task, int64_t begin, int64_t end);
@@ -59,17 +59,21 @@ class Selection {
     const Bits<V> passes = keys <= gates;
     unsigned listed = lane_mask(passes);
     if (!listed) return;
-    if (!has_ladder_) {
-      for (; listed; listed &= listed - 1) {
-        const int lane = std::countr_zero(listed);
-        add(first + lane, keys[lane], keys[lane], row);
-      }
-      return;
-    }
+    if (!has_ladder_) return offer(first, listed, keys, keys, row);
     const auto fallen = ladder_.insert(first, {passes ? keys : splat(kInfinity<T>), Lane<Bits<V>>(row) | ~passes});
     gates = lesser(gate_behind(ladder_.rungs(first)[k_ - 1].keys), gates);
     store(gates_ + first, gates);
     if ((listed = lane_mask((fallen.keys <= gates) & (fallen.rows >= 0)))) spill(first, listed, fallen);
+  }
+
+  // One row's bounds, for the lanes that pass their gates. A lower bound of -inf says that nothing is known.
+  template <class Bounds>
+  PK_INLINE void offer(int first, unsigned lanes, Bounds lower, Bounds upper, int64_t row) {
+    upper = lower == -kInfinity<Lane<Bounds>> ? -lower : upper;
+    for (; lanes; lanes &= lanes - 1) {
+      const int lane = std::countr_zero(lanes);
+      add(first + lane, lower[lane], upper[lane], row);
+    }
   }
 
   PK_INLINE void add(int c, T lower, T upper, int64_t row) {
@@ -84,12 +88,14 @@ class Selection {
   Backlog backlog(int columns, int64_t apart);
 
  private:
+  // In order, it is the number just below the k-th key, unless that is subnormal.
   template <class Key>
   PK_INLINE Key gate_behind(Key kth) const {
-    return kth * gate_margin_ + gate_floor_;
+    if (offers_ != Offers::kInOrder) return widened(kth);
+    return kth == T(0) ? kth - std::numeric_limits<T>::min() : kth * (1 - std::numeric_limits<T>::epsilon() / 2);
   }
   // What is above this is not among the nearest.
-  T limit(int c) const { return offers_ == Offers::kInOrder ? widened(gates_[c]) : gates_[c]; }
+  T limit(int c) const { return offers_ == Offers::kInOrder ? widened(std::max(gates_[c], T(0))) : gates_[c]; }
 
   PK_INLINE void append(int c, typename Shortlist<T>::Candidate candidate) {
     Shortlist<T>& list = lists_[c];
@@ -127,7 +133,6 @@ class Selection {
   int count_ = 0;
   Offers offers_{};
   bool merges_ = false, has_ladder_ = false;
-  T gate_margin_ = 1, gate_floor_ = 0;
   Ladder<T> ladder_;
   std::vector<Shortlist<T>> lists_;
   T gates_[kMaxSide + 2 * kStrip<float>];

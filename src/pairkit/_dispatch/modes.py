@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 is_compiling = torch.compiler.is_compiling
 in_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
+outside_transforms = torch._C._DisableFuncTorch
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
@@ -100,7 +101,7 @@ def is_nowhere(mask: Tensor) -> bool:
     mask = torch.func.debug_unwrap(mask)
     if not is_readable(mask):
         return False
-    with torch._C._DisableFuncTorch():
+    with outside_transforms():
         return not mask.any()
 
 

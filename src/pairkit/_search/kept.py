@@ -6,10 +6,15 @@ from torch import Tensor
 from pairkit._backends import cpu
 from pairkit._dispatch import modes
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.points import check_storage
 from pairkit._metrics.catalogue import Metric
 from pairkit._metrics.comparison import Compared, compared
 from pairkit._pairs.operation import Points
 from pairkit._search.nearest import search
+
+
+_SAMPLED = 32
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Kept:
@@ -22,25 +27,42 @@ class Kept:
         if "points" not in self.tensors or self.points.ndim < 2:
             shape = "is None" if points is None else f"has shape {tuple(self.points.shape)}"
             raise ValueError(f"points {shape}; points are rows, so it must be (..., m, d)")
+        is_eager, is_estimated = (
+            modes.is_eager(*self.tensors.values()),
+            metric.takes in ("V", "VI") and len(self.tensors) == 1,
+        )
         # Whitening and estimated variances depend on the queries too.
-        self._can_keep = modes.is_eager(*self.tensors.values()) and metric.takes != "VI"
-        self._can_keep &= metric.takes != "V" or V is not None
-        self._stamps = self._read_stamps() if modes.is_eager(*self.tensors.values()) else None
+        self._can_keep = is_eager and not is_estimated and metric.takes != "VI"
+        self._stamps = {name: _stamp(tensor) for name, tensor in self.tensors.items() if is_eager}
         # By the prepared dtype and the measure, which the queries' dtype may change.
         self._prepared: dict[tuple[torch.dtype, str], Points] = {}
         # Until the points have been checked, they stand for the queries too.
         self._names = ("points", "points")
+        if not is_estimated:
+            self._prepare()
+        self._names = ("queries", "points")
+
+    def _prepare(self) -> None:
+        # Queries may have more batch dimensions than the points, and a parameter as many as they.
+        rank = max([tensor.ndim + (name in ("w", "V")) for name, tensor in self.tensors.items()])
         with torch.no_grad():
-            sides, searched = self.compared(self.points[..., :1, :])
+            sides, searched = self._compared(
+                self.points[(*[None] * (rank - self.points.ndim), ..., slice(1), slice(None))]
+            )
             if searched is not None and searched.count:
                 search(sides, 1, with_itself=False, searched=searched)
-        self._names = ("queries", "points")
 
     @property
     def points(self) -> Tensor:
         return self.tensors["points"]
 
-    def compared(self, queries: ArrayLike | None) -> tuple[Compared, Points | None]:
+    def search(self, queries: ArrayLike | None, k: int, progress: bool) -> tuple[Tensor, Tensor]:
+        sides, searched = self._compared(queries)
+        return search(
+            sides, k, with_itself=queries is None, progress=progress, searched=searched, names=("points", "points")
+        )
+
+    def _compared(self, queries: ArrayLike | None) -> tuple[Compared, Points | None]:
         """The sides of a search, and its rows as a constant with their store, if they are kept."""
         # A graph cannot hold a store, so it prepares the points as they are when it runs.
         if modes.is_observed():
@@ -56,19 +78,23 @@ class Kept:
         return (self._sides(queries, self.points) if rows is None else (first, rows, measure, dtype)), rows
 
     def check_unedited(self) -> None:
-        if self._stamps is None:
-            return
-        for name, stamp in self._read_stamps().items():
-            if stamp != self._stamps[name]:
+        for name, stamp in self._stamps.items():
+            if _stamp(self.tensors[name]) != stamp:
                 raise RuntimeError(f"{name} was edited in place after the Index was made; make a new Index")
-
-    def _read_stamps(self) -> dict[str, tuple[int, int]]:
-        return {name: (modes.edit_count(tensor), tensor.data_ptr()) for name, tensor in self.tensors.items()}
 
     def _sides(self, queries: ArrayLike | None, points: Tensor) -> Compared:
         x1, x2 = (points, None) if queries is None else (queries, points)
         w, V, VI = self.tensors.get("w"), self.tensors.get("V"), self.tensors.get("VI")
-        return compared(self.metric, x1, x2, w, V, VI, searching=True, names=self._names)
+        return compared(
+            self.metric,
+            x1,
+            x2,
+            w,
+            V,
+            VI,
+            searching=True,
+            names=self._names if queries is not None else ("points", "points"),
+        )
 
     def _rows_for(self, sides: Compared, queries: ArrayLike | None) -> Points | None:
         key = (sides[1] or sides[0]).data.dtype, sides[2].name
@@ -78,6 +104,17 @@ class Kept:
                 first, second, _, _ = self._sides(queries, self.points)
                 self._prepared[key] = Points((second or first).data.detach(), cpu.new_store())
         return self._prepared.get(key)
+
+
+def _stamp(tensor: Tensor) -> tuple[object, ...]:
+    """Fused optimisers and NumPy write without counting an edit, so it has a few of the values too."""
+    check_storage(tensor)
+    values = None
+    if tensor.is_cpu and (count := tensor.numel()):
+        with modes.outside_transforms():
+            bits = tensor.detach().view(_INTEGERS[tensor.itemsize])
+            values = bits.take(torch.arange(0, count, count // _SAMPLED | 1, device="cpu")).tolist()
+    return modes.edit_count(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, values
 
 
 def _held(name: str, value: ArrayLike, device: torch.device | None) -> Tensor:

@@ -20,11 +20,12 @@ def search(
     progress: bool = False,
     searched: Points | None = None,
     limits: Tensor | None = None,
+    names: tuple[str, str] = ("x1", "x2"),
 ) -> tuple[Tensor, Tensor]:
     """The distances and the indices. `searched` is a constant that equals the rows, and `limits` are `Nearest`'s."""
     first, second, measure, dtype = sides
     rows = first if second is None else second
-    nearest = Nearest(_count(k, rows.count, with_itself), limits)
+    nearest = Nearest(_count(k, rows.count, with_itself, names), limits)
     searched = searched or Points(rows.data.detach())
     queries, candidates = (searched, None) if with_itself else (Points(first.data.detach()), searched)
     fixed = measure if measure.weights is None else measure.holding({"weights": measure.weights.detach()})
@@ -33,9 +34,9 @@ def search(
     return run(Operation(first, second, Listed(indices), measure, None, DENSE, dtype)), indices
 
 
-def _count(k: int, rows: int, with_itself: bool) -> int:
+def _count(k: int, rows: int, with_itself: bool, names: tuple[str, str]) -> int:
     k, most = as_integer("k", k), max(rows - int(with_itself), 0)
     if not 1 <= k <= most:
-        candidates = "other rows of x1" if with_itself else "rows of x2"
+        candidates = f"other rows of {names[0]}" if with_itself else f"rows of {names[1]}"
         raise ValueError(f"k is {k}; it must be between 1 and the number of {candidates}, which is {most}")
     return k
