@@ -15,8 +15,8 @@ from benchmarks.workloads import Call
 
 # Returns the seconds of one call.
 Timer = Callable[[], float]
-# An idle thread pool spins for some milliseconds, on the cores that the next contender needs.
-SPIN_SECONDS = 0.015
+# An idle thread pool spins on the cores that the next contender needs: OpenBLAS's for about a tenth of a second.
+SPIN_SECONDS = 0.12
 SLOW_SECONDS, VERY_SLOW_SECONDS = 0.4, 1.5
 
 
@@ -45,7 +45,7 @@ def timer(call: Call, device: str = "cpu", shares_cores: bool = False) -> Timer:
 
     def turn() -> float:
         nonlocal seconds
-        if shares_cores and seconds < 10 * SPIN_SECONDS:
+        if shares_cores and seconds < 3 * SPIN_SECONDS:
             measure(call, math.ceil(SPIN_SECONDS / seconds))
         repeats = max(1, int(2e-3 / seconds))
         seconds = measure(call, repeats) / repeats

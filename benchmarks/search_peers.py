@@ -76,7 +76,11 @@ def by_products(x, y, k):
             found.append(torch.from_numpy(block.numpy().argmax(1, keepdims=True)) if k == 1 else block.topk(k).indices)
         return torch.cat(found)
 
-    return {FAISS: faiss_search(x, y, k), "blocked matmul + " + ("argmax" if k == 1 else "topk"): search}
+    def by_numpy():
+        return torch.from_numpy(F.pad(x, (0, 1), value=1).numpy() @ right().numpy().T).topk(k).indices
+
+    peers = {FAISS: faiss_search(x, y, k), "blocked matmul + " + ("argmax" if k == 1 else "topk"): search}
+    return peers | ({"NumPy matmul + topk": by_numpy} if len(x) <= 64 else {})
 
 
 def by_new_tree(x, y, k):

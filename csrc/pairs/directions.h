@@ -47,6 +47,21 @@ PK_INLINE T squared_length(const T* point, int64_t d, int64_t ahead = 0) {
   return sum_lanes(total + carry);
 }
 
+// At least what a sum of d squares or products can lose as they underflow, over eps.
+template <class T>
+constexpr T underflow_of_squares(int64_t d) {
+  return T(d) * std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
+}
+
+// For bounds on the error of a product. It is NaN only if the point holds NaN.
+template <class T>
+T length_bound(const T* point, int64_t d) {
+  const T squared = squared_length(point, d);
+  // A sum that overflows may be NaN too.
+  const bool overflowed = squared != squared && std::none_of(point, point + d, [](T v) { return v != v; });
+  return overflowed ? kInfinity<T> : std::sqrt(squared + underflow_of_squares<T>(d));
+}
+
 // A point that is 0, or holds inf or NaN, gives NaN. `to` has room for whole vectors, and may be the point.
 template <class T>
 Shrinkage<T> write_direction(const T* point, int64_t d, int64_t ahead, T* to) {

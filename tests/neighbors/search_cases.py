@@ -6,7 +6,7 @@ from oracle import INF
 
 from pairkit import _native
 
-METHODS = ["scan", "screen", "tree", "least two"]
+METHODS = ["scan", "screen", "tree", "least two", "stream"]
 
 
 def _randn(*shape):

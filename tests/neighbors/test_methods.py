@@ -131,12 +131,13 @@ def test_any_shape_dtype_and_stride(isa, force_search, kind, metric, dtype, n, m
 )
 def test_any_number_of_threads(force_search, set_threads, n, m, d, k, kind):
     x, y = sample(kind, n, m, d)
-    expected = by_sorting(x, y, k)
+    metric = "cosine" if n < 50 else "euclidean"
+    expected = by_sorting(x, y, k, metric=metric)
     for method in METHODS:
         force_search(method)
         for count in (1, 2, 5):
             set_threads(count)
-            assert_same(pk.knn(x, y, k), expected)
+            assert_same(pk.knn(x, y, k, metric=metric), expected)
 
 
 @pytest.mark.parametrize("shapes", [((3, 40), (3, 300)), ((9, 20), (300,)), ((2, 1, 30), (5, 200)), ((30,), (16, 99))])

@@ -76,6 +76,21 @@ def test_the_nearest_centre(isa, kind, step):
     assert work[step] == len(x) * len(y) and work["measured"] < 2 * len(x)
 
 
+@pytest.mark.parametrize(
+    ("metric", "kind", "step"),
+    [
+        ("euclidean", "shifted", "streamed"),
+        ("cosine", "plain", "streamed"),
+        ("negative_dot", "plain", "streamed"),
+        ("cosine", "shifted", "scanned"),
+    ],
+)
+def test_a_few_queries_read_the_rows_as_they_are(isa, metric, kind, step):
+    x, y = sample(kind, 2, 20_000, 100)
+    work = work_of(lambda: pk.knn(x, y, 5, metric=metric))
+    assert work[step] == len(x) * len(y) and work["measured"] < len(y) / 10
+
+
 def searching(metric, n, m, d, dtype):
     x, y = ((100 * torch.randn(rows, d)).clamp(min=0).to(dtype) for rows in (n, m))
     pk.knn(x[:9], y[:2000], 3, metric=metric)

@@ -23,6 +23,7 @@ nb::dict take_tally() {
   counts["screened"] = tally.screened.exchange(0);
   counts["in_leaves"] = tally.in_leaves.exchange(0);
   counts["expanded"] = tally.expanded.exchange(0);
+  counts["streamed"] = tally.streamed.exchange(0);
   counts["measured"] = tally.measured.exchange(0);
   counts["prepared"] = tally.prepared.exchange(0);
   return counts;

@@ -12,6 +12,7 @@ bool allows(Method method, const Call& call, const Search& search) {
   if (method == Method::kScan) return true;
   if (std::max(call.n(), call.m()) > kMostNumbered) return false;
   if (method == Method::kTree) return traits.norm >= kLeastTreeNorm && call.d() <= kWidestTree;
+  if (method == Method::kStream) return (traits.norm == 2 || traits.is_product) && !call.weights;
   if (method == Method::kLeastTwo) return traits.norm == 2 && search.k == 1 && call.d() <= kDepth;
   return (traits.norm == 2 || traits.is_product) && call.d() <= kWidestRounded &&
          byte_instructions().product != ByteProduct::kNone;
@@ -41,6 +42,8 @@ class Costs {
         return screen();
       case Method::kTree:
         return tree();
+      case Method::kStream:
+        return stream();
       case Method::kLeastTwo:
         return least_two();
     }
@@ -53,17 +56,23 @@ class Costs {
   // Rows that come in no useful order lower the gates more slowly than a tree's do.
   double warming() const { return n_ * k_ * std::max(14 * halvings_ - 35, 0.0); }
 
+  bool takes_lengths() const {
+    return call_.measure_traits.is_product || call_.measure_traits.reading == Reading::kDirections;
+  }
+
   double scan() const {
     const double p = call_.measure_traits.norm;
     const bool takes_powers = p > 0 && p != 1 && p != 2 && p != kInfinity<double>;
-    return pairs() * direct_pair() * (takes_powers ? 12 : 1) + warming();
+    const double padded = n_ < 4 ? pairs() : double(round_up(call_.n(), kStripVectors * call_.lanes())) * m_;
+    return padded * direct_pair() * (takes_powers ? 12 : 1) + warming() + (takes_lengths() ? m_ * (8 + 0.1 * d_) : 0);
   }
 
   double screen() const {
     const double products = pairs() * kVectorTime * (0.36 + 0.008 * d_);
     const double survivors = n_ * (k_ + 1.5) * halvings_ * (8 + 0.17 * d_);
     // It should promise a clear gain, as it may be defeated.
-    return 1.1 * (products + survivors + (is_kept_ ? 0 : m_ * (20 + 0.25 * d_))) + warming() + 2000;
+    return 1.1 * (products + survivors + (is_kept_ ? 0 : m_ * (20 + (takes_lengths() ? 0.35 : 0.25) * d_))) +
+           warming() + 2000;
   }
 
   double tree() const {
@@ -83,6 +92,12 @@ class Costs {
     return call_.n() < 1024 ? kInfinity<double> : pairs() * lane_ * (0.09 + 0.021 * d_) + loads + warming() / 2;
   }
 
+  // An Index has digits, which take a quarter of the time to read.
+  double stream() const {
+    return m_ * (4 + (is_kept_ ? 0.15 * d_ : 0) + n_ * (2 + lane_ * (takes_lengths() ? 0.027 : 0.04) * d_)) +
+           2 * warming() + 1000;
+  }
+
   const Call& call_;
   const bool is_kept_;
   const double n_, m_, d_, k_, lane_, halvings_;
@@ -95,7 +110,7 @@ Method choose_method(const Call& call, const Search& search) {
   const Costs costs(call, search);
   Method best = Method::kScan;
   double least = costs.of(best);
-  for (const Method method : {Method::kScreen, Method::kTree, Method::kLeastTwo}) {
+  for (const Method method : {Method::kScreen, Method::kTree, Method::kLeastTwo, Method::kStream}) {
     if (allows(method, call, search) && costs.of(method) < least) best = method, least = costs.of(method);
   }
   return best;

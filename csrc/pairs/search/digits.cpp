@@ -72,11 +72,11 @@ void Rounder<T>::round(int count, const T* centre, uint8_t* digits, Rounded* fac
   float* const all = centred_.reserve(kFloats * padded);
   Floats squares[kFloats] = {}, needs[kFloats] = {};
   for (int p = 0; p < count; ++p) {
-    ahead.step();
     const T* point = points_[p];
     float* centred = all + p * padded;
     Floats total{}, largest{}, longest_half{};
     const auto chunk = [&](int64_t begin, int vectors, auto fetch) __attribute__((always_inline)) {
+      ahead.step();
       Floats sums[2] = {};
       for (int64_t first = begin; first < begin + vectors * kFloats; first += 4 * kFloats) {
         PK_UNROLL
@@ -116,6 +116,7 @@ void Rounder<T>::round(int count, const T* centre, uint8_t* digits, Rounded* fac
     const float* centred = all + p * padded;
     Floats errors[2] = {};
     for (int64_t k = 0; k < padded; k += 4 * kFloats) {
+      if (k % kHalvesChunk == 0) ahead.step();
       Quads rounded[4];
       PK_UNROLL
       for (int i = 0; i < 4; ++i) {

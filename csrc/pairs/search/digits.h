@@ -63,7 +63,8 @@ class Rounder {
   // `scales` may be null.
   void begin(const Centre<T>& centre, const T* scales) { centre_ = &centre, scales_ = scales; }
 
-  // Of the rows of a band, from place `to_first` of `to` on. Each takes a step of `ahead`.
+  int64_t steps() const { return 2 * ceil_div(d_, kHalvesChunk); }
+  // Of the rows of a band, from place `to_first` of `to` on. Each takes that many steps of `ahead`.
   void round_rows(const Distinct& rows, const Matrix& matrix, Band band, Digits& to, int64_t to_first, Ahead& ahead);
   // Of at most a vector of them. Their digits have no offset.
   void round_queries(const Distinct& queries, const Matrix& matrix, Band band, uint8_t* digits, Rounded* facts);

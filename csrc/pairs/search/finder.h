@@ -27,7 +27,11 @@ template <class T>
 FinderPointer<T> make_descent(const Operation<T>& call, Walker& walker);
 template <class T>
 FinderPointer<T> make_least_two(const Operation<T>& call, Walker& walker, bool may_give_up);
+template <class T>
+FinderPointer<T> make_stream(const Operation<T>& call, Walker& walker, bool may_give_up);
 
+// The most queries in a stream's panel.
+inline constexpr int kStreamWidth = 16;
 // The work of a query in a tree, in the units of tile_work(). It is only for the progress bar and for Ctrl-C.
 inline constexpr int64_t kDescentWork = 20'000;
 

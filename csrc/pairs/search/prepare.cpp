@@ -29,8 +29,9 @@ class Preparation {
     const auto prepare_rows = [&] { return rows(); };
     if (Store* store = search_.store) {
       const int64_t weights = call_.weights ? call_.batch.offset(call_.weights, task_.entry) : 0;
-      const Store::Key key{sizeof(T), int(task_.method), call_.m(), d_, call_.batch.offset(call_.x2(), task_.entry),
-                           weights};
+      // A stream needs nothing more than the scan.
+      const Method like = task_.method == Method::kStream ? Method::kScan : task_.method;
+      const Store::Key key{sizeof(T), int(like), call_.m(), d_, call_.batch.offset(call_.x2(), task_.entry), weights};
       task_.rows = store->find<Prepared<T>>(key, prepare_rows);
     } else {
       task_.rows = prepare_rows();

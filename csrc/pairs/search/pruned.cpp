@@ -38,9 +38,10 @@ class Pruned : public Tiled {
     const int64_t n = call.n(), m = call.m(), shards = plan.by_entry ? 1 : plan.shards;
     int64_t width = method == Method::kTree ? kDescentWidth : kLeastTwoWidth;
     int64_t columns = round_up(ceil_div(n, shards == 1 ? 1 : 16 * shards), width), bands = 1;
-    if (method == Method::kScreen) {
+    if (method == Method::kScreen || method == Method::kStream) {
+      const int64_t widest = method == Method::kScreen ? kScreenWidth : kStreamWidth;
       const int64_t query_bytes = call.d() + 3 * call.reduction_traits.column_bytes + 2048;
-      const int64_t fitting = std::clamp<int64_t>((16 << 20) / plan.shards / query_bytes, kLanes<float>, kScreenWidth);
+      const int64_t fitting = std::clamp<int64_t>((16 << 20) / plan.shards / query_bytes, kLanes<float>, widest);
       int64_t panels = ceil_div(n, fitting);
       // Each band warms up its own gates, and each panel reads all the rows.
       const bool splits = call.reduction_traits.output == ReductionTraits::Output::kMerged && n < 128 * shards;
@@ -131,6 +132,9 @@ class PrunedWalker : public Walker {
         break;
       case Method::kTree:
         own = make_descent(call_, *this);
+        break;
+      case Method::kStream:
+        own = make_stream(call_, *this, !forced_method);
         break;
       case Method::kLeastTwo:
         own = make_least_two(call_, *this, !forced_method);

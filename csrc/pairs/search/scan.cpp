@@ -101,17 +101,9 @@ class Scan : public Finder<T> {
         });
   }
 
-  // The addition covers what squares and products lose as they underflow.
   const T* find_lengths(const Points<T>& points, int count, int ld, Buffer<T>& lengths) const {
     T* to = lengths.zeroed(std::max(count, ld));
-    const T least = T(tile_.d) * std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
-    for (int i = 0; i < count; ++i) {
-      const T squared = squared_length(points[i], tile_.d);
-      // A sum that overflows may be NaN too.
-      const bool overflowed =
-          squared != squared && std::none_of(points[i], points[i] + tile_.d, [](T v) { return v != v; });
-      to[i] = overflowed ? kInfinity<T> : std::sqrt(squared + least);
-    }
+    for (int i = 0; i < count; ++i) to[i] = length_bound(points[i], tile_.d);
     return to;
   }
 

@@ -44,11 +44,13 @@ class Screen : public Finder<T> {
     const int height =
         int(std::clamp<int64_t>((48 << 10) / row_bytes / kDigitRows * kDigitRows, 2 * kDigitRows, kTallest));
     if (!is_rounded) band_.reserve(height, d_);
-    Bands bands(panel.row_begin, panel.row_end, height, 1);
+    // A few queries wait for memory, which is faster in long runs.
+    Bands bands(panel.row_begin, panel.row_end, height, columns <= kScreenStrip ? 16 : 1);
     for (int64_t seen = 0, next_look = 2 * kTallest; seen < most;) {
       const Band band = bands.take();
       announce(task, bands.next(), row_bytes);
-      ahead_.pace((is_rounded ? 0 : band.rows) + ceil_div(columns, kScreenStrip) * ceil_div(band.rows, kDigitRows));
+      ahead_.pace((is_rounded ? 0 : band.rows * rounder_.steps()) +
+                  ceil_div(columns, kScreenStrip) * ceil_div(band.rows, kDigitRows));
       if (!is_rounded) rounder_.round_rows(rows.distinct, task.x2, band, band_, 0, ahead_);
       const Digits& digits = is_rounded ? rows.digits : band_;
       const int64_t at = is_rounded ? band.first : 0;

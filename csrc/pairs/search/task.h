@@ -10,13 +10,13 @@
 
 namespace pairkit {
 
-enum class Method { kScan, kScreen, kTree, kLeastTwo };
-inline constexpr const char* kMethodNames[] = {"scan", "screen", "tree", "least two"};
+enum class Method { kScan, kScreen, kTree, kLeastTwo, kStream };
+inline constexpr const char* kMethodNames[] = {"scan", "screen", "tree", "least two", "stream"};
 
 // The work of all searches so far. Tests read it, as they may not read a clock.
 struct Tally {
-  std::atomic<int64_t> scanned{0}, screened{0}, in_leaves{0}, expanded{0}, measured{0};  // pairs
-  std::atomic<int64_t> prepared{0};                                                      // rows
+  std::atomic<int64_t> scanned{0}, screened{0}, in_leaves{0}, expanded{0}, streamed{0}, measured{0};  // pairs
+  std::atomic<int64_t> prepared{0};                                                                   // rows
 };
 inline Tally tally;
 
