@@ -68,9 +68,9 @@ PK_INLINE V polynomial(V x, const std::array<Lane<V>, N>& coefficients) {
 
 // Adding this rounds to an integer n and leaves it, biased, in the low bits.
 template <class T>
-inline constexpr T kRounder = T(int64_t{3} << (Elementary<T>::mantissa_bits - 1)) + Elementary<T>::bias;
+static constexpr T kRounder = T(int64_t{3} << (Elementary<T>::mantissa_bits - 1)) + Elementary<T>::bias;
 template <class T>
-inline constexpr T kLog2E = T(1.4426950408889634);
+static constexpr T kLog2E = T(1.4426950408889634);
 
 // 2^n, from n + kRounder. One step below the lowest normal exponent, its bits are those of 0.
 template <class V>

@@ -59,12 +59,13 @@ using Lane = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 template <class V>
 using Bits = decltype(std::declval<V>() < std::declval<V>());
 
+// Variable templates are static. GCC would export inline ones, and modules of different widths would then share them.
 template <class T>
-inline constexpr int kLanes = kVectorBytes / sizeof(T);
+static constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class V>
-inline constexpr bool kIsFloat = std::is_same_v<Lane<V>, float>;
+static constexpr bool kIsFloat = std::is_same_v<Lane<V>, float>;
 template <class T>
-inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+static constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
 template <class T>
 PK_INLINE Vec<T> splat(T x) {

@@ -9,7 +9,7 @@
 namespace pairkit {
 
 template <class T>
-inline constexpr Dtype kDtypeOf = std::is_same_v<T, float> ? Dtype::kFloat32 : Dtype::kFloat64;
+static constexpr Dtype kDtypeOf = std::is_same_v<T, float> ? Dtype::kFloat32 : Dtype::kFloat64;
 
 // Both convert `count` elements that lie `stride` elements apart in the tensor.
 template <class T>

@@ -16,7 +16,7 @@ enum class Layout {
 // Vectors in one line of a register tile, and the columns that they hold.
 inline constexpr int kStripVectors = kRegisters / 8;
 template <class T>
-inline constexpr int kStrip = kStripVectors * kLanes<T>;
+static constexpr int kStrip = kStripVectors * kLanes<T>;
 
 // One vector's worth of points with d < lanes. A small `Most` lets the compiler drop most of the shuffles.
 template <int Most, class T>

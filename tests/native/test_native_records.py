@@ -103,3 +103,9 @@ def test_a_gradient_is_never_left_unfilled():
 def test_the_module_links_neither_torch_nor_openmp(isa):
     linked = subprocess.run(["ldd", _native.module.__file__], capture_output=True, text=True, check=True).stdout
     assert "libc.so" in linked and "libtorch" not in linked and "omp.so" not in linked
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the module with nm")
+def test_modules_of_different_widths_share_no_variable(isa):
+    listed = subprocess.run(["nm", "-DC", _native.module.__file__], capture_output=True, text=True, check=True).stdout
+    assert f"PyInit_{isa}" in listed and " u pairkit::" not in listed

@@ -8,10 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from metric_cases import CASES, options, random_points
-from search_cases import assert_same, sample, work_of
+from search_cases import assert_same, has_screen, sample, work_of
 from torch.testing import assert_close
 
 import pairkit as pk
+
+
+def serving(method, metric):
+    """If the forced method cannot serve, each search chooses its own, and the Index prepares for each of those."""
+    can = has_screen() if method == "screen" else (method, metric) != ("tree", "negative_dot")
+    return method if can else "scan"
 
 
 @pytest.mark.parametrize(("name", "weighted"), CASES)
@@ -28,7 +34,7 @@ def test_every_metric(backend, name, weighted):
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "correlation", "negative_dot"])
 def test_rows_are_prepared_once(isa, force_search, metric, kind, method):
     x, y = sample(kind, 40, 700, 7)
-    force_search(method)
+    force_search(serving(method, metric))
     index = pk.Index(y, metric=metric)
     for queries, k in [(x, 3), (x[:1], 50), (x.view(2, 20, 7), 1)]:
         assert work_of(lambda queries=queries, k=k: index.knn(queries, k))["prepared"] == 0
@@ -40,11 +46,16 @@ def test_rows_are_prepared_once(isa, force_search, metric, kind, method):
 @pytest.mark.parametrize("method", ["scan", "screen", "tree"])
 def test_batches_of_points_and_weights(force_search, threads, method):
     x, y, w = torch.randn(2, 3, 9, 4), torch.randn(3, 200, 4), torch.rand(3, 4) ** 6
-    force_search(method)
+    force_search(serving(method, "euclidean"))
     for arguments in ({}, {"w": w}, {"metric": "seuclidean", "V": w}):
         index = pk.Index(y, **arguments)
         assert work_of(lambda index=index: index.knn(x, 2))["prepared"] == 0
         assert_same(index.knn(x, 2), pk.knn(x, y, 2, **arguments))
+
+
+def test_on_the_meta_device():
+    found = pk.Index(torch.empty(2, 50, 3, device="meta"), metric="cosine").knn(torch.empty(7, 3, device="meta"), 4)
+    assert found.indices.is_meta and found.distances.shape == (2, 7, 4)
 
 
 def test_points_as_users_have_them():
