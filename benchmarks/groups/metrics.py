@@ -91,6 +91,7 @@ def metric(name, n, d):
     if name in BY_COUNT:
         x, y = x.round(), y.round()
     options = {"p": 3} if name == "minkowski" else {}
+    takes_floats = name not in BY_COUNT or name == "hamming"
 
     @cache
     def expected():
@@ -106,8 +107,9 @@ def metric(name, n, d):
         1e-12,
         skilled(name, x, y),
         peer_tolerance=1e-9,
-        flops=4 * n * n * d,
-        bytes=8 * n * n,
+        # A product's rate is no limit for popcounts.
+        flops=4 * n * n * d * takes_floats,
+        bytes=8 * n * n * takes_floats,
     )
 
 
