@@ -62,13 +62,16 @@ T length_bound(const T* point, int64_t d) {
   return overflowed ? kInfinity<T> : std::sqrt(squared + underflow_of_squares<T>(d));
 }
 
+// Squared lengths within this factor of 1 have lost nothing that matters, and their products stay in range.
+template <class T>
+inline constexpr T kLeastSafeSquare = std::numeric_limits<T>::min() * T(0x1p60);
+
 // A point that is 0, or holds inf or NaN, gives NaN. `to` has room for whole vectors, and may be the point.
 template <class T>
 Shrinkage<T> write_direction(const T* point, int64_t d, int64_t ahead, T* to) {
-  constexpr T kLeast = std::numeric_limits<T>::min() * T(0x1p60);
   T squared = squared_length(point, d, ahead);
   int exponent = 0;
-  if (!(squared > kLeast && squared < 1 / kLeast)) {
+  if (!(squared > kLeastSafeSquare<T> && squared < 1 / kLeastSafeSquare<T>)) {
     T largest = 0;
     for (int64_t k = 0; k < d; ++k) largest = std::max(largest, std::abs(point[k]));
     if (largest > 0 && largest < kInfinity<T>) {

@@ -101,7 +101,7 @@ void Distinct::trim(const Matrix& matrix, int64_t k, const Crew& all) {
   const int64_t piece = std::min(ceil_div(size_, crew.shards), std::max<int64_t>((1 << 26) / d_, 1 << 10));
   std::vector<int64_t> kept(ceil_div(size_, piece));
   firsts_.resize(size_);
-  crew.share(size_, piece, [&](int, int64_t begin, int64_t end) {
+  crew.share(size_, piece, [&](int64_t begin, int64_t end) {
     struct Seen {
       uint32_t hash, row, copies;
     } table[2048] = {};
@@ -128,11 +128,11 @@ void Distinct::thin(const Matrix& matrix, const Crew& all) {
   const RowWords words(matrix, d_);
   std::vector<uint32_t> hashes(count), next(count);
   std::vector<uint8_t> is_copy(count);
-  crew.share(count, ceil_div(1 << 18, d_ + 16), [&](int, int64_t begin, int64_t end) {
+  crew.share(count, ceil_div(1 << 18, d_ + 16), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) hashes[row] = words.hash(row);
   });
   // Each part has a range of hashes, and a table of its own with the earliest copy so far.
-  crew.share(crew.shards, 1, [&](int, int64_t part, int64_t) {
+  crew.share(crew.shards, 1, [&](int64_t part, int64_t) {
     const auto is_own = [&](uint32_t hash) { return int64_t(uint64_t{hash} * crew.shards >> 32) == part; };
     const size_t mask = std::bit_ceil(size_t(std::ranges::count_if(hashes, is_own)) * 3 / 2 + 1) - 1;
     constexpr uint32_t kFree = -1;

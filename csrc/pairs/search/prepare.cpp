@@ -104,7 +104,7 @@ class Preparation {
     const int64_t count = rows.distinct.size();
     rows.digits.reserve(count, d_);
     const Crew crew = crew_.for_work(double(count) * (30 + d_ / 4));
-    crew.share(count, ceil_div(1 << 19, d_ + 128), [&](int, int64_t begin, int64_t end) {
+    crew.share(count, ceil_div(1 << 19, d_ + 128), [&](int64_t begin, int64_t end) {
       Rounder<T> rounder(call_.measure_traits, d_);
       Ahead none;
       rounder.begin(rows.centre, task_.scales.data());
@@ -115,7 +115,7 @@ class Preparation {
   void pack(Prepared<T>& rows) const {
     const int64_t bytes = packed_bytes(reading_, d_);
     uint8_t* to = rows.bits.reserve(call_.m() * bytes);
-    crew_.for_work(m_ * double(bytes)).share(call_.m(), ceil_div(1 << 16, bytes), [&](int, int64_t begin, int64_t end) {
+    crew_.for_work(m_ * double(bytes)).share(call_.m(), ceil_div(1 << 16, bytes), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) pack_bits(task_.x2.from(row, 0), reading_, d_, to + row * bytes);
     });
   }

@@ -27,8 +27,10 @@ class Pruned : public Tiled {
     // The least key of a tall tile shuts out nearly all its others.
     if (search.k == 1 && plan.layout == Layout::kAcross && call.d() <= kChain)
       plan.width = 2 * kStrip<T>, plan.height = 256;
-    if (method == Method::kTree) plan.entry_work = double(call.n()) * kDescentWork;
-    if (method == Method::kTree) plan.entry_cost = plan.entry_work + (search.store ? 0 : 1000.0 * double(call.m()));
+    if (method == Method::kTree) {
+      plan.entry_work = double(call.n()) * kDescentWork;
+      plan.entry_cost = plan.entry_work + (search.store ? 0 : 1000.0 * double(call.m()));
+    }
   }
 
   void cut(const Call& call, const Claims& claims, Plan& plan) const override {

@@ -1,5 +1,6 @@
 // The search of a few queries, which wait for memory. One pass takes each row's squared distances, or else its products
 // and its length, and bounds its keys from those. Memory is fastest when several distant parts are read at once.
+#include "pairs/directions.h"
 #include "pairs/reduce.h"
 #include "pairs/search/finder.h"
 
@@ -11,8 +12,6 @@ class Stream : public Finder<T> {
   using V = Vec<T>;
   static constexpr int kStreams = 4, kHeight = 32;
   static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
-  // Squared lengths within this of 1 have lost nothing that matters, and their products stay in range.
-  static constexpr T kLeastSquare = std::numeric_limits<T>::min() * T(0x1p60);
 
  public:
   Stream(const Operation<T>& call, Walker& walker, bool may_give_up)
@@ -100,9 +99,9 @@ class Stream : public Finder<T> {
     const V lengths = root(squares + (is_product_ ? underflow : 0)) * query_length;
     const V key = is_product_ ? -total : 2 - 2 * total / lengths,
             error = is_product_ ? lengths * error_ : splat(2 * error_);
-    const Bits<V> is_unknown = is_product_
-                                   ? lengths > kLargest
-                                   : ((squares < kLeastSquare) | (squares > 1 / kLeastSquare)) & (lengths == lengths);
+    const Bits<V> is_unknown =
+        is_product_ ? lengths > kLargest
+                    : ((squares < kLeastSafeSquare<T>) | (squares > 1 / kLeastSafeSquare<T>)) & (lengths == lengths);
     return {is_unknown ? splat(-kInfinity<T>) : key - error, is_unknown ? splat(kInfinity<T>) : key + error};
   }
 

@@ -30,12 +30,12 @@ void Tree<T>::build(const Distinct& rows, const Matrix& matrix, Reading reading,
   // The first levels go one at a time, until each shard has a few subtrees.
   std::vector<Node> level{root()};
   while (crew.shards > 1 && std::ssize(level) < 2 * crew.shards && level.back().leaves() > 1) {
-    crew.share(std::ssize(level), 1, [&](int, int64_t i, int64_t) { divide(level[i]); });
+    crew.share(std::ssize(level), 1, [&](int64_t i, int64_t) { divide(level[i]); });
     std::vector<Node> next;
     for (const Node& node : level) next.insert(next.end(), {node.left(), node.right()});
     level = std::move(next);
   }
-  crew.share(std::ssize(level), 1, [&](int, int64_t i, int64_t) { grow(level[i], crew.team); });
+  crew.share(std::ssize(level), 1, [&](int64_t i, int64_t) { grow(level[i], crew.team); });
 }
 
 template <class T>
@@ -46,7 +46,7 @@ void Tree<T>::gather(const Distinct& rows, const Matrix& matrix, Reading reading
   ask_for_huge_pages(reinterpret_cast<uintptr_t>(coordinates_.reserve(d * stride_)), d * stride_ * sizeof(T));
   uint32_t* numbers = numbers_.reserve(stride_);
   std::atomic<bool> has_nan{false};
-  crew.share(size, 16 * kMaxSide, [&](int, int64_t begin, int64_t end) {
+  crew.share(size, 16 * kMaxSide, [&](int64_t begin, int64_t end) {
     Points<T> points(reading);
     bool is_missing = false;
     for (int64_t first = begin; first < end; first += 256) {
@@ -74,7 +74,7 @@ void Tree<T>::gather(const Distinct& rows, const Matrix& matrix, Reading reading
 template <class T>
 void Tree<T>::grow(const Node& node, Team& team) {
   divide(node);
-  if (node.leaves() == 1) return order_leaf(node.begin * kLeaf, kLeaf), void();
+  if (node.leaves() == 1) return order_leaf(node.begin * kLeaf);
   if (node.leaves() >= 1024) team.advance(0);
   grow(node.left(), team);
   grow(node.right(), team);
@@ -90,9 +90,9 @@ void Tree<T>::divide(const Node& node) {
 
 // Where a leaf is several vectors, each should be as compact a group of queries as it can.
 template <class T>
-void Tree<T>::order_leaf(int64_t begin, int64_t size) {
-  const int64_t middle = begin + size / 2, end = std::min(begin + size, count_);
-  if (size <= std::max(kLanes<T>, 8) || end <= middle) return;
+void Tree<T>::order_leaf(int64_t begin) {
+  const int64_t middle = begin + kLeaf / 2, end = std::min(begin + kLeaf, count_);
+  if (kLeaf <= std::max(kLanes<T>, 8) || end <= middle) return;
   T box[2 * kWidestTree];
   find_box(begin, end, box);
   split(begin, middle, end, box);

@@ -40,7 +40,7 @@ class Tree {
   void gather(const Distinct& rows, const Matrix& matrix, Reading reading, const Crew& crew);
   void grow(const Node& node, Team& team);
   void divide(const Node& node);
-  void order_leaf(int64_t begin, int64_t size);
+  void order_leaf(int64_t begin);
   void find_box(int64_t begin, int64_t end, T* box) const;
   void split(int64_t begin, int64_t middle, int64_t end, const T* box);
   T* column(int64_t k) { return coordinates_.data() + k * stride_; }
