@@ -39,12 +39,27 @@ struct Array {
     for (int dim = 0; dim < dims; ++dim) count *= shape[dim];
     return count;
   }
+  // Whether only the memory differs.
+  bool is_like(const Array& other) const {
+    bool same = dims == other.dims && dtype == other.dtype;
+    for (int dim = 0; dim < dims && same; ++dim)
+      same = shape[dim] == other.shape[dim] && strides[dim] == other.strides[dim];
+    return same;
+  }
   bool contiguous() const {
     int64_t expected = 1;
     for (int dim = dims - 1; dim >= 0; expected *= shape[dim--]) {
       if (shape[dim] > 1 && strides[dim] != expected) return false;
     }
     return true;
+  }
+  // Counted from the end: insert(-1) appends a dimension of size 1, and remove(-1) takes the last away.
+  void insert(int dim) {
+    for (int i = dims++; i > dims + dim; --i) shape[i] = shape[i - 1], strides[i] = strides[i - 1];
+    shape[dims + dim] = strides[dims + dim] = 1;
+  }
+  void remove(int dim) {
+    for (int i = dims-- + dim; i < dims; ++i) shape[i] = shape[i + 1], strides[i] = strides[i + 1];
   }
   template <class T>
   T* as() const {

@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <memory>
+
+#include "base/scratch.h"
 
 namespace pairkit {
 
@@ -31,12 +32,12 @@ class Buffer {
   // Inlined at its hundreds of callers, it would add seconds to the build.
   __attribute__((noinline)) void grow(int64_t count) {
     // Aligned by hand: aligned_alloc costs several times malloc, which small calls notice.
-    memory_.reset(new std::byte[count * sizeof(T) + kLine]);
+    memory_ = take_scratch(count * sizeof(T) + kLine);
     data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLine - 1) & ~(kLine - 1));
     capacity_ = count;
   }
 
-  std::unique_ptr<std::byte[]> memory_;
+  Scratch memory_;
   T* data_ = nullptr;
   int64_t capacity_ = -1;
 };

@@ -1,7 +1,10 @@
 #include "base/team.h"
 
+#include <algorithm>
 #include <cfenv>
 #include <stdexcept>
+
+#include "base/scratch.h"
 
 namespace pairkit {
 namespace {
@@ -22,6 +25,10 @@ struct Team::Run {
   std::fenv_t environment{};
   std::atomic<int64_t> claimed{0}, finished{0};
 };
+
+Team::Team(int threads, std::function<void(double)> poll) : threads_(std::max(threads, 1)), poll_(std::move(poll)) {
+  keep_scratch_for(threads);
+}
 
 void Team::borrow_threads(uintptr_t parallel_for) { torch_parallel_for = reinterpret_cast<ParallelFor>(parallel_for); }
 

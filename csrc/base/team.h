@@ -17,7 +17,7 @@ class Team {
 
   // `poll` runs on the calling thread about ten times a second, with the share of the work that is done. It
   // stops the call by throwing.
-  Team(int threads, std::function<void(double)> poll) : threads_(threads), poll_(std::move(poll)) {}
+  Team(int threads, std::function<void(double)> poll);
 
   int threads() const { return threads_; }
 

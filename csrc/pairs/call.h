@@ -16,12 +16,16 @@ class PairSet;
 
 // Each tensor has two dimensions of its own after the batch's.
 struct Arguments {
+  Arguments(Team& team, const Fields& second_record) : team(team), second_record(second_record) {}
+
   Array x1, second;  // without a second set, x1 is paired with itself
   // Forward fills `result`. Backward fills the gradients, and may be given the result.
   Array result, upstream;
-  Outputs gradients;
+  Outputs gradients{nullptr};
   Team& team;
-  const Fields& second_record;  // Python's record of the second set, or else of x1
+  const Fields& second_record;  // Python's record of the second set, or else of x1, while the operation is read
+  // If there is neither a result nor an upstream: fills in an array of which the shape is given.
+  const std::function<void(Array&)>* make_result = nullptr;
 };
 
 struct Call : Arguments {
@@ -53,7 +57,8 @@ struct Call : Arguments {
   // The same, for an array of this shape.
   void include(const Array& array, int64_t rows, int64_t columns);
   static void expect(const Array& array, int64_t rows, int64_t columns);
-  void expect_result(int64_t rows, int64_t columns) const;
+  // Once all operands are included.
+  void expect_result(int64_t rows, int64_t columns);
 
   // Makes `sum` the result, if this is forward.
   void sum_result(Sum& sum, Side side);

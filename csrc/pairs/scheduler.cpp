@@ -33,12 +33,19 @@ class Dealer {
 
 Walker::Walker(Scheduler& scheduler) : scheduler_(scheduler), plan_(scheduler.plan), team_(scheduler.call.team) {}
 
-void Scheduler::run() {
-  const int64_t entries = call.batch.entries();
-  call.team.expect(plan.entry_work * entries);
+Scheduler::Scheduler(const Call& call, const Plan& plan, MakeWalker make_walker)
+    : call(call), plan(plan), make_walker_(std::move(make_walker)), walkers_(plan.shards) {
   for (size_t i = 0; i < call.sums.size(); ++i) {
     call.sums[i]->open(call, plan, plan.keeping[i]);
     if (plan.keeping[i] != Keeping::kWritten) kept_.push_back(call.sums[i]);
+  }
+}
+
+void Scheduler::run() {
+  const int64_t entries = call.batch.entries();
+  call.team.expect(plan.entry_work * entries);
+  for (const auto& walker : walkers_) {
+    if (walker) walker->forget();
   }
   if (plan.by_entry) return share_batch();
   for (int64_t entry = 0; entry < entries; entry += plan.depth) share_entry(entry);

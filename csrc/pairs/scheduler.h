@@ -19,6 +19,9 @@ class Walker {
   // The span's pairs in a run of batch entries, which is no longer than the plan's depth.
   virtual void walk(const Span& span, Place at, int64_t entries) = 0;
 
+  // The call runs again, on other memory.
+  virtual void forget() {}
+
   // Counts work towards the progress bar, and throws if the call is to stop.
   void report(int64_t work) {
     unreported_ += work;
@@ -40,8 +43,7 @@ class Scheduler {
  public:
   using MakeWalker = std::function<std::unique_ptr<Walker>(Scheduler&)>;
 
-  Scheduler(const Call& call, const Plan& plan, MakeWalker make_walker)
-      : call(call), plan(plan), make_walker_(std::move(make_walker)), walkers_(plan.shards) {}
+  Scheduler(const Call& call, const Plan& plan, MakeWalker make_walker);
 
   void run();
 

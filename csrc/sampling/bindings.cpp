@@ -1,6 +1,5 @@
-// The samplers as Python sees them: pure functions of their arguments. `seed` and `output` are the addresses
-// of int64 tensors that the caller made, because reading their layout would take longer than a handful of
-// draws.
+// The samplers as Python sees them: pure functions of their arguments. `seed` is an int64 tensor. Each makes its own
+// result with `allocate`, and gives None for weights that are not valid.
 #include "sampling/bindings.h"
 
 #include "sampling/uniform.h"
@@ -20,65 +19,108 @@ auto run(int threads, int64_t work, const Routine& routine) {
   return routine(Workers(team));
 }
 
-template <class T = int64_t>
-T* output_at(uintptr_t address, int64_t count) {
-  require(address && count > 0, "the output is empty");
-  return with_huge_pages(reinterpret_cast<T*>(address), count);
+// The array has its shape.
+nb::object new_indices(nb::handle allocate, Array& out) {
+  require(out.elements() > 0, "the output is empty");
+  out.dtype = Dtype::kInt64;
+  return allocate_as(allocate, out);
+}
+
+Array shaped(std::initializer_list<int64_t> sizes) {
+  Array array;
+  array.dims = 0;
+  for (const int64_t size : sizes) array.shape[array.dims++] = size;
+  return array;
 }
 
 // `random_` leaves 63 bits, and `randint` below 2^62 the lower 62 of the same: a traced call repeats an eager
 // one.
-Seed seed_at(uintptr_t address) {
-  require(address, "the seed has no memory");
-  return Seed(*reinterpret_cast<const uint64_t*>(address) % (uint64_t{1} << 62));
+Seed seed_in(nb::handle tensor) {
+  const Array seed = read_output(tensor);
+  require(seed && seed.dtype == Dtype::kInt64 && seed.elements() == 1, "the seed must be one int64");
+  return Seed(*seed.as<uint64_t>() % (uint64_t{1} << 62));
+}
+
+bool are_weights(const Array& weights) {
+  return (weights.dtype == Dtype::kFloat32 || weights.dtype == Dtype::kFloat64) && weights.dims >= 1 &&
+         weights.elements() > 0 && (weights.size(-1) == 1 || weights.stride(-1) == 1);
 }
 
 Array read_weights(nb::handle tensor) {
   const Array weights = read_tensor(tensor);
-  require(weights.dtype == Dtype::kFloat32 || weights.dtype == Dtype::kFloat64, "weights must be float32 or float64");
-  require(weights.dims >= 1 && weights.elements() > 0 && (weights.size(-1) == 1 || weights.stride(-1) == 1),
-          "weights must have contiguous rows that are not empty");
+  require(are_weights(weights), "weights must be contiguous rows of float32 or float64 that are not empty");
   return weights;
 }
 
-void uniform(uintptr_t seed, int64_t population, int64_t count, bool replace, uintptr_t output, int threads) {
+nb::object uniform(nb::handle seed_tensor, int64_t population, int64_t count, bool replace, nb::handle allocate,
+                   int threads) {
   require(population >= (replace ? 1 : count), "the population is too small");
-  int64_t* out = output_at(output, count);
+  const Seed seed = seed_in(seed_tensor);
+  Array out = shaped({count});
+  nb::object result = new_indices(allocate, out);
   const auto draw = replace ? draw_uniform : draw_uniform_distinct;
-  run(threads, count, [&](Workers workers) { draw(seed_at(seed), population, count, out, workers); });
+  run(threads, count, [&](Workers workers) { draw(seed, population, count, out.as<int64_t>(), workers); });
+  return result;
 }
 
-void subsets(uintptr_t seed, int64_t population, int64_t rows, int64_t count, uintptr_t output, int threads) {
+nb::object subsets(nb::handle seed_tensor, int64_t population, int64_t rows, int64_t count, nb::handle allocate,
+                   int threads) {
   require(0 < count && count <= population, "the population is too small");
-  int64_t* out = output_at(output, rows * count);
+  const Seed seed = seed_in(seed_tensor);
+  Array out = shaped({rows, count});
+  nb::object result = new_indices(allocate, out);
   run(threads, rows * count,
-      [&](Workers workers) { draw_uniform_rows(seed_at(seed), population, rows, count, out, workers); });
+      [&](Workers workers) { draw_uniform_rows(seed, population, rows, count, out.as<int64_t>(), workers); });
+  return result;
 }
 
-bool weighted(uintptr_t seed, nb::handle tensor, int64_t count, bool replace, uintptr_t output, int threads) {
-  const Array weights = read_weights(tensor);
-  const int64_t draws = weights.elements() / weights.size(-1) * count;
-  int64_t* out = output_at(output, draws);
-  return run(threads, weights.elements() + draws,
-             [&](Workers workers) { return draw_weighted(seed_at(seed), weights, count, replace, out, workers); });
+nb::object by_weights(const Seed seed, const Array& weights, int64_t count, bool replace, nb::handle allocate,
+                      int threads) {
+  Array out = weights;
+  out.shape[out.dims - 1] = count;
+  nb::object result = new_indices(allocate, out);
+  const auto draw = [&](Workers workers) {
+    return draw_weighted(seed, weights, count, replace, out.as<int64_t>(), workers);
+  };
+  return run(threads, weights.elements() + out.elements(), draw) ? result : nb::none();
 }
 
-bool alias_table(nb::handle tensor, uintptr_t output, int threads) {
+nb::object weighted(nb::handle seed, nb::handle tensor, int64_t count, bool replace, nb::handle allocate, int threads) {
+  return by_weights(seed_in(seed), read_weights(tensor), count, replace, allocate, threads);
+}
+
+// The native entry. `p` is the caller's own argument, and None comes back unless it is plain or absent. Only then is
+// `draw_seed` called.
+nb::object choose(nb::handle draw_seed, int64_t population, int64_t count, bool replace, nb::handle p,
+                  nb::handle allocate, int threads) {
+  if (p.is_none()) return uniform(draw_seed(), population, count, replace, allocate, threads);
+  Array weights;
+  if (!read_plain(p, weights) || !are_weights(weights) || weights.dims != 1 || weights.size(0) != population)
+    return nb::none();
+  return by_weights(seed_in(draw_seed()), weights, count, replace, allocate, threads);
+}
+
+nb::object alias_table(nb::handle tensor, nb::handle allocate, int threads) {
   const Array weights = read_weights(tensor);
   require(weights.dims == 1, "an alias table takes one row of weights");
-  AliasColumn* table = output_at<AliasColumn>(output, weights.size(0));
-  return run(threads, weights.size(0), [&](Workers workers) { return tabulate_alias(weights, table, workers); });
+  Array table = shaped({weights.size(0), 2});
+  nb::object result = new_indices(allocate, table);
+  const auto build = [&](Workers workers) { return tabulate_alias(weights, table.as<AliasColumn>(), workers); };
+  return run(threads, weights.size(0), build) ? result : nb::none();
 }
 
-void alias(uintptr_t seed, nb::handle tensor, int64_t count, uintptr_t output, int threads) {
+nb::object alias(nb::handle seed_tensor, nb::handle tensor, int64_t count, nb::handle allocate, int threads) {
   const Array table = read_tensor(tensor);
   require(
       table.dtype == Dtype::kInt64 && table.dims == 2 && table.size(0) > 0 && table.size(1) == 2 && table.contiguous(),
       "this is not an alias table");
-  int64_t* out = output_at(output, count);
+  const Seed seed = seed_in(seed_tensor);
+  Array out = shaped({count});
+  nb::object result = new_indices(allocate, out);
   run(threads, count, [&](Workers workers) {
-    draw_alias(Streams(seed_at(seed), 0), table.as<AliasColumn>(), table.size(0), count, out, workers);
+    draw_alias(Streams(seed, 0), table.as<AliasColumn>(), table.size(0), count, out.as<int64_t>(), workers);
   });
+  return result;
 }
 
 // The generator's 128 bits for one key and counter, to compare with its published test vectors.
@@ -93,6 +135,9 @@ nb::tuple philox(uint64_t key, uint64_t counter_low, uint64_t counter_high) {
 }  // namespace
 
 void bind_sampling(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("choose", choose, "draw_seed"_a, "population"_a, "count"_a, "replace"_a, "p"_a.none(), "allocate"_a,
+             "threads"_a);
   module.def("draw_uniform", uniform);
   module.def("draw_subsets", subsets);
   module.def("draw_weighted", weighted);

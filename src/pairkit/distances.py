@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import ArrayLike
 from pairkit._metrics.catalogue import find_metric
@@ -15,6 +16,18 @@ _COMPUTE_MODES = (
     "use_mm_for_euclid_dist",
     "donot_use_mm_for_euclid_dist",
 )
+
+
+@recipe
+def _all_pairs(p: float, name: str | None) -> Outline | None:
+    metric = find_metric(p, name)
+    return Outline(ALL, metric.measure, None, DENSE) if metric.takes_raw_points else None
+
+
+@recipe
+def _condensed(p: float, name: str | None) -> Outline | None:
+    metric = find_metric(p, name)
+    return Outline(ABOVE_DIAGONAL, metric.measure, None, CONDENSED, dropped=1) if metric.takes_raw_points else None
 
 
 def cdist(
@@ -45,6 +58,8 @@ def cdist(
     """
     if compute_mode is not None and compute_mode not in _COMPUTE_MODES:
         raise ValueError(f"compute_mode is {compute_mode!r}; it must be one of {', '.join(_COMPUTE_MODES)}")
+    if w is None and V is None and VI is None and (result := enter(_all_pairs, x1, x2, p, metric)) is not None:
+        return result
     first, second, measure, dtype = compared(find_metric(p, metric), x1, x2, w, V, VI)
     return run(Operation(first, second, ALL, measure, None, DENSE, dtype))
 
@@ -65,5 +80,7 @@ def pdist(
     >>> pk.pdist(torch.tensor([[0.0], [1.0], [3.0]]))
     tensor([1., 3., 2.])
     """
+    if w is None and V is None and VI is None and (result := enter(_condensed, input, None, p, metric)) is not None:
+        return result
     points, _, measure, dtype = compared(find_metric(p, metric), input, None, w, V, VI, one_set=True)
     return run(Operation(points, None, ABOVE_DIAGONAL, measure, None, CONDENSED, dtype)).squeeze(-2)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pairkit._dispatch.modes import is_compiling
+from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number
 from pairkit._inputs.parameters import as_parameter
 from pairkit._inputs.points import as_points
@@ -50,7 +51,10 @@ class Kernel:
     def __call__(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Tensor:
         """The kernel between the rows of ``x1`` (..., n, d) and ``x2`` (..., m, d), as (..., n, m)."""
         x1, x2, dtype = as_points(x1, x2)
-        return prepared(self).reduce(x1, x2, ALL, DENSE, dtype)
+        ready = prepared(self)
+        if ready.is_fixed and x1.dtype is dtype and (matrix := enter(_matrix, x1, x2, ready, x1.shape[-1])) is not None:
+            return matrix
+        return ready.reduce(x1, x2, ALL, DENSE, dtype)
 
     def __add__(self, other: Any) -> "Kernel":
         if isinstance(other, Kernel):
@@ -103,6 +107,11 @@ class Kernel:
             return f"{scale!r} * ({kernel!r})" if _is_sum(kernel) else f"{scale!r} * {kernel!r}"
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._origin if value is not None)
         return f"{type(self).__name__}({arguments})"
+
+
+@recipe
+def _matrix(kernel: PreparedKernel, width: int) -> Outline | None:
+    return kernel.outline(width, ALL, DENSE)
 
 
 def _identity(value: Any) -> Any:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number
 from pairkit._inputs.points import as_floats, check_extent, with_a_feature
@@ -24,10 +25,10 @@ def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float =
     >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
     tensor([5., 1.])
     """
+    if (result := enter(_distances, x1, x2, p, eps, keepdim)) is not None:
+        return result
     p = as_number("p", p)
-    measure, eps = find_norm(p), as_number("eps", eps)
-    if not -math.inf < eps < math.inf:
-        raise ValueError(f"eps is {eps}; it must be finite")
+    measure, eps = find_norm(p), _as_shift(eps)
     x1, x2, dtype, rank = _aligned(x1, x2)
     if p < 0 and x1.shape[-1] * x2.shape[-1] == 0:
         raise ValueError(f"p is {p}, and the points have no features; p below 0 needs at least one")
@@ -43,15 +44,41 @@ def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1
     >>> pk.cosine_similarity(torch.tensor([[3.0, 4.0]]), torch.tensor([[3e20, 4e20], [-4.0, 3.0]]))
     tensor([1., 0.])
     """
-    dim, eps = as_integer("dim", dim), as_number("eps", eps)
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps is {eps}; it must be finite and not negative")
+    if (result := enter(_similarities, x1, x2, dim, eps)) is not None:
+        return result
+    dim, eps = as_integer("dim", dim), _as_floor(eps)
     x1, x2, dtype, _ = _aligned(x1, x2)
     if not -x1.ndim <= dim < x1.ndim:
         raise ValueError(f"dim is {dim}; for these inputs it must be between {-x1.ndim} and {x1.ndim - 1}")
     if dim % x1.ndim != x1.ndim - 1:
         x1, x2 = x1.movedim(dim, -1), x2.movedim(dim, -1)
     return _row_by_row(x1, x2, 0.0, Similarity(eps), dtype).squeeze(-2, -1)
+
+
+@recipe
+def _distances(p: float, eps: float, keepdim: bool) -> Outline:
+    measure = find_norm(as_number("p", p))
+    return Outline(Rowwise(_as_shift(eps)), measure, None, DENSE, dropped=1 if keepdim else 2, single_rows=True)
+
+
+@recipe
+def _similarities(dim: int, eps: float) -> Outline:
+    measure = Similarity(_as_floor(eps))
+    return Outline(Rowwise(), measure, None, DENSE, dropped=2, single_rows=True, axis=as_integer("dim", dim))
+
+
+def _as_shift(eps: float) -> float:
+    eps = as_number("eps", eps)
+    if not -math.inf < eps < math.inf:
+        raise ValueError(f"eps is {eps}; it must be finite")
+    return eps
+
+
+def _as_floor(eps: float) -> float:
+    eps = as_number("eps", eps)
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}; it must be finite and not negative")
+    return eps
 
 
 def _aligned(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor, torch.dtype, int]:

@@ -46,6 +46,8 @@ class TileWalker : public Walker {
     }
   }
 
+  void forget() override { entry_ = -1; }
+
  private:
   void load_entry(int64_t entry) {
     entry_ = entry;

@@ -11,14 +11,14 @@ struct Run {
 // SciPy's order: (0, 1), (0, 2), ..., (n - 2, n - 1).
 struct CondensedOrder {
   static constexpr int diagonal = 0;
-  static void expect(const Call& call) { call.expect_result(1, call.n() * (call.n() - 1) / 2); }
+  static void expect(Call& call) { call.expect_result(1, call.n() * (call.n() - 1) / 2); }
   static Run locate(int64_t n, int64_t i, int64_t j) { return {i * (2 * n - i - 1) / 2 + j - i - 1, 1}; }
 };
 
 // LAPACK's rectangular full packed layout, with TRANSR = 'N' and UPLO = 'L'.
 struct FullPacked {
   static constexpr int diagonal = 1;
-  static void expect(const Call& call) { call.expect_result(1, call.n() * (call.n() + 1) / 2); }
+  static void expect(Call& call) { call.expect_result(1, call.n() * (call.n() + 1) / 2); }
   static Run locate(int64_t n, int64_t i, int64_t j) {
     const int64_t odd = n % 2, half = (n + 1) / 2, height = n + 1 - odd;
     if (i < half) return {i * height + j + 1 - odd, 1};

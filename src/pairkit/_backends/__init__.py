@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pairkit._backends import cpu, reference
+from pairkit._dispatch.modes import is_unwatched
 from pairkit._pairs.operation import Gradients, Operation
 
 
@@ -79,6 +80,11 @@ def backend(name: str) -> Iterator[None]:
 def forced() -> str:
     """The back end that this thread asked for, or "" for the device's own."""
     return _forced.name
+
+
+def admits_entry() -> bool:
+    """Whether a call on plain CPU tensors may go straight to the native module."""
+    return is_unwatched() and _forced.name in ("", "cpu")
 
 
 def resolve(name: str, points: Tensor) -> str:

@@ -12,7 +12,7 @@ from pairkit._pairs.operation import Gradients, Operation
 _COMBINATIONS: frozenset[tuple[str, str, str, bool, bool, bool]] = _native.module.COMBINATIONS
 _TERMS: frozenset[str] = _native.module.TERMS
 # From this width on, reading the result in backward is faster than computing it again.
-_REUSE_WIDTH = 32
+REUSE_WIDTH = 32
 
 
 def supports(operation: Operation) -> bool:
@@ -44,7 +44,7 @@ def new_store() -> object:
 
 
 def reads_result(operation: Operation) -> bool:
-    return operation.x1.data.shape[-1] >= _REUSE_WIDTH
+    return operation.x1.data.shape[-1] >= REUSE_WIDTH
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:

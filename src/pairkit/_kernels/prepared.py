@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
+from pairkit._engine.entry import Outline, Setting
 from pairkit._engine.request import run
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import check_storage
@@ -22,7 +23,7 @@ _SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
 _NUMBERS = frozenset([float, type(None)])
 
 
-class PreparedKernel:
+class PreparedKernel(Setting):
     def __init__(self, summands: tuple[Summand, ...], is_fixed: bool = False) -> None:
         self.summands = summands
         # By the width, whether they are for a logarithm, and the place. None where the points must be rescaled.
@@ -31,6 +32,17 @@ class PreparedKernel:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A subclass of a kernel may pickle all its attributes. This one opens as False."""
         return bool, ()
+
+    @property
+    def is_fixed(self) -> bool:
+        return self._kept is not None
+
+    def outline(self, width: int, pairs: PairSet, reduction: Reduction, dropped: int = 0) -> Outline | None:
+        """For the native entry, if it is one pass over the points as they are."""
+        kept = self._kept_passes(torch.empty(0, width, device="cpu"), False)
+        if kept is None or len(kept) > 1:
+            return None
+        return Outline(pairs, kept[0].measure, kept[0].profile, reduction, dropped)
 
     def reduce(
         self,

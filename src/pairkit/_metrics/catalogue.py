@@ -30,6 +30,12 @@ class Metric(NamedTuple):
     zero_for_equal_rows: bool = True
     triangle_inequality: bool = True
 
+    @property
+    def takes_raw_points(self) -> bool:
+        """Whether, without a parameter, it is just its measure of the points as they are."""
+        counts = self.of_booleans is not None or self.reads_bits
+        return self.prepare is None and self.takes in ("w", "") and not counts
+
 
 def _boolean(measure: Measure, aliases: tuple[str, ...] = (), **axioms: Any) -> Metric:
     return Metric(measure.name, measure, aliases, preparations.truth_values, of_booleans=measure, **axioms)

@@ -44,7 +44,7 @@ def compared(
     has_parameter = w is not None or V is not None or VI is not None
     if not has_parameter and (metric.of_booleans is not None or metric.reads_bits):
         return _counted(metric, x1, x2, names)
-    if not has_parameter and metric.takes == "w" and metric.prepare is None:
+    if not has_parameter and metric.takes_raw_points:
         x1, x2, dtype = as_points(x1, x2, names)
         return Points(x1), None if x2 is None else Points(x2), metric.measure, dtype
     value = _taken(metric, {"w": w, "V": V, "VI": VI}) if has_parameter else None

@@ -17,6 +17,7 @@ from pairkit.sampling._checks import (
     check_population,
 )
 from pairkit.sampling._draws import default_place, draw_uniform, draw_weighted
+from pairkit.sampling._native_draws import enter
 
 
 class _Default(int):
@@ -85,18 +86,24 @@ def choice(
     if population == 0 or (not replace and population < count):
         check_population("input", population, count, replace)
 
-    if p is None:
-        like = default_place(generator) if items is None else items
-        indices = draw_uniform(population, count, replace, like, generator)
-    else:
-        weights = as_weights("p", p, _device_of(p, generator) if items is None else items.device)
-        if weights.shape != (population,):
-            raise ValueError(f"p has shape {tuple(weights.shape)}; its length must be the population's, {population}")
-        indices = draw_weighted("p", weights, count, replace, generator)
+    indices = enter(population, count, replace, p, generator) if items is None or items.is_cpu else None
+    if indices is None:
+        indices = _draw(items, population, count, replace, p, generator)
     if items is None:
         return indices if len(shape) == 1 else indices.view(shape)
     chosen = _take(items, axis, indices)
     return chosen if len(shape) == 1 else chosen.view(items.shape[:axis] + shape + items.shape[axis + 1 :])
+
+
+def _draw(
+    items: Tensor | None, population: int, count: int, replace: bool, p: ArrayLike | None, generator: Generator | None
+) -> Tensor:
+    if p is None:
+        return draw_uniform(population, count, replace, default_place(generator) if items is None else items, generator)
+    weights = as_weights("p", p, _device_of(p, generator) if items is None else items.device)
+    if weights.shape != (population,):
+        raise ValueError(f"p has shape {tuple(weights.shape)}; its length must be the population's, {population}")
+    return draw_weighted("p", weights, count, replace, generator)
 
 
 def _is_scalar(input: Any) -> bool:

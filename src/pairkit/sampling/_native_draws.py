@@ -1,11 +1,14 @@
 """Sampling with the native kernels. Each call takes one seed from torch's generator."""
 
+import functools
 import threading
 
 import torch
 from torch import Generator, Tensor
 
-from pairkit import _native
+from pairkit import _backends, _native
+from pairkit._dispatch.modes import allocate_on_cpu, has_function_mode
+from pairkit._inputs.arguments import ArrayLike
 
 
 class _Scratch(threading.local):
@@ -14,50 +17,54 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         with torch.inference_mode(False):
             self.seed = torch.empty((), dtype=torch.int64, device="cpu")
+        self.draw_seed = self.seed.random_
 
 
 _scratch = _Scratch()
-_new_indices = _scratch.seed.new_empty
 
 
-def _seed(source: Generator | Tensor | None) -> int:
-    """The address of the seed, good until this thread's next call."""
+def _seed(source: Generator | Tensor | None) -> Tensor:
+    """Good until this thread's next call."""
     if source is None:
-        return _scratch.seed.random_().data_ptr()
-    if isinstance(source, Tensor):
-        return _scratch.seed.copy_(source).data_ptr()
-    return _scratch.seed.random_(generator=source).data_ptr()
+        return _scratch.draw_seed()
+    return _scratch.seed.copy_(source) if isinstance(source, Tensor) else _scratch.draw_seed(generator=source)
+
+
+def enter(population: int, count: int, replace: bool, p: ArrayLike | None, generator: Generator | None) -> Tensor | None:
+    """The native entry: indices for a plain eager call on the CPU, and None for any other."""
+    # A function mode may have set another default device.
+    if not _backends.admits_entry() or has_function_mode() or count == 0:
+        return None
+    if generator is None:
+        draw_seed = _scratch.draw_seed
+    elif generator.device.type == "cpu":
+        draw_seed = functools.partial(_scratch.draw_seed, generator=generator)
+    else:
+        return None
+    return _native.module.choose(draw_seed, population, count, replace, p, allocate_on_cpu, torch.get_num_threads())
 
 
 def draw_uniform(source: Generator | Tensor | None, population: int, count: int, replace: bool, like: Tensor) -> Tensor:
-    out = _new_indices(count)
-    _native.module.draw_uniform(_seed(source), population, count, replace, out.data_ptr(), torch.get_num_threads())
-    return out
+    threads = torch.get_num_threads()
+    return _native.module.draw_uniform(_seed(source), population, count, replace, allocate_on_cpu, threads)
 
 
 def draw_subsets(seed: Tensor, population: int, rows: int, count: int) -> Tensor:
     """(rows, count): independent samples without replacement."""
-    out = _new_indices(rows, count)
-    _native.module.draw_subsets(_seed(seed), population, rows, count, out.data_ptr(), torch.get_num_threads())
-    return out
+    return _native.module.draw_subsets(_seed(seed), population, rows, count, allocate_on_cpu, torch.get_num_threads())
 
 
 def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool) -> Tensor | None:
-    out = _new_indices(count) if weights.ndim == 1 else _new_indices(*weights.shape[:-1], count)
     if weights.stride()[-1] != 1:
         weights = weights.contiguous()
     threads = torch.get_num_threads()
-    valid = _native.module.draw_weighted(_seed(source), weights, count, replace, out.data_ptr(), threads)
-    return out if valid else None
+    return _native.module.draw_weighted(_seed(source), weights, count, replace, allocate_on_cpu, threads)
 
 
 def build_alias(weights: Tensor) -> Tensor | None:
-    table = _new_indices(len(weights), 2)
-    valid = _native.module.build_alias(weights.contiguous(), table.data_ptr(), torch.get_num_threads())
-    return table if valid else None
+    return _native.module.build_alias(weights.contiguous(), allocate_on_cpu, torch.get_num_threads())
 
 
 def draw_alias(source: Generator | Tensor | None, table: Tensor, count: int) -> Tensor:
-    out = _new_indices(count)
-    _native.module.draw_alias(_seed(source), table.contiguous(), count, out.data_ptr(), torch.get_num_threads())
-    return out
+    threads = torch.get_num_threads()
+    return _native.module.draw_alias(_seed(source), table.contiguous(), count, allocate_on_cpu, threads)

@@ -11,6 +11,7 @@ from torch import Tensor
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
 from pairkit._dispatch.floats import widest
+from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import as_points, check_storage, common_batch
@@ -25,6 +26,7 @@ from pairkit.statistics._samples import joined, kernel_or_default, pool
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
+_ENTERED_ROWS = 256
 # Two labels below this fit in one int64.
 _MOST_CODES = 2**31
 
@@ -57,15 +59,25 @@ def mmd2(
         ready, pooled, contrast = _weighted(kernel, pooled, n, x_weights, y_weights, unbiased)
         others = {"the weights": contrast.members}
     else:
-        ready, place = kernel_or_default(kernel, pooled), place_of(pooled)
+        ready = kernel_or_default(kernel, pooled)
+        enters = ready.is_fixed and pooled.dtype is dtype and n + m <= _ENTERED_ROWS and not progress
+        if enters and (total := enter(_statistic, pooled, None, ready, pooled.shape[-1], n, m, unbiased)) is not None:
+            return _finished(total, unbiased)
+        place = place_of(pooled)
         is_small = place and n + m <= _CACHED_ROWS
         contrast = _kept_contrast(n, m, unbiased, place) if is_small else _uniform_contrast(n, m, unbiased, pooled)
     pairs = ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL
-    return _finished(ready.reduce(pooled, None, pairs, contrast, dtype, others, "mmd2" if progress else ""), unbiased)
+    total = ready.reduce(pooled, None, pairs, contrast, dtype, others, "mmd2" if progress else "")
+    return _finished(total.squeeze(-2, -1), unbiased)
+
+
+@recipe
+def _statistic(kernel: PreparedKernel, width: int, n: int, m: int, unbiased: bool) -> Outline | None:
+    contrast = _uniform_contrast(n, m, unbiased, torch.empty(0, device="cpu"))
+    return kernel.outline(width, ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL, contrast, dropped=2)
 
 
 def _finished(total: Tensor, unbiased: bool) -> Tensor:
-    total = total.squeeze() if total.ndim == 2 else total.squeeze(-2, -1)
     if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
         # Only rounding makes it negative, which is no reason to lose the gradient.
         total = total - total.detach().clamp(max=0)
@@ -158,7 +170,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: Arr
     (group_labels,) = _labels("groups", groups, points)
     order, members, bounds = _arrange(group_labels, () if strata is None else _labels("strata", strata, points))
     pairs = Segments(diagonal=True, bounds=bounds)
-    return _finished(ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype), False)
+    return _finished(ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype).squeeze(), False)
 
 
 def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
