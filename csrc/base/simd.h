@@ -135,6 +135,39 @@ PK_INLINE V mul_add(V a, V b, V c) {
 #endif
 }
 
+// The next two keep `total` in its register, and their place in the order. Left to itself, GCC moves the totals of a
+// long unrolled loop from register to register until it spills them.
+
+// a * b + total
+template <class V>
+PK_INLINE V continue_chain(V total, V a, V b) {
+#if defined(__AVX2__)
+  if constexpr (kIsFloat<V>) asm volatile("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  if constexpr (!kIsFloat<V>) asm volatile("vfmadd231pd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+#else
+  return in_register(mul_add(a, b, total));
+#endif
+}
+
+// Adds the total to `ended`, and gives a * b.
+template <class V>
+PK_INLINE V restart_chain(V total, V a, V b, V& ended) {
+#if defined(__AVX2__)
+#define PK_RESTART(type)                                                          \
+  asm volatile("vadd" type " %1, %0, %0; vmovaps %0, %1; vmul" type " %3, %2, %0" \
+               : "+&v"(total), "+m"(ended)                                        \
+               : "v"(a), "v"(b))
+  if constexpr (kIsFloat<V>) PK_RESTART("ps");
+  if constexpr (!kIsFloat<V>) PK_RESTART("pd");
+#undef PK_RESTART
+  return total;
+#else
+  ended += total;
+  return in_register(a * b);
+#endif
+}
+
 template <class V>
 PK_INLINE V root(V v) {
 #if defined(PK_X86)

@@ -62,6 +62,8 @@ struct Call : Arguments {
 
   // Makes `sum` the result, if this is forward.
   void sum_result(Sum& sum, Side side);
+  // For a reduction whose backward can give the result as well: the same, if "result" is among the gradients.
+  void sum_result_in_backward(Sum& sum) { sum_gradient(sum, "result", upstream, Side::kNeither); }
   // Makes `sum` the gradient of an operand, if that was asked for.
   void sum_gradient(Sum& sum, FieldName name, const Array& operand, Side side);
   // What indexes a sum with a row for each point of x1.

@@ -17,6 +17,8 @@ class Collector {
   Collector(Totals<T>* rows, Totals<T>* columns, Totals<T>* weights = nullptr)
       : rows_(wanted(rows)), columns_(wanted(columns)), weights_(wanted(weights)) {}
 
+  Totals<T>* rows() const { return rows_; }
+  Totals<T>* columns() const { return columns_; }
   bool any() const { return rows_ || columns_ || weights_; }
 
   // Call before each tile's contraction.
@@ -35,7 +37,7 @@ class Collector {
   }
 
   void end_panel(const Tile<T>& tile, Place at) {
-    if (!columns_) return;
+    if (!columns_ || (chain_ == 0 && !carried_.sums())) return;
     if (carried_.sums()) carry_columns(tile);
     const T* sums = carried_.sums() ? carried_.sums() : column_sums_.data();
     if (tile.layout == Layout::kAcross && tile.d > 1) {

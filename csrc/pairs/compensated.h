@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "pairs/ahead.h"
 #include "pairs/matrix.h"
 
 namespace pairkit {
@@ -26,6 +27,10 @@ class CompensatedArray {
   void drop() { sums_ = nullptr; }
   // Null before reset() and after drop().
   T* sums() const { return sums_; }
+
+  void announce(int64_t first, int64_t count, Ahead& ahead) const {
+    for (const T* array : {sums_, carries_}) ahead.add(reinterpret_cast<const char*>(array + first), count * sizeof(T));
+  }
 
   // It may add 0 to the rest of the last vector.
   void add(int64_t first, const T* terms, int64_t count) {
@@ -55,6 +60,12 @@ class InPlaceArray {
     const int bytes = beside_bytes(out_.dtype);
     std::memset(reinterpret_cast<char*>(beside_) + first * bytes, 0, count * bytes);
     std::memset(out_.at(0, first), 0, count * item_size(out_.dtype));
+  }
+
+  void announce(int64_t first, int64_t count, Ahead& ahead) const {
+    const int bytes = beside_bytes(out_.dtype);
+    ahead.add(reinterpret_cast<char*>(beside_) + first * bytes, count * bytes);
+    ahead.add(out_.at(0, first), count * item_size(out_.dtype));
   }
 
   // It touches no other element.

@@ -9,7 +9,7 @@
 namespace pairkit {
 
 // Where one tile's sums go. A null pointer is a sum that nobody asked for. Each has a vector of slack at its
-// end.
+// end. In Layout::kStacked, those of rows and columns are laid out like the points.
 template <class T>
 struct Partials {
   T* rows = nullptr;     // [row][feature]; overwritten
@@ -19,41 +19,7 @@ struct Partials {
 
 inline constexpr int kContractRows = 6;
 // Narrower squared distances have their gradients from the differences, even where they are expanded.
-inline constexpr int64_t kExpandedGradientWidth = 96;
-
-// Element (i, j) is first[i * across + j * along].
-template <class T>
-struct Scalars {
-  const T* first;
-  int64_t across, along;
-};
-
-// A register tile of a matrix product: total[i] += sum over j < depth of scalars(i, j) * (line j's vectors).
-template <int Count, int Vectors, class T>
-PK_INLINE void add_outer_products(Scalars<T> scalars, const T* line, int64_t stride, int64_t depth,
-                                  Vec<T> (&total)[Count][Vectors]) {
-  do {
-    Vec<T> vectors[Vectors];
-    PK_UNROLL
-    for (int v = 0; v < Vectors; ++v) vectors[v] = load(line + v * kLanes<T>);
-    PK_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      const Vec<T> factor = splat(scalars.first[i * scalars.across]);
-      PK_UNROLL
-      for (int v = 0; v < Vectors; ++v) total[i][v] = mul_add(factor, vectors[v], total[i][v]);
-    }
-    scalars.first += scalars.along, line += stride;
-  } while (--depth > 0);
-}
-
-template <int Count, int Vectors, class T>
-PK_INLINE void add_block(Vec<T> (&block)[Count][Vectors], T* line, int64_t stride) {
-  PK_UNROLL
-  for (int i = 0; i < Count; ++i, line += stride) {
-    PK_UNROLL
-    for (int v = 0; v < Vectors; ++v) store<T>(line + v * kLanes<T>, load(line + v * kLanes<T>) + block[i][v]);
-  }
-}
+inline constexpr int64_t kExpandedGradientWidth = 48;
 
 template <class C, class V>
 PK_INLINE V weight_slope(const C& core, V x, V y, V aux) {
@@ -103,7 +69,7 @@ PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_fe
     PK_UNROLL
     for (int r = 0; r < Rows; ++r) x[f][r] = splat(tile.x[first + r][k + f]);
   }
-  const int64_t begin = tile.triangle ? std::max<int64_t>(tile.diagonal(first), 0) / lanes * lanes : 0;
+  const int64_t begin = tile.first_counted(first) / lanes * lanes;
   for (int64_t c = begin; c < end; c += lanes) {
     V y[Features], column_sums[Features] = {};
     PK_UNROLL
@@ -215,9 +181,34 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
   }
 }
 
+template <class C, class T>
+void contract_stacked(const C core, const Tile<T>& tile, const T* pull, const T* aux, const Partials<T> to) {
+  using V = Vec<T>;
+  const int64_t ld = tile.ld, size = tile.d * ld;
+  if (to.rows) std::fill_n(to.rows, tile.stack.x_points * size, T(0));
+  for (const auto [i, j] : tile.stack.pairs) {
+    const T *xs = tile.stack.x + i * size, *ys = tile.stack.y + j * size;
+    for (int64_t c = 0; c < ld; c += kLanes<T>) {
+      const V weight = load(pull + c) * T(C::gain), extra = C::has_aux ? load(aux + c) : V{};
+      const auto add = [&](T* sum, V factor, V slope) {
+        store(sum, mul_add(factor, if_pulled<true>(weight, slope), load(sum)));
+      };
+      for (int64_t at = c; at < size; at += ld) {
+        const V x = load(xs + at), y = load(ys + at), slope = core.slope(x, y, extra);
+        if (to.rows) add(to.rows + i * size + at, weight, slope);
+        if (to.columns)
+          add(to.columns + j * size + at, T(kColumnSign<C, V>) * weight,
+              kColumnSign<C, V> < 0 ? slope : column_slope(core, x, y, extra));
+      }
+    }
+    pull += ld, aux += C::has_aux ? ld : 0;
+  }
+}
+
 // `pull` is the plane of derivatives of the loss in each pair's total, already trimmed.
 template <class C, class T>
 void contract(const C& core, Tile<T>& tile, const T* pull, const Partials<T>& to, const T* aux = nullptr) {
+  if (tile.layout == Layout::kStacked) return contract_stacked(core, tile, pull, aux, to);
   if (tile.layout != Layout::kAcross) return contract_along(core, tile, pull, aux, to);
   // A cheap core is finite at tame points, and would notice the mask.
   if constexpr (C::is_cheap) {

@@ -14,6 +14,8 @@ struct Core {
   static constexpr int gain = 1;
   // Whether the slope costs so little that backward gains from a compiled variant for each side alone.
   static constexpr bool is_cheap = false;
+  // Whether the term costs less than loading its arguments. It must not depend on their order.
+  static constexpr bool waits_for_loads = false;
   // Whether the slope is finite whatever the points hold, so that a pull of 0 cancels it.
   static constexpr bool has_finite_slope = false;
   static constexpr bool has_aux = false, takes_weights = true;
@@ -33,7 +35,7 @@ PK_INLINE V signed_like(V size, V difference) {
 // (x - y)^2
 struct Squared : Core {
   static constexpr int rows = 6, features = 2, gain = 2;
-  static constexpr bool is_cheap = true;
+  static constexpr bool is_cheap = true, waits_for_loads = true;
   auto term(auto x, auto y, auto) const { return (x - y) * (x - y); }
   auto add_term(auto total, auto x, auto y) const { return mul_add(x - y, x - y, total); }
   auto slope(auto x, auto y, auto) const { return x - y; }
@@ -42,7 +44,7 @@ struct Squared : Core {
 // x * y
 struct Dot : Core {
   static constexpr int rows = 6;
-  static constexpr bool is_cheap = true;
+  static constexpr bool is_cheap = true, waits_for_loads = true;
   auto term(auto x, auto y, auto) const { return x * y; }
   auto add_term(auto total, auto x, auto y) const { return mul_add(x, y, total); }
   auto slope(auto, auto y, auto) const { return y; }
@@ -51,7 +53,7 @@ struct Dot : Core {
 
 // |x - y|
 struct Absolute : Core {
-  static constexpr bool is_cheap = true, has_finite_slope = true;
+  static constexpr bool is_cheap = true, waits_for_loads = true, has_finite_slope = true;
   auto term(auto x, auto y, auto) const { return magnitude(x - y); }
   template <class V>
   V slope(V x, V y, V) const {
@@ -69,7 +71,7 @@ struct Differs : Core {
 
 // The largest |x - y|
 struct Largest : Core {
-  static constexpr bool sums = false, takes_weights = false;
+  static constexpr bool waits_for_loads = true, sums = false, takes_weights = false;
   // As integers, magnitudes keep their order and NaN is above them all, so it propagates for free.
   template <class V>
   static V combine(V a, V b) {

@@ -31,7 +31,8 @@ const char* path_of(const Call& call, const Plan& plan) {
 }  // namespace
 
 nb::dict describe(const Call& call, const Plan& plan) {
-  constexpr const char *kLayouts[] = {"across", "along", "paired"}, *kKeepings[] = {"written", "copied", "owned"};
+  constexpr const char *kLayouts[] = {"across", "along", "paired", "stacked"},
+                       *kKeepings[] = {"written", "copied", "owned"};
   nb::list spans, owned_dims;
   for (const Span& span : plan.spans) {
     nb::dict described;
@@ -49,7 +50,7 @@ nb::dict describe(const Call& call, const Plan& plan) {
   described["transposed"] = plan.transposed;
   described["triangle"] = plan.triangle;
   described["path"] = path_of(call, plan);
-  described["expanded_gradient"] = plan.expand_gradient && call.measure_traits.expands && !call.weights;
+  described["expanded_gradient"] = plan.expand_gradient;
   described["threads"] = plan.shards;
   described["by_entry"] = plan.by_entry;
   described["owned_dims"] = owned_dims;

@@ -80,7 +80,8 @@ Claims claims_of(const Call& call, const Plan& plan) {
 // What the spans make of the wish to keep a sum in some way.
 Keeping granted(const Sum& sum, Keeping wish, const Plan& plan) {
   const bool rows = follows_rows(sum, plan), columns = follows_columns(sum, plan);
-  if (!sum.shared && rows != columns && (rows ? plan.rows_once : plan.columns_once)) return Keeping::kWritten;
+  const bool once = rows && columns ? plan.points_once : rows ? plan.rows_once : columns && plan.columns_once;
+  if (!sum.shared && once) return Keeping::kWritten;
   const bool has_owners = plan.by_entry
                               ? !sum.shared || plan.shards == 1 || follows_owned_dims(sum, plan)
                               : (rows || columns) && (!rows || plan.owns_rows) && (!columns || plan.owns_columns);

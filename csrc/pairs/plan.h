@@ -43,6 +43,7 @@ struct Plan {
   bool expand = false;           // tiles suit the guarded expansion
   bool expand_gradient = false;  // in the gradient's sums too
   int height = 1, width = 1;     // of a tile, at most
+  int gathered_rows = 0;         // of the tiles whose expanded gradients are taken together, at most
   int64_t depth = 1;             // batch entries that are walked as one, at most
   const char* method = nullptr;  // of a search
   bool divisible = true;         // shards can share a batch entry
@@ -65,6 +66,7 @@ struct Plan {
   std::vector<Span> spans;                       // in order of round
   bool owns_rows = false, owns_columns = false;  // within a round, no two shards meet the same one
   bool rows_once = false, columns_once = false;  // each adds to its sum just once in an entry
+  bool points_once = false;                      // so does a point that is both a row and a column
 
   // For each of the call's sums.
   std::vector<Keeping> keeping;

@@ -32,14 +32,6 @@ PK_INLINE void for_groups(int64_t begin, int64_t end, Body body) {
   if constexpr (Most > 1) for_groups<(Most > 2 ? 2 : 1)>(begin, end, body);
 }
 
-// What the register tiles read. The guarded expansion substitutes centred copies for the tile's own points.
-template <class T>
-struct Packed {
-  const T* const* x;
-  const T* strips;
-  const T* weights;
-};
-
 // One register tile's totals over features [begin, end), which are at most one chain.
 template <int Rows, bool Weighted, class C, class T, int Vectors>
 PK_INLINE void add_chain(const C& core, const T* const* x, const T* strip, const T* weights, int64_t begin, int64_t end,
@@ -74,24 +66,21 @@ PK_INLINE void store_block(Vec<T> (&total)[Rows][Vectors], T* line, int64_t stri
   }
 }
 
-// Leaves finished totals in the plane. The alternative is a function of (totals, first row, first column).
-struct InPlane {};
-
 // The register tile at (r, c), over features [begin, end).
-template <int Rows, bool Weighted, class C, class T, class Close>
-PK_INLINE void reduce_block(const C& core, const Tile<T>& tile, const Packed<T>& packed, int r, int c, int64_t begin,
-                            int64_t end, const T* aux, T* out, const Close& close) {
+template <int Rows, bool Weighted, class C, class T>
+PK_INLINE void reduce_block(const C& core, const Tile<T>& tile, const T* strips, int r, int c, int64_t begin,
+                            int64_t end, const T* aux, T* out) {
   using V = Vec<T>;
   const int ld = tile.ld;
-  const T *x[Rows], *strip = packed.strips + c * tile.d;
+  const T *x[Rows], *strip = strips + c * tile.d;
   PK_UNROLL
-  for (int i = 0; i < Rows; ++i) x[i] = packed.x[r + i];
+  for (int i = 0; i < Rows; ++i) x[i] = tile.x[r + i];
   out += r * ld + c;
   if constexpr (C::has_aux) aux += r * ld + c;
   for (int64_t chain = begin; chain < end; chain += kChain) {
     tile.ahead.step();
     V total[Rows][kStripVectors] = {};
-    add_chain<Rows, Weighted>(core, x, strip, packed.weights, chain, std::min(chain + kChain, end), aux, ld, total);
+    add_chain<Rows, Weighted>(core, x, strip, tile.weights, chain, std::min(chain + kChain, end), aux, ld, total);
     if (chain > begin) {
       PK_UNROLL
       for (int i = 0; i < Rows; ++i) {
@@ -100,11 +89,34 @@ PK_INLINE void reduce_block(const C& core, const Tile<T>& tile, const Packed<T>&
           total[i][v] = C::combine(total[i][v], load(out + i * ld + v * kLanes<T>));
       }
     }
-    if constexpr (!std::is_same_v<Close, InPlane>) {
-      if (chain + kChain >= end) return close(total, r, c);
-    }
     store_block(total, out, ld, [](V sum) { return sum; });
   }
+}
+
+// Up to here a panel stays in L1.
+inline constexpr int kNarrowWidth = 12;
+
+// Fills the plane `out` for so few features that the bookkeeping of reduce_block() would cost as much as the
+// core.
+template <bool Weighted, class C, class T>
+__attribute__((noinline)) void reduce_narrow(const C core, Tile<T>& tile, T* out) {
+  const T *strips = tile.strips(), *weights = tile.weights;
+  const int64_t d = tile.d, ld = tile.ld;
+  tile.ahead.pace(ceil_div(tile.rows, 4) * ceil_div(ld, 4 * kStrip<T>));
+  for_groups<4>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+    const T* x[Rows];
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) x[r] = tile.x[first + r];
+    T* line = out + first * ld;
+    int64_t c = tile.first_counted(first) / kStrip<T> * kStrip<T>;
+    for (int r = 0; r < Rows && c > 0; ++r) std::fill_n(line + r * ld, c, T(0));
+    for (; c < ld; c += kStrip<T>) {
+      if (c % (4 * kStrip<T>) == 0) tile.ahead.step();
+      Vec<T> total[Rows][kStripVectors] = {};
+      add_chain<Rows, Weighted, C, T>(core, x, strips + c * d, weights, 0, d, nullptr, 0, total);
+      store_block(total, line + c, ld, [](Vec<T> sum) { return sum; });
+    }
+  });
 }
 
 // Whether reduce_fused() can do such tiles.
@@ -143,7 +155,7 @@ __attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finis
     };
     // Half a strip at either end spares small matrices much of their padding.
     constexpr int half = kStrip<T> / 2;
-    int c = tile.triangle ? int(std::max<int64_t>(tile.diagonal(first), 0)) / half * half : 0;
+    int c = tile.first_counted(first) / half * half;
     for (int r = 0; r < Rows && c > 0; ++r) std::fill_n(line + r * to.stride, c, T(0));
     while (c < to.columns) {
       const bool narrow = c % kStrip<T> || c + half >= to.columns;
@@ -153,22 +165,33 @@ __attribute__((noinline)) Finish reduce_fused(const C core, Tile<T>& tile, Finis
   return finish;
 }
 
-// Totals four pairs at once, which hides the latency of the additions.
-template <bool Weighted, class C, class T>
-PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, const T* weights, int64_t d,
-                           int64_t ahead, bool streams_x, const T* aux, T* out) {
+// Totals several pairs at once, which hides the latency of the additions. Pair i is x[i % Xs] against y[i / (Count /
+// Ys)], and has the same bits in any such group.
+template <int Count, int Xs, int Ys, bool Weighted, class C, class T>
+PK_INLINE void reduce_along(const C& core, const T* const* x, const T* const* y, const T* weights, int64_t d,
+                            int64_t ahead, bool streams_x, const T* aux, T* out) {
   using V = Vec<T>;
   constexpr int lanes = kLanes<T>;
-  V total[4] = {}, carry[4] = {};
-  for (int64_t chain = 0; chain < d; chain += kLaneChain * lanes) {
-    V sum[4] = {};
+  V total[Count], carry[Count];
+  int64_t chain = 0;
+  do {
+    V sum[Count] = {};
     const auto step = [&](int64_t k, auto read) __attribute__((always_inline)) {
       const V weight = Weighted ? read(weights + k) : V{};
+      V columns[Ys];
       PK_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (ahead) prefetch((streams_x ? x[i] : y[i]) + k, ahead);
-        const V extra = C::has_aux ? splat(aux[i]) : V{};
-        sum[i] = add_feature<Weighted>(core, sum[i], read(x[i] + k), read(y[i] + k), extra, weight);
+      for (int j = 0; j < Ys; ++j) columns[j] = read(y[j] + k);
+      PK_UNROLL
+      for (int r = 0; r < Xs; ++r) {
+        const V row = read(x[r] + k);
+        if constexpr (Xs == Ys) {
+          if (ahead) prefetch((streams_x ? x[r] : y[r]) + k, ahead);
+        }
+        PK_UNROLL
+        for (int i = r; i < Count; i += Xs) {
+          const V extra = C::has_aux ? splat(aux[i]) : V{};
+          sum[i] = add_feature<Weighted>(core, sum[i], row, columns[i / (Count / Ys)], extra, weight);
+        }
       }
     };
     const int64_t end = std::min(chain + kLaneChain * lanes, d);
@@ -176,23 +199,75 @@ PK_INLINE void reduce_four(const C& core, const T* const* x, const T* const* y, 
     for (; k + lanes <= end; k += lanes) step(k, [](const T* from) { return load(from); });
     if (k < end) step(k, [&](const T* from) { return load_first(from, int(end - k)); });
     PK_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (chain == 0 || !C::sums) {
-        total[i] = C::combine(total[i], sum[i]);
-      } else {
+    for (int i = 0; i < Count; ++i) {
+      if (chain == 0) {
+        total[i] = sum[i], carry[i] = V{};
+      } else if constexpr (C::sums) {
         add_compensated(total[i], carry[i], sum[i]);
+      } else {
+        total[i] = C::combine(total[i], sum[i]);
+      }
+    }
+  } while ((chain += kLaneChain * lanes) < d);
+  T totals[round_up(Count, lanes)];
+  if constexpr (C::sums) sum_each<Count>(total, totals);
+  PK_UNROLL
+  for (int i = 0; i < Count; ++i) out[i] = C::sums ? totals[i] : fold_lanes(total[i], C::template combine<V>);
+}
+
+// Fills the plane `out` in Layout::kAlong. Each point that is loaded serves several pairs.
+template <class C, class T>
+__attribute__((noinline)) void reduce_grid(const C core, const Tile<T>& tile, T* out) {
+  constexpr int kXs = 4, kYs = 2;
+  // The side that has more points gives four of them.
+  const bool turned = tile.columns > tile.rows;
+  const int rows = turned ? kYs : kXs, columns = turned ? kXs : kYs;
+  for (int r = 0; r < tile.rows; r += rows) {
+    for (int c = tile.first_counted(r); c < tile.columns; c += columns) {
+      const T *x[kXs], *y[kXs];
+      PK_UNROLL
+      for (int i = 0; i < kXs; ++i)
+        x[i] = tile.x[std::min(r + i, tile.rows - 1)], y[i] = tile.y[std::min(c + i, tile.columns - 1)];
+      T totals[kXs * kYs];
+      reduce_along<kXs * kYs, kXs, kYs, false, C, T>(core, turned ? y : x, turned ? x : y, nullptr, tile.d, 0, false,
+                                                     nullptr, totals);
+      PK_UNROLL
+      for (int i = 0; i < kXs * kYs; ++i) {
+        const int line = r + (turned ? i / kXs : i % kXs), column = c + (turned ? i % kXs : i / kXs);
+        if (line < tile.rows && column < tile.columns) out[line * tile.ld + column] = totals[i];
       }
     }
   }
-  T totals[round_up(4, lanes)];
-  if constexpr (C::sums) sum_each<4>(total, totals);
-  PK_UNROLL
-  for (int i = 0; i < 4; ++i) out[i] = C::sums ? totals[i] : fold_lanes(total[i], C::template combine<V>);
 }
 
-struct Position {
-  int r, c;
-};
+// Fills the plane `out` in Layout::kStacked, for up to kDepth features.
+template <class C, class T>
+__attribute__((noinline)) void reduce_stacked(const C core, const Tile<T>& tile, T* out, const T* aux) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  const int64_t d = tile.d, ld = tile.ld;
+  for (const auto [i, j] : tile.stack.pairs) {
+    for (int64_t chain = 0; chain < d; chain += kChain) {
+      const T *x = tile.stack.x + (i * d + chain) * ld, *y = tile.stack.y + (j * d + chain) * ld;
+      const int64_t end = std::min<int64_t>(kChain, d - chain) * ld;
+      for (int64_t c = 0; c < ld; c += 2 * lanes) {
+        V total[2] = {};
+        for (int64_t at = c; at < end; at += ld) {
+          PK_UNROLL
+          for (int v = 0; v < 2; ++v) {
+            const V extra = C::has_aux ? load(aux + c + v * lanes) : V{};
+            total[v] =
+                add_feature<false>(core, total[v], load(x + at + v * lanes), load(y + at + v * lanes), extra, V{});
+          }
+        }
+        PK_UNROLL
+        for (int v = 0; v < 2; ++v)
+          store(out + c + v * lanes, chain ? C::combine(total[v], load(out + c + v * lanes)) : total[v]);
+      }
+    }
+    out += ld, aux += C::has_aux ? ld : 0;
+  }
+}
 
 template <class T>
 class Reducer {
@@ -200,46 +275,34 @@ class Reducer {
   // Fills the plane `out`. Pairs below the diagonal of a triangle may be given 0.
   template <class C>
   void reduce(const C& core, Tile<T>& tile, T* out, const T* aux = nullptr) {
-    if (tile.layout == Layout::kAcross)
-      return across(core, tile, {tile.x.data(), tile.strips(), tile.weights}, out, aux);
-    const auto start = [&](int r) { return tile.triangle ? int(std::max<int64_t>(tile.diagonal(r), 0)) : 0; };
+    if (tile.layout == Layout::kAcross) return across(core, tile, tile.strips(), out, aux);
+    if (tile.layout == Layout::kStacked) return reduce_stacked(core, tile, out, aux);
     int count = 0;
     for (int r = 0; r < tile.rows; ++r) {
-      std::fill_n(out + r * tile.ld, start(r), T(0));
-      count += tile.columns - start(r);
+      std::fill_n(out + r * tile.ld, tile.first_counted(r), T(0));
+      count += tile.columns - tile.first_counted(r);
     }
-    Position at{0, start(0) - 1};
+    Position at{0, tile.first_counted(0) - 1};
     const auto next = [&] {
-      return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, start(at.r + 1)};
+      return at = at.c + 1 < tile.columns ? Position{at.r, at.c + 1} : Position{at.r + 1, tile.first_counted(at.r + 1)};
     };
-    some(core, tile, count, next, out, aux);
+    const bool is_grid = C::waits_for_loads && std::min(tile.rows, tile.columns) > 1 && !tile.weights;
+    if constexpr (C::waits_for_loads) {
+      if (is_grid) reduce_grid(core, tile, out);
+    }
+    if (!is_grid) some(core, tile, count, next, out, aux);
     for (T* line = out; line < out + tile.size(); line += tile.ld) {
       std::fill(line + tile.columns, line + tile.ld, line[tile.columns - 1]);
     }
   }
 
-  // Gives the totals to `close` while they are in registers, if they can be. `out` is then scratch.
-  template <class C, class Close>
-  void across_into(const C& core, const Tile<T>& tile, const Packed<T>& packed, T* out, const Close& close) {
-    if (tile.d <= kDepth) return across_depth<false>(core, tile, packed, 0, nullptr, out, close);
-    across(core, tile, packed, out);
-    for (int r = 0; r < tile.rows; ++r) {
-      for (int c = 0; c < tile.ld; c += kStrip<T>) {
-        Vec<T> total[1][kStripVectors];
-        PK_UNROLL
-        for (int v = 0; v < kStripVectors; ++v) total[0][v] = load(out + r * tile.ld + c + v * kLanes<T>);
-        close(total, r, c);
-      }
-    }
-  }
-
   template <class C>
-  void across(const C& core, const Tile<T>& tile, const Packed<T>& packed, T* out, const T* aux = nullptr) {
+  void across(const C& core, const Tile<T>& tile, const T* strips, T* out, const T* aux = nullptr) {
     const auto pass = [&](int64_t begin, T* to) {
       if constexpr (C::takes_weights) {
-        if (packed.weights) return across_depth<true>(core, tile, packed, begin, aux, to);
+        if (tile.weights) return across_depth<true>(core, tile, strips, begin, aux, to);
       }
-      across_depth<false>(core, tile, packed, begin, aux, to);
+      across_depth<false>(core, tile, strips, begin, aux, to);
     };
     pass(0, out);
     if (tile.d <= kDepth) return;
@@ -277,9 +340,9 @@ class Reducer {
         if constexpr (C::has_aux) extra[i] = aux[index[i]];
       }
       if (C::takes_weights && tile.weights) {
-        reduce_four<C::takes_weights>(core, x, y, tile.weights, tile.d, ahead, streams_x, extra, totals);
+        reduce_along<4, 4, 4, C::takes_weights>(core, x, y, tile.weights, tile.d, ahead, streams_x, extra, totals);
       } else {
-        reduce_four<false>(core, x, y, tile.weights, tile.d, ahead, streams_x, extra, totals);
+        reduce_along<4, 4, 4, false>(core, x, y, tile.weights, tile.d, ahead, streams_x, extra, totals);
       }
       PK_UNROLL
       for (int i = 0; i < 4; ++i) out[index[i]] = totals[i];
@@ -288,21 +351,18 @@ class Reducer {
 
  private:
   // Not inlined, so that the register tile has the registers to itself.
-  template <bool Weighted, class C, class Close = InPlane>
-  __attribute__((noinline)) static void across_depth(const C core, const Tile<T>& tile, const Packed<T> packed,
-                                                     int64_t begin, const T* aux, T* out, const Close close = {}) {
+  template <bool Weighted, class C>
+  __attribute__((noinline)) static void across_depth(const C core, const Tile<T>& tile, const T* strips, int64_t begin,
+                                                     const T* aux, T* out) {
     constexpr int most = Weighted ? std::min(C::rows, 4) : C::rows;
     const int64_t end = std::min(begin + kDepth, tile.d);
     const int ld = tile.ld;
     tile.ahead.pace(ld / kStrip<T> * ceil_div(tile.rows, most) * ceil_div(tile.d, kChain));
     for (int c = 0; c < ld; c += kStrip<T>) {
-      int rows = tile.rows;
-      if (tile.crosses_diagonal()) {
-        rows = int(std::clamp<int64_t>(round_up(c + kStrip<T> - tile.diagonal(0), most), 0, rows));
-        for (int r = rows; r < tile.rows; ++r) std::fill_n(out + r * ld + c, kStrip<T>, T(0));
-      }
+      const int rows = tile.rows_counted(c + kStrip<T>, most);
+      for (int r = rows; r < tile.rows; ++r) std::fill_n(out + r * ld + c, kStrip<T>, T(0));
       for_groups<most>(0, rows, [&]<int Rows>(int r) __attribute__((always_inline)) {
-        reduce_block<Rows, Weighted>(core, tile, packed, r, c, begin, end, aux, out, close);
+        reduce_block<Rows, Weighted>(core, tile, strips, r, c, begin, end, aux, out);
       });
     }
   }

@@ -4,13 +4,15 @@
 
 #include "pairs/ahead.h"
 #include "pairs/points.h"
+#include "pairs/stack.h"
 
 namespace pairkit {
 
 enum class Layout {
-  kAcross,  // lanes run across columns, which are packed transposed: any d vectorises, with no horizontal sums
-  kAlong,   // lanes run along features and nothing is packed: for few rows or columns
-  kPaired,  // like kAlong, but one line of pairs, with row c against column c
+  kAcross,   // lanes run across columns, which are packed transposed: any d vectorises, with no horizontal sums
+  kAlong,    // lanes run along features and nothing is packed: for few rows or columns
+  kPaired,   // like kAlong, but one line of pairs, with row c against column c
+  kStacked,  // lanes run across batch entries: each line is one pair, and each column one entry
 };
 
 // Vectors in one line of a register tile, and the columns that they hold.
@@ -71,6 +73,7 @@ struct Tile {
   int rows = 0, columns = 0, ld = 0;
   int64_t panel = 0;  // changes whenever the columns do, so that stages can cache what depends on them
   Points<T> x, y;
+  Stack<T> stack;  // in their place, in Layout::kStacked
   const T* weights = nullptr;
   // In a contraction, a pair of weight 0 adds 0 even if its points hold NaN. A matrix product is not so kind.
   bool masks = true;
@@ -99,10 +102,18 @@ struct Tile {
   Lines<T> lines_of(T* plane) const { return {plane, ld, ld}; }
   // Which of `x` meets column c in line r.
   int row_of(int r, int c) const { return layout == Layout::kPaired ? c : r; }
-  int x_count() const { return layout == Layout::kPaired ? columns : rows; }
+  int x_count() const {
+    return layout == Layout::kPaired ? columns : layout == Layout::kStacked ? stack.x_points * ld : rows;
+  }
 
   // The column at which line r meets the matrix's diagonal. It may lie outside the tile.
   int64_t diagonal(int r) const { return first_row + r - first_column; }
+  // The first column of line r that counts.
+  int first_counted(int r) const { return triangle ? int(std::max<int64_t>(diagonal(r), 0)) : 0; }
+  // The rows, in whole groups, that hold all that counts of the columns before `end`.
+  int rows_counted(int end, int group) const {
+    return crosses_diagonal() ? int(std::clamp<int64_t>(round_up(end - diagonal(0), group), 0, rows)) : rows;
+  }
   bool crosses_diagonal() const { return triangle && diagonal(rows - 1) >= 0; }
 
   // Makes a plane ready to be summed over both rows and columns: zeroes its padding and whatever lies below

@@ -36,6 +36,15 @@ void Totals<T>::add(Place at, int64_t first, const T* terms, int64_t count) {
 }
 
 template <class T>
+void Totals<T>::announce(Place at, int64_t first, int64_t count, Ahead& ahead) const {
+  if (keeping_ == Keeping::kWritten)
+    return ahead.add(entry_of_output(at.entry).at(0, first), count * item_size(out.dtype));
+  if (whole_) first += call_->batch.offset(out, std::exchange(at.entry, 0));
+  if (keeping_ == Keeping::kOwned) return owned(at).announce(first, count, ahead);
+  if (copies_[at.shard].sums()) copies_[at.shard].announce(first, count, ahead);
+}
+
+template <class T>
 void Totals<T>::end(Place at) {
   if (keeping_ == Keeping::kCopied) merge(at);
   if (keeping_ != Keeping::kOwned || !owned(at).converts()) return;

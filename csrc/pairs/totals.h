@@ -21,6 +21,8 @@ class Totals final : public Sum {
   // Adds to the entry's elements from `first` on, counted row by row. A shard may add to a point's row only once for
   // each panel or tile, as `Plan::rows_once` and `columns_once` assume: a written sum keeps the last term.
   void add(Place at, int64_t first, const T* terms, int64_t count);
+  // Requests the memory that such an addition will touch.
+  void announce(Place at, int64_t first, int64_t count, Ahead& ahead) const;
 
  private:
   // Padded, so that shards do not write to the same cache line.

@@ -17,6 +17,8 @@ struct MeasureTraits {
   Reading reading = Reading::kValues;
   // It depends on x - y alone.
   bool is_stationary = false;
+  // It takes Layout::kStacked, as any measure does that reads the points only through its cores.
+  bool stacks = false;
   // Narrow tiles are finished in registers, by reduce_fused(), and give (x, y) and (y, x) the same bits.
   bool fuses = false;
   // Wide tiles may take the guarded expansion.
@@ -56,6 +58,8 @@ struct ReductionTraits {
   bool transposed = false;
   // Over all pairs of one set, it makes (j, i) from (i, j), and so needs only a triangle.
   bool uses_symmetry = true;
+  // It stores the pairs in their own order, and has consume_picked() and supply_picked().
+  bool takes_picks = false;
   // Backward must reproduce forward's values bit for bit, which rules out the guarded expansion.
   bool repeatable = false;
   Form form = Form::kValue;

@@ -16,7 +16,9 @@ class Cosine : public SquaredSum<T> {
   // The bound is absolute. Centred norms reach 4, but only a dot product below 2 rounds finely enough: 19 eps.
   explicit Cosine(double floor) : SquaredSum<T>(true, 2), floor_(floor) {}
 
-  MeasureTraits traits() const override { return {.is_stationary = true, .expands = true, .floor = floor_, .norm = 2}; }
+  MeasureTraits traits() const override {
+    return {.is_stationary = true, .stacks = true, .expands = true, .floor = floor_, .norm = 2};
+  }
 
   MeasurePointer<T> key_measure(bool) const override { return Measure<T>::boxed(new SquaredSum<T>()); }
   T key_of(T value) const override { return 2 * value; }
@@ -28,12 +30,20 @@ class Cosine : public SquaredSum<T> {
     map_planes(tile.size(), value, [=](V s) { return keep(~(s < noise), lesser(splat(T(2)), s / 2)); }, value);
   }
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
-    map_planes(tile.size(), pull, [](V weight) { return weight / 2; }, pull);
-    this->contract_squares(tile, value, 2, false, pull, to);
+    SquaredSum<T>::differentiate(tile, value, halved(tile, pull), to);
+  }
+  bool differentiate_into(Tile<T>& tile, const T* value, const T* pull, Products<T>& to) override {
+    return this->expansion_.differentiate(tile, value, 2, false, halved(tile, pull), to);
   }
 
  private:
+  T* halved(const Tile<T>& tile, const T* pull) {
+    map_planes(tile.size(), tile.plane(halves_), [](V weight) { return weight / 2; }, pull);
+    return halves_.data();
+  }
+
   double floor_;
+  Buffer<T> halves_;
 };
 
 // The same of any rows, which the tile has divided by their lengths.
@@ -48,7 +58,8 @@ class CosineOfRows : public Cosine<T> {
 
   MeasureTraits traits() const override {
     MeasureTraits traits = Cosine<T>::traits();
-    traits.reading = Reading::kDirections, traits.is_stationary = false, traits.overwrites_columns = true;
+    traits.reading = Reading::kDirections, traits.is_stationary = traits.stacks = false,
+    traits.overwrites_columns = true;
     return traits;
   }
 
@@ -111,7 +122,7 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
   using Squares::Squares;
 
   MeasureTraits traits() const override {
-    return {.is_stationary = true, .fuses = true, .expands = this->may_expand_, .norm = 2};
+    return {.is_stationary = true, .stacks = true, .fuses = true, .expands = this->may_expand_, .norm = 2};
   }
 
   // Squares that overflow or underflow tie. A weight could bring them back into range.
@@ -126,6 +137,9 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
   }
 
   void evaluate(Tile<T>& tile, T* value) override {
+    // On a line there is no root to take.
+    if (Root && std::is_same_v<Over<Squared>, Squared> && tile.d == 1 && !tile.weights)
+      return this->reducer_.reduce(Absolute{}, tile, value);
     Finish finish;
     if (!in_one_pass(tile, tile.lines_of(value), finish)) {
       this->reducer_.reduce(Over<Squared>{}, tile, value);
@@ -141,9 +155,16 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
   void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
     if constexpr (!Root) return Squares::differentiate(tile, value, pull, to);
     T* quotient = tile.plane(quotient_);
-    if (divide(tile.size(), pull, value, quotient)) return this->contract_squares(tile, value, 1, true, quotient, to);
+    if (divide(tile.size(), pull, value, quotient)) return Squares::differentiate(tile, value, quotient, to);
     scaled_.evaluate(tile, quotient);
     scaled_.differentiate(tile, quotient, pull, to);
+  }
+
+  bool differentiate_into(Tile<T>& tile, const T* value, const T* pull, Products<T>& to) override {
+    if constexpr (!Root) return Squares::differentiate_into(tile, value, pull, to);
+    T* quotient = tile.plane(quotient_);
+    return divide(tile.size(), pull, value, quotient) &&
+           this->expansion_.differentiate(tile, value, 1, true, quotient, to);
   }
 
   Needs needs() const override { return Root ? Needs::kValue : Needs::kNothing; }
@@ -199,7 +220,7 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
 
   bool stands(const Finish& seen, Tile<T>& tile, const Lines<T>& values) {
     if (!lane_mask((seen.least < Limits::least_sum) | (seen.most == kInfinity<T>))) return true;
-    return !out_of_range(tile) || suspects_are_equal_rows(tile, values);
+    return !out_of_range(tile) || (tile.layout != Layout::kStacked && suspects_are_equal_rows(tile, values));
   }
 
   // Embeddings often have one tiny feature, beside which a row's distance from itself looks like an underflow.
@@ -214,7 +235,7 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
         }
         return true;
       };
-      int c = tile.triangle ? int(std::max<int64_t>(tile.diagonal(r), 0)) : 0;
+      int c = tile.first_counted(r);
       for (; c + kLanes<T> <= tile.columns; c += kLanes<T>) {
         if (!equal(c, lane_mask(is_suspect(load(line + c))))) return false;
       }
@@ -226,6 +247,10 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
 
   bool out_of_range(Tile<T>& tile) {
     const Outliers<T> coordinates{Limits::least, Limits::most};
+    if (tile.layout == Layout::kStacked) {
+      return Outliers<T>(coordinates).among(&tile.stack.x, 1, tile.stack.x_points * tile.d * tile.ld) ||
+             Outliers<T>(coordinates).among(&tile.stack.y, 1, tile.stack.y_points * tile.d * tile.ld);
+    }
     if (checked_panel_ != tile.panel) {
       checked_panel_ = tile.panel;
       panel_out_of_range_ =

@@ -5,8 +5,7 @@
 
 #include <vector>
 
-#include "pairs/measures/centred.h"
-#include "pairs/measures/expanded_gradient.h"
+#include "pairs/products.h"
 
 namespace pairkit {
 
@@ -17,9 +16,10 @@ class Expansion {
   // A pair is trusted above this share of |x|^2 + |y|^2. The dot product's 20 eps then grow to 40, of the 64
   // allowed.
   static constexpr T kTrusted = T(1) / 3;
-  // Beyond one repair in this many pairs the direct tile is faster. Backward's repairs add to a column one feature
-  // at a time.
-  static constexpr int kRepairShare = 16, kBackwardRepairShare = 128;
+  // Beyond one repair in this many pairs the direct tile is faster.
+  static constexpr int kRepairShare = 16;
+  // So many parts of a dot product are added plainly, for 3.5 eps more.
+  static constexpr int kPlainParts = 8;
   // Requests left to the direct path after such a failure: neighboring tiles usually fail too.
   static constexpr int kRest = 31;
 
@@ -29,15 +29,16 @@ class Expansion {
 
   // Writes the squared distances or their roots to whole strips of `to`. Returns false if the tile is better
   // computed directly.
-  bool evaluate(Tile<T>& tile, Reducer<T>& reducer, const Lines<T>& to, bool rooted) {
+  bool evaluate(Tile<T>& tile, const Lines<T>& to, bool rooted) {
     if (forward_rest_.lasts(tile)) return false;
-    centred_.update(tile);
-    const T* x[kMaxSide];
-    for (int r = 0; r < tile.rows; ++r) x[r] = centred_.rows() + r * centred_.stride();
+    centred_.update(tile, true);
     // A plane can hold its own partial sums.
     T* sums = to.stride == tile.ld ? to.first : tile.plane(plane_);
-    reducer.across_into(Dot{}, tile, {x, centred_.strips(), nullptr}, sums, Finish{start_guard(tile), rooted, to});
-    if (!list_doubtful(tile, kRepairShare)) return forward_rest_.start(), false;
+    const Finish finish{start_guard(tile), rooted, to};
+    T* carries = tile.d > kPlainParts * kOuterDepth ? carries_.zeroed(tile.size()) : nullptr;
+    tile.ahead.pace(tile.ld / kStrip<T> * ceil_div(tile.rows, Dot::rows) * ceil_div(tile.d, kOuterDepth));
+    for (int64_t k = 0; k < tile.d; k += kOuterDepth) multiply(tile, k, sums, carries, finish);
+    if (!list_doubtful(tile)) return forward_rest_.start(), false;
     Reducer<T>::some(
         Squared{}, tile, int(doubtful_.size()), [next = doubtful_.data()]() mutable { return *next++; }, sums);
     repaired_.clear();
@@ -56,26 +57,25 @@ class Expansion {
 
   // Like contract(Squared{}, ...), given each pair's squared distance as `scale` times its value or that value's
   // square. Returns false if the tile is better done directly.
-  bool differentiate(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, const Partials<T>& to) {
-    if (tile.weights || tile.d < kExpandedGradientWidth || backward_rest_.lasts(tile)) return false;
-    centred_.update(tile);
+  bool differentiate(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, Products<T>& to) {
+    if (backward_rest_.lasts(tile)) return false;
+    centred_.update(tile, false);
     const auto finite = [](const T* norms, int count) {
       return *std::max_element(norms, norms + count) < kInfinity<T>;
     };
     if (!finite(centred_.row_norms(), tile.rows) || !finite(centred_.column_norms(), tile.columns)) return false;
     const Guard guard = start_guard(tile);
-    T* trusted = tile.plane(plane_);
+    T* trusted = to.lines(tile);
     for (int r = 0, ld = tile.ld; r < tile.rows; ++r) {
       for (int c = 0; c < ld; c += kLanesOfT) {
         const V measured = load(value + r * ld + c), weight = load(pull + r * ld + c);
         const V squared = measured * (rooted ? measured : splat(scale)), bound = guard.bound(guard.norms(r, c));
-        store(trusted + r * ld + c, squared > bound ? weight : V{});
+        store(trusted + r * kOuterStride<T> + c, squared > bound ? weight : V{});
         guard.note(r, c, lanes_not_above(squared, bound) & lane_mask(weight != T(0)));
       }
     }
-    if (!list_doubtful(tile, kBackwardRepairShare)) return backward_rest_.start(), false;
-    contract_expanded(tile, centred_, trusted, to);
-    contract_pairs(tile, doubtful_, pull, to);
+    if (!list_doubtful(tile)) return backward_rest_.start(), false;
+    to.take(tile, centred_, doubtful_, pull);
     return true;
   }
 
@@ -125,15 +125,53 @@ class Expansion {
     }
   };
 
+  // Adds the dot products of the features from `begin` on to the plane `sums`, and after the last gives them to
+  // `finish`. Not inlined, so that the register tile has the registers to itself.
+  __attribute__((noinline)) void multiply(const Tile<T>& tile, int64_t begin, T* sums, T* carries,
+                                          const Finish& finish) const {
+    const int64_t d = tile.d, depth = std::min<int64_t>(kOuterDepth, d - begin), ld = tile.ld;
+    const bool is_last = begin + depth == d;
+    for (int c = 0; c < ld; c += kStrip<T>) {
+      const int rows = tile.rows_counted(c + kStrip<T>, Dot::rows);
+      for (int r = rows; r < tile.rows && is_last; ++r)
+        std::fill_n(finish.to.first + r * finish.to.stride + c, kStrip<T>, T(0));
+      for_groups<Dot::rows>(0, rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
+        tile.ahead.step();
+        V dots[Rows][kStripVectors];
+        sum_outer_products(Scalars<T>{centred_.row(first, begin), kOuterStride<T>, 1},
+                           centred_.strips() + c * d + begin * kStrip<T>, depth, dots);
+        if (begin > 0) add_earlier(dots, sums + first * ld + c, carries ? carries + first * ld + c : nullptr, ld);
+        is_last ? finish(dots, first, c) : store_block(dots, sums + first * ld + c, ld, [](V sum) { return sum; });
+      });
+    }
+  }
+
+  template <int Rows>
+  PK_INLINE static void add_earlier(V (&dots)[Rows][kStripVectors], const T* sums, T* carries, int64_t ld) {
+    const auto each = [&](auto add) __attribute__((always_inline)) {
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        PK_UNROLL
+        for (int v = 0; v < kStripVectors; ++v) add(dots[r][v], r * ld + v * kLanesOfT);
+      }
+    };
+    if (!carries) return each([&](V& dot, int64_t at) { dot += load(sums + at); });
+    each([&](V& dot, int64_t at) {
+      V total = load(sums + at), carry = load(carries + at);
+      add_compensated(total, carry, dot);
+      dot = total, store(carries + at, carry);
+    });
+  }
+
   Guard start_guard(const Tile<T>& tile) {
     uint16_t* failures = failures_.zeroed(tile.size() / kLanesOfT + 4);
     return {centred_.row_norms(), centred_.column_norms(), least_, failures, tile.ld / kLanesOfT};
   }
 
-  // Returns false if they are more than one in `share`.
-  bool list_doubtful(const Tile<T>& tile, int share) {
+  // Returns false if they are too many.
+  bool list_doubtful(const Tile<T>& tile) {
     doubtful_.clear();
-    const size_t most = tile.rows * tile.columns / share;
+    const size_t most = tile.rows * tile.columns / kRepairShare;
     const int vectors = tile.ld / kLanesOfT;
     for (int first = 0; first < tile.rows * vectors && doubtful_.size() <= most; first += 4) {
       uint64_t failed;
@@ -149,7 +187,7 @@ class Expansion {
   T least_;
   Centred<T> centred_;
   Rest forward_rest_, backward_rest_;
-  Buffer<T> plane_;
+  Buffer<T> plane_, carries_;
   Buffer<uint16_t> failures_;
   std::vector<Position> doubtful_;
   std::vector<T> repaired_;

@@ -12,6 +12,8 @@
 namespace pairkit {
 
 template <class T>
+class Products;
+template <class T>
 class Measure;
 template <class T>
 using MeasurePointer = std::unique_ptr<Measure<T>>;
@@ -51,6 +53,9 @@ class Measure {
   // Sums the gradients, given each pair's derivative of the loss in its value. It may overwrite `pull`.
   virtual void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) = 0;
 
+  // Hands the tile's gradients to matrix products instead, if this measure can and the tile suits them.
+  virtual bool differentiate_into(Tile<T>&, const T* /*value*/, const T* /*pull*/, Products<T>&) { return false; }
+
   // What differentiate() needs to have happened.
   enum class Needs {
     kNothing,     // `value` is null unless it comes cheaply
@@ -79,6 +84,8 @@ class Plain : public Measure<T> {
   using Needs = typename Measure<T>::Needs;
 
  public:
+  MeasureTraits traits() const override { return {.stacks = true}; }
+
   void evaluate(Tile<T>& tile, T* value) override { this->reducer_.reduce(C{}, tile, value); }
   void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
     if constexpr (requires(Vec<T> v) { C{}.slope(v, v, v); }) {

@@ -6,13 +6,13 @@ namespace {
 
 template <class T>
 class Cityblock : public Plain<T, Absolute> {
-  MeasureTraits traits() const override { return {.is_stationary = true, .norm = 1}; }
+  MeasureTraits traits() const override { return {.is_stationary = true, .stacks = true, .norm = 1}; }
 };
 
 // p = 0
 template <class T>
 class Differing : public Plain<T, Differs> {
-  MeasureTraits traits() const override { return {.is_stationary = true, .is_exact = true}; }
+  MeasureTraits traits() const override { return {.is_stationary = true, .stacks = true, .is_exact = true}; }
 };
 
 template <class T>
@@ -20,7 +20,9 @@ class Chebyshev : public Measure<T> {
   using V = Vec<T>;
   using Needs = typename Measure<T>::Needs;
 
-  MeasureTraits traits() const override { return {.is_stationary = true, .is_exact = true, .norm = kInfinity<double>}; }
+  MeasureTraits traits() const override {
+    return {.is_stationary = true, .stacks = true, .is_exact = true, .norm = kInfinity<double>};
+  }
 
   void evaluate(Tile<T>& tile, T* value) override { this->reducer_.reduce(Largest{}, tile, value); }
 
@@ -44,7 +46,10 @@ class Minkowski : public ScaledNorm<T, ScaledPower<T>> {
   explicit Minkowski(double p) : ScaledNorm<T, ScaledPower<T>>(ScaledPower<T>(p), p) {}
 
   MeasureTraits traits() const override {
-    return {.is_stationary = true, .error_gain = 1 / std::min(this->p_, 1.0), .norm = this->p_ == 2 ? 0 : this->p_};
+    return {.is_stationary = true,
+            .stacks = true,
+            .error_gain = 1 / std::min(this->p_, 1.0),
+            .norm = this->p_ == 2 ? 0 : this->p_};
   }
 };
 

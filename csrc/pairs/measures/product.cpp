@@ -14,7 +14,7 @@ class NegativeDot : public Plain<T, Dot> {
  public:
   static constexpr bool kTakesWeights = false;
 
-  MeasureTraits traits() const override { return {.is_product = true}; }
+  MeasureTraits traits() const override { return {.stacks = true, .is_product = true}; }
 
   void evaluate(Tile<T>& tile, T* value) override {
     Plain<T, Dot>::evaluate(tile, value);
@@ -42,31 +42,28 @@ struct RightSquared : Core {
 // x.y / (max(|x|, floor) max(|y|, floor))
 template <class T>
 class CosineSimilarity : public Measure<T> {
-  // Norms within this factor of 1 keep every product below in range.
+  using V = Vec<T>;
+  // Norms within this factor of 1, and pulls within its square, keep every product below in range.
   static constexpr T kOrdinary = std::is_same_v<T, float> ? T(0x1p30) : T(0x1p250);
 
   // Its exponent is wide enough for any product of three numbers.
   using Wide = std::conditional_t<std::is_same_v<T, float>, double, long double>;
 
-  // The sums of one pair. Those out of range are redone as Wide.
+  // The sums of a vector of pairs, or as Wide those of one pair that is out of range.
   template <class S>
   struct Angle {
     S dot, x_norm, y_norm, floor;
 
-    S divisor() const { return std::max(x_norm, floor) * std::max(y_norm, floor); }
-    S cosine() const { return dot / divisor(); }
-
-    // The gradient of the point `own`.
-    void differentiate(T pull, const T* own, S own_norm, const T* other, int64_t d, T* to) const {
-      if (pull == 0) return void(std::fill_n(to, d, T(0)));
-      if constexpr (!std::is_same_v<S, Wide>) {
-        if (!(std::abs(pull) > 1 / (kOrdinary * kOrdinary) && std::abs(pull) < kOrdinary * kOrdinary)) {
-          return Angle<Wide>{dot, x_norm, y_norm, floor}.differentiate(pull, own, own_norm, other, d, to);
-        }
-      }
-      const S towards = pull / divisor(), away = own_norm > floor ? pull * cosine() / (own_norm * own_norm) : 0;
-#pragma omp simd
-      for (int64_t k = 0; k < d; ++k) to[k] = T(towards * other[k] - away * own[k]);
+    S floored(S norm) const { return norm < floor ? floor : norm; }
+    S divisor() const { return floored(x_norm) * floored(y_norm); }
+    S cosine() const {
+      const S one = S{} + 1, quotient = dot / divisor();
+      return quotient > one ? one : quotient < -one ? -one : quotient;
+    }
+    // A point's gradient is towards * the other - away * itself.
+    S towards(S pull) const { return pull / divisor(); }
+    S away(S pull, S own_norm) const {
+      return own_norm > floor ? pull * (dot / divisor()) / (own_norm * own_norm) : S{};
     }
   };
 
@@ -75,47 +72,97 @@ class CosineSimilarity : public Measure<T> {
 
   explicit CosineSimilarity(double floor) : floor_(floor) {}
 
-  MeasureTraits traits() const override { return {.overwrites_columns = true}; }
+  MeasureTraits traits() const override { return {.stacks = true, .overwrites_columns = true}; }
 
   void evaluate(Tile<T>& tile, T* value) override {
     this->reducer_.reduce(Dot{}, tile, tile.plane(dots_));
-    this->reducer_.reduce(LeftSquared{}, tile, tile.plane(x_squares_));
-    this->reducer_.reduce(RightSquared{}, tile, tile.plane(y_squares_));
-    for_each_angle(tile, [&](int c, const auto& angle) { value[c] = std::clamp(T(angle.cosine()), T(-1), T(1)); });
-  }
-
-  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
-    const int64_t d = tile.d;
-    for_each_angle(tile, [&](int c, const auto& angle) {
-      if (to.rows) angle.differentiate(pull[c], tile.x[c], angle.x_norm, tile.y[c], d, to.rows + c * d);
-      if (to.columns) angle.differentiate(pull[c], tile.y[c], angle.y_norm, tile.x[c], d, to.columns + c * d);
-    });
-  }
-
- private:
-  template <class Visit>
-  void for_each_angle(Tile<T>& tile, Visit visit) const {
-    const T floor = T(floor_);
-    const auto ordinary = [&](T norm) {
-      return std::max(norm, floor) > 1 / kOrdinary && std::max(norm, floor) < kOrdinary;
-    };
-    for (int c = 0; c < tile.columns; ++c) {
-      const Angle<T> angle{dots_.data()[c], std::sqrt(x_squares_.data()[c]), std::sqrt(y_squares_.data()[c]), floor};
-      if (ordinary(angle.x_norm) && ordinary(angle.y_norm)) {
-        visit(c, angle);
-        continue;
-      }
-      Wide xy = 0, xx = 0, yy = 0;
-      for (int64_t k = 0; k < tile.d; ++k) {
-        const Wide x = tile.x[c][k], y = tile.y[c][k];
-        xy += x * y, xx += x * x, yy += y * y;
-      }
-      visit(c, Angle<Wide>{xy, std::sqrt(xx), std::sqrt(yy), floor_});
+    this->reducer_.reduce(LeftSquared{}, tile, tile.plane(x_norms_));
+    this->reducer_.reduce(RightSquared{}, tile, tile.plane(y_norms_));
+    for (T* norms : {x_norms_.data(), y_norms_.data()})
+      map_planes(tile.ld, norms, [](V sum) { return root(sum); }, norms);
+    for (int c = 0; c < tile.columns; c += kLanes<T>) {
+      const Angle<V> angle = angle_at(c);
+      store(value + c, angle.cosine());
+      for_each_lane(tile, c, ~is_ordinary(angle), [&](int at) { value[at] = T(wide_angle(tile, at).cosine()); });
     }
   }
 
+  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
+    for (int c = 0; c < tile.columns; c += kLanes<T>) {
+      const Angle<V> angle = angle_at(c);
+      const V weight = load(pull + c), towards = angle.towards(weight);
+      if (to.rows) combine(tile, c, true, weight, towards, angle.away(weight, angle.x_norm), to.rows);
+      if (to.columns) combine(tile, c, false, weight, towards, angle.away(weight, angle.y_norm), to.columns);
+      const auto fits = is_ordinary(angle) & is_within(magnitude(weight), kOrdinary * kOrdinary);
+      for_each_lane(tile, c, ~fits & (weight != T(0)), [&](int at) {
+        const Angle<Wide> wide = wide_angle(tile, at);
+        if (to.rows) combine_wide(tile, at, true, wide.towards(pull[at]), wide.away(pull[at], wide.x_norm), to.rows);
+        if (to.columns)
+          combine_wide(tile, at, false, wide.towards(pull[at]), wide.away(pull[at], wide.y_norm), to.columns);
+      });
+    }
+  }
+
+ private:
+  static bool is_stacked(const Tile<T>& tile) { return tile.layout == Layout::kStacked; }
+  // Features lie step() apart, in the points and in their gradients.
+  static int64_t step(const Tile<T>& tile) { return is_stacked(tile) ? tile.ld : 1; }
+  static const T* point(const Tile<T>& tile, int c, bool of_x) {
+    return is_stacked(tile) ? (of_x ? tile.stack.x : tile.stack.y) + c : (of_x ? tile.x : tile.y)[c];
+  }
+
+  static Bits<V> is_within(V size, T factor) { return (size > 1 / factor) & (size < factor); }
+  static Bits<V> is_ordinary(const Angle<V>& angle) {
+    return is_within(angle.floored(angle.x_norm), kOrdinary) & is_within(angle.floored(angle.y_norm), kOrdinary);
+  }
+  template <class Visit>
+  PK_INLINE static void for_each_lane(const Tile<T>& tile, int first, Bits<V> mask, Visit visit) {
+    for (unsigned lanes = lane_mask(mask); lanes; lanes &= lanes - 1) {
+      if (first + std::countr_zero(lanes) < tile.columns) visit(first + std::countr_zero(lanes));
+    }
+  }
+
+  Angle<V> angle_at(int c) const {
+    return {load(dots_.data() + c), load(x_norms_.data() + c), load(y_norms_.data() + c), splat(T(floor_))};
+  }
+  Angle<Wide> wide_angle(const Tile<T>& tile, int c) const {
+    Wide xy = 0, xx = 0, yy = 0;
+    for (int64_t k = 0; k < tile.d; ++k) {
+      const Wide x = point(tile, c, true)[k * step(tile)], y = point(tile, c, false)[k * step(tile)];
+      xy += x * y, xx += x * x, yy += y * y;
+    }
+    return {xy, std::sqrt(xx), std::sqrt(yy), floor_};
+  }
+
+  // One side's gradients, for the vector of pairs from `first` on.
+  static void combine(const Tile<T>& tile, int first, bool of_x, V weight, V towards, V away, T* to) {
+    const int64_t d = tile.d;
+    if (is_stacked(tile)) {
+      const T *own = point(tile, first, of_x), *other = point(tile, first, !of_x);
+      for (int64_t at = 0; at < d * tile.ld; at += tile.ld)
+        store(to + first + at, if_pulled<true>(weight, towards * load(other + at) - away * load(own + at)));
+      return;
+    }
+    for (int lane = 0; lane < kLanes<T> && first + lane < tile.columns; ++lane) {
+      const T *own = point(tile, first + lane, of_x), *other = point(tile, first + lane, !of_x), a = towards[lane],
+              b = away[lane];
+      T* sums = to + (first + lane) * d;
+      if (weight[lane] == 0) {
+        std::fill_n(sums, d, T(0));
+        continue;
+      }
+#pragma omp simd
+      for (int64_t k = 0; k < d; ++k) sums[k] = a * other[k] - b * own[k];
+    }
+  }
+  static void combine_wide(const Tile<T>& tile, int c, bool of_x, Wide towards, Wide away, T* to) {
+    const T *own = point(tile, c, of_x), *other = point(tile, c, !of_x);
+    to += is_stacked(tile) ? c : c * tile.d;
+    for (int64_t at = 0; at < tile.d * step(tile); at += step(tile)) to[at] = T(towards * other[at] - away * own[at]);
+  }
+
   double floor_;
-  Buffer<T> dots_, x_squares_, y_squares_;
+  Buffer<T> dots_, x_norms_, y_norms_;
 };
 
 }  // namespace

@@ -28,25 +28,24 @@ class SquaredSum : public Measure<T> {
   explicit SquaredSum(bool may_expand = true, T largest_norm = std::numeric_limits<T>::max() / 8)
       : may_expand_(may_expand), expansion_(Range<T>::least_sum, largest_norm) {}
 
-  MeasureTraits traits() const override { return {.is_stationary = true, .expands = may_expand_}; }
+  MeasureTraits traits() const override { return {.is_stationary = true, .stacks = true, .expands = may_expand_}; }
 
   void evaluate(Tile<T>& tile, T* value) override {
     if (expand(tile, tile.lines_of(value), false)) return;
-    this->reducer_.reduce(C{}, tile, value);
+    if (tile.layout != Layout::kAcross || tile.d > kNarrowWidth) return this->reducer_.reduce(C{}, tile, value);
+    tile.weights ? reduce_narrow<C::takes_weights>(C{}, tile, value) : reduce_narrow<false>(C{}, tile, value);
   }
-  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
-    contract_squares(tile, value, 1, false, pull, to);
+  void differentiate(Tile<T>& tile, const T*, T* pull, const Partials<T>& to) override {
+    contract(C{}, tile, pull, to);
+  }
+  bool differentiate_into(Tile<T>& tile, const T* value, const T* pull, Products<T>& to) override {
+    return expansion_.differentiate(tile, value, 1, false, pull, to);
   }
   Needs needs() const override { return Needs::kNothing; }
 
  protected:
   bool expand(Tile<T>& tile, const Lines<T>& to, bool rooted) {
-    return may_expand_ && tile.expands && to.columns == tile.ld &&
-           expansion_.evaluate(tile, this->reducer_, to, rooted);
-  }
-  void contract_squares(Tile<T>& tile, const T* value, T scale, bool rooted, const T* pull, const Partials<T>& to) {
-    if (may_expand_ && tile.expands && value && expansion_.differentiate(tile, value, scale, rooted, pull, to)) return;
-    contract(C{}, tile, pull, to);
+    return may_expand_ && tile.expands && to.columns == tile.ld && expansion_.evaluate(tile, to, rooted);
   }
 
   bool may_expand_;

@@ -1,5 +1,6 @@
 // One pair per batch entry. A tile holds a run of entries, so the measures serve here unchanged.
 #include "pairs/operation.h"
+#include "pairs/pairsets/stacked.h"
 
 namespace pairkit {
 namespace {
@@ -22,12 +23,7 @@ class RowwiseOperand {
   }
 
   bool wants_gradient() const { return bool(gradient_); }
-  void add_gradient(Place at, int count, const T* rows) {
-    const int64_t d = points_.size(-1);
-    if (!gradient_) return;
-    if (!gradient_.shared) return gradient_.add(at, 0, rows, count * d);
-    for (int c = 0; c < count; ++c) gradient_.add({at.shard, at.entry + c}, 0, rows + c * d, d);
-  }
+  void add_gradient(Place at, int count, const T* rows) { add_by_entry(gradient_, at, count, points_.size(-1), rows); }
 
  private:
   const Batch& batch_;
@@ -36,22 +32,19 @@ class RowwiseOperand {
   Totals<T>& gradient_;
 };
 
-// Turns a tile's pairs into the origin against x - y + shift, so that a norm can use any layout and needs one
-// gradient. The subtraction's rounding error is kept, as the shift may cancel the rest.
+// Turns a tile's pairs into the origin against x - y + shift, so that a norm needs one gradient.
 template <class T>
 class Differences {
-  using V = Vec<T>;
-
  public:
-  explicit Differences(double shift) : high_(T(shift)), low_(T(shift - high_)) {}
+  explicit Differences(double shift) : shift_(shift) {}
 
   void apply(const Points<T>& x, const Points<T>& y, Tile<T>& tile) {
     const int64_t d = tile.d;
     T* to = differences_.reserve(tile.columns * d + kLanes<T>);
     if (x.gapless() && y.gapless()) {
-      subtract(x[0], y[0], tile.columns * d, to);
+      subtract_shifted(x[0], y[0], shift_, tile.columns * d, to);
     } else {
-      for (int c = 0; c < tile.columns; ++c) subtract(x[c], y[c], d, to + c * d);
+      for (int c = 0; c < tile.columns; ++c) subtract_shifted(x[c], y[c], shift_, d, to + c * d);
     }
     if (std::exchange(columns_, tile.columns) == tile.columns) return;
     tile.x.point_at(origin_.data() ? origin_.data() : origin_.zeroed(d), d, 1, d);
@@ -59,18 +52,7 @@ class Differences {
   }
 
  private:
-  void subtract(const T* xs, const T* ys, int64_t count, T* to) const {
-    const auto shifted = [high = high_, low = low_](V x, V y) {
-      const V difference = x - y, lost_y = x - difference;
-      const V error = (x - (difference + lost_y)) + (lost_y - y);
-      return (difference + high) + keep(error == error, error + low);
-    };
-    int64_t k = 0;
-    for (; k + kLanes<T> <= count; k += kLanes<T>) store(to + k, shifted(load(xs + k), load(ys + k)));
-    if (k < count) store(to + k, shifted(load_first(xs + k, int(count - k)), load_first(ys + k, int(count - k))));
-  }
-
-  T high_, low_;
+  double shift_;
   int columns_ = 0;  // that the tile points at
   Buffer<T> differences_, origin_;
 };
@@ -78,7 +60,7 @@ class Differences {
 template <class T>
 class RowwiseWalker;
 
-class Rowwise : public WalkedBy<Rowwise, RowwiseWalker> {
+class Rowwise : public PairSet {
  public:
   static constexpr Takes kTakes{.one_set = false, .weights = false, .profile = false, .picks = true};
 
@@ -90,21 +72,31 @@ class Rowwise : public WalkedBy<Rowwise, RowwiseWalker> {
     const int64_t d = call.d();
     const bool subtracts = call.measure_traits.is_stationary;
     require(subtracts || shift == 0, "only a measure of differences takes a shift");
-    plan.layout = !subtracts ? Layout::kPaired : d < call.lanes() ? Layout::kAcross : Layout::kAlong;
+    // A pair costs a horizontal sum for each pass over it.
+    if (choose_stack(call, (subtracts ? 14 : 24) + 2.0 * d / call.lanes(), plan)) return;
+    plan.layout = subtracts ? Layout::kAlong : Layout::kPaired;
     // Several passes read a tile's points, so they should stay in L1.
     const int64_t fitting = std::clamp<int64_t>(8192 / (d * call.item_bytes) / 4 * 4, 4, 128);
-    plan.depth = plan.width = plan.layout == Layout::kAcross ? 32 * call.lanes() : int(fitting);
+    plan.depth = plan.width = int(fitting);
     plan.divisible = false;
     plan.entry_work = double(tile_work(1, d));
     plan.entry_cost = kPickedCost * plan.entry_work;
     if (call.backward()) plan.scratch = 5 * plan.width * d * call.item_bytes;
   }
 
-  void cut(const Call& call, const Claims&, Plan& plan) const override {
-    // Threads that store to different ends do not fault in the same pages.
-    plan.lot = round_up(ceil_div(call.batch.entries(), plan.shards), plan.depth);
-    plan.spans.push_back({{0, 1, 0, 1}});
-    plan.rows_once = plan.columns_once = true;
+  void cut(const Call& call, const Claims&, Plan& plan) const override { cut_in_runs(call, plan); }
+
+  std::unique_ptr<Walker> walker(Operation<float>& call, Scheduler& scheduler) const override {
+    return walk(call, scheduler);
+  }
+  std::unique_ptr<Walker> walker(Operation<double>& call, Scheduler& scheduler) const override {
+    return walk(call, scheduler);
+  }
+
+  template <class T>
+  std::unique_ptr<Walker> walk(Operation<T>& call, Scheduler& scheduler) const {
+    if (scheduler.plan.layout == Layout::kStacked) return stacked_walker(call, scheduler, shift);
+    return std::make_unique<RowwiseWalker<T>>(*this, call, scheduler);
   }
 
   const double shift;  // is added to each difference
@@ -139,7 +131,7 @@ class RowwiseWalker : public Walker {
 
  private:
   void backward(Place at, int count) {
-    const int64_t d = tile_.d, size = (tile_.layout == Layout::kAcross ? tile_.ld : count) * d + kLanes<T>;
+    const int64_t d = tile_.d, size = count * d + kLanes<T>;
     T* pull = pull_.zeroed(tile_.ld);
     reduction_->supply_picked({at.entry, count}, pull);
     T *of_x1 = x1_sums_.reserve(size), *of_x2 = x2_sums_.reserve(size);
@@ -148,9 +140,7 @@ class RowwiseWalker : public Walker {
       measure_->differentiate(tile_, values_.data(), pull,
                               {x1_.wants_gradient() ? of_x1 : nullptr, x2_.wants_gradient() ? of_x2 : nullptr});
     } else {
-      const bool turned = tile_.layout == Layout::kAcross;
-      measure_->differentiate(tile_, values_.data(), pull, {nullptr, (turned ? x2_sums_ : x1_sums_).zeroed(size)});
-      if (turned) transpose_block<T>(of_x2, tile_.ld, d, count, of_x1, d);
+      measure_->differentiate(tile_, values_.data(), pull, {nullptr, x1_sums_.zeroed(size)});
       for (int64_t k = 0; k < count * d; k += kLanes<T>) store(of_x2 + k, T(0) - load(of_x1 + k));
     }
     x1_.add_gradient(at, count, of_x1);

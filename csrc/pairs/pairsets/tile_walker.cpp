@@ -2,7 +2,9 @@
 #include "pairs/bands.h"
 #include "pairs/collector.h"
 #include "pairs/operation.h"
+#include "pairs/pairsets/stacked.h"
 #include "pairs/pairsets/tiled.h"
+#include "pairs/products.h"
 #include "pairs/terms/profile.h"
 
 namespace pairkit {
@@ -26,6 +28,8 @@ class TileWalker : public Walker {
                    plan_.transposed ? &call.x1_gradient : &call.x2_gradient(), &call.weights_gradient) {
     tile_.triangle = plan_.triangle;
     tile_.expands = plan_.expand;
+    if (plan_.expand_gradient)
+      products_ = std::make_unique<Products<T>>(collector_.rows(), collector_.columns(), plan_.gathered_rows);
   }
 
   void walk(const Span& span, Place at, int64_t) override {
@@ -62,14 +66,9 @@ class TileWalker : public Walker {
 
   void end_panel(Place at) {
     reduction_->end_panel(tile_, at);
+    if (products_) products_->flush();
     collector_.end_panel(tile_, at);
     if (!call_.backward() && traits_.is_by_query()) reduction_->complete(tile_, at);
-  }
-
-  T* apply_profile(T* measured) {
-    if (!profile_) return measured;
-    profile_.apply(tile_.size(), measured, tile_.plane(kernel_));
-    return kernel_.data();
   }
 
   // Requests the next tile's points, and what the reduction will touch for it.
@@ -86,12 +85,13 @@ class TileWalker : public Walker {
   void forward(Band next) {
     // Without the expansion, only narrow tiles go straight to the result, and they prefetch for themselves.
     announce(plan_.expand ? next : Band{});
-    const Lines<T> destination = profile_ ? Lines<T>{} : reduction_->destination(tile_);
-    if (destination.first && measure_->evaluate_into(tile_, destination)) return;
+    const Lines<T> destination = reduction_->destination(tile_);
+    if (destination.first && !profile_ && measure_->evaluate_into(tile_, destination)) return;
     if (!plan_.expand) announce(next);
     T* measured = tile_.plane(measured_);
     measure_->evaluate(tile_, measured);
-    reduction_->consume(tile_, apply_profile(measured));
+    if (destination.first && profile_) return profile_.write(tile_, measured, destination);
+    reduction_->consume(tile_, profile_.replace(tile_, measured));
   }
 
   // The tile's values for backward, or null if nothing needs them.
@@ -107,23 +107,16 @@ class TileWalker : public Walker {
 
   void backward(Place at, Band next) {
     T *measured = measure_again(), *pull = tile_.plane(pull_);
-    T* kernel = reduction_->needs_values() ? apply_profile(measured) : nullptr;
+    T* kernel = reduction_->needs_values() ? profile_.values(tile_, measured) : nullptr;
     reduction_->supply(tile_, kernel, pull);
     tile_.trim(pull, diagonal_share_);
-    if (profile_) {
-      // A pair whose pull is 0 must add 0, so it is moved to where every term is finite.
-      if (!profile_.decays() || tile_.layout != Layout::kAcross || tile_.has_wild_points()) {
-        map_planes(
-            tile_.size(), measured, [](Vec<T> weight, Vec<T> s) { return if_pulled<true>(weight, s); }, pull, measured);
-      }
-      const int64_t count = 3 * call_.term_count();
-      double* sums = call_.params_gradient ? params_sums_.reserve(count) : nullptr;
-      profile_.chain(tile_.size(), measured, kernel, pull, tile_.plane(chained_), sums);
-      if (sums) call_.params_gradient.add(at, 0, sums, count);
-      pull = chained_.data();
-    }
+    pull = profile_.pull_back(tile_, measured, kernel, pull, call_.params_gradient, at);
     if (!collector_.any()) return;
     announce(next);
+    if (products_ && measured) {
+      products_->begin_tile(tile_, at);
+      if (measure_->differentiate_into(tile_, measured, pull, *products_)) return;
+    }
     measure_->differentiate(tile_, measured, pull, collector_.begin_tile(tile_));
     collector_.end_tile(tile_, at);
   }
@@ -138,18 +131,24 @@ class TileWalker : public Walker {
   Profile<T> profile_;
   std::unique_ptr<Reduction<T>> reduction_;
   Collector<T> collector_;
-  Buffer<T> weights_, measured_, kernel_, pull_, chained_;
-  Buffer<double> params_sums_;
+  std::unique_ptr<Products<T>> products_;
+  Buffer<T> weights_, measured_, pull_;
 };
+
+template <class T>
+std::unique_ptr<Walker> walker_of_tiles(Operation<T>& operation, Scheduler& scheduler) {
+  if (scheduler.plan.layout == Layout::kStacked) return stacked_walker(operation, scheduler);
+  return std::make_unique<TileWalker<T>>(operation, scheduler);
+}
 
 }  // namespace
 
 std::unique_ptr<Walker> Tiled::walker(Operation<float>& operation, Scheduler& scheduler) const {
-  return std::make_unique<TileWalker<float>>(operation, scheduler);
+  return walker_of_tiles(operation, scheduler);
 }
 
 std::unique_ptr<Walker> Tiled::walker(Operation<double>& operation, Scheduler& scheduler) const {
-  return std::make_unique<TileWalker<double>>(operation, scheduler);
+  return walker_of_tiles(operation, scheduler);
 }
 
 }  // namespace pairkit

@@ -1,7 +1,8 @@
 // Chooses the layout and the size of a tile, and cuts rectangles into spans.
 #include "pairs/pairsets/tiled.h"
 
-#include "pairs/contract.h"
+#include "pairs/pairsets/stacked.h"
+#include "pairs/products.h"
 #include "pairs/rounds.h"
 
 namespace pairkit {
@@ -21,6 +22,8 @@ constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
 constexpr int64_t kStoreBoundWidth = 32;
 // What a batch entry costs, however small, in the units of tile_work().
 constexpr double kEntryWork = 4000;
+// The same in cycles.
+constexpr double kEntryCycles = 350;
 // What a kernel's term costs for each pair.
 constexpr int64_t kTermWork = 16;
 
@@ -47,17 +50,25 @@ bool is_store_bound(const Call& call) {
          call.d() <= kStoreBoundWidth;
 }
 
-Layout choose_layout(const Call& call, int64_t rows, int64_t columns) {
-  const int64_t d = call.d(), lanes = call.lanes(), strip = strip_of(call);
-  if (d * strip * call.item_bytes > 8 * kPanelBytes) return Layout::kAlong;
-  // Rough cycles per column. Along the features each pair loads both points and ends with a horizontal sum.
-  const double padding = double(round_up(columns, strip)) / columns;
-  const double across = padding * d * (4.0 + 0.6 * rows) / lanes, along = rows * (1.2 * ceil_div(d, lanes) + 12);
-  return across <= along ? Layout::kAcross : Layout::kAlong;
-}
+// Rough cycles for each column.
+struct Costs {
+  double across, along;
+
+  Costs(const Call& call, int64_t rows, int64_t columns) {
+    const int64_t d = call.d(), lanes = call.lanes(), strip = strip_of(call);
+    const double padding = double(round_up(columns, strip)) / columns;
+    across =
+        d * strip * call.item_bytes > 8 * kPanelBytes ? kInfinity<double> : padding * d * (4.0 + 0.6 * rows) / lanes;
+    // Along the features each pair ends with a horizontal sum. A grid shares its loads.
+    const bool is_grid = std::min(rows, columns) > 1 && !call.weights && !call.backward();
+    along = rows * ((is_grid ? 0.8 : 1.2) * ceil_div(d, lanes) + 12);
+  }
+};
 
 void choose_size(const Call& call, int64_t columns, Plan& plan) {
-  const int64_t d = call.d(), fitting = kPanelBytes / (d * call.item_bytes), strip = strip_of(call);
+  // Each panel centres the rows again, and the expansion reads its own only once for many rows.
+  const int64_t panel_bytes = plan.expand && call.measure_traits.expands ? 2 * kPanelBytes : kPanelBytes;
+  const int64_t d = call.d(), fitting = panel_bytes / (d * call.item_bytes), strip = strip_of(call);
   if (plan.layout == Layout::kAlong) {
     // 32 is the longest plain chain of additions in backward.
     plan.height = plan.width = int(std::clamp<int64_t>(fitting, 4, 32));
@@ -69,9 +80,13 @@ void choose_size(const Call& call, int64_t columns, Plan& plan) {
   plan.height = (d > kStoreBoundWidth || plan.triangle) && !call.backward() ? 48 : 24;
   // Long lines let the hardware prefetch the result.
   if (is_store_bound(call) && !plan.triangle) width = 2048 / call.item_bytes, plan.height = 12;
-  // The expanded gradient moves several copies of each point, which only a larger tile repays.
-  if (plan.expand_gradient) plan.height = 48;
-  const int64_t most = call.backward() && !plan.expand_gradient ? fitting / 2 : fitting;
+  if (plan.expand_gradient) {
+    plan.height = Products<float>::kBand;
+    plan.gathered_rows = int(std::clamp<int64_t>(fitting, plan.height, kOuterDepth));
+    // The products add to the sums themselves, so copies of those would be most of the traffic.
+    plan.small_sum /= 8;
+  }
+  const int64_t most = call.backward() && !plan.expand_gradient ? kPanelBytes / 2 / (d * call.item_bytes) : fitting;
   if (const int64_t bytes = call.reduction_traits.column_bytes) width = std::min(width, kReductionBytes / bytes);
   if (const int64_t bytes = call.reduction_traits.pair_work * call.item_bytes)
     width = std::min(width, std::max(kPairWorkBytes / bytes, kLeastPairWorkWidth));
@@ -105,10 +120,14 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
   require(!plan.triangle || !reduction.is_by_query(), "a triangle completes no query");
   const Region whole = whole_entry(call, plan);
   const int64_t rows = whole.rows(), columns = whole.columns(), d = call.d();
-  plan.layout = choose_layout(call, rows, columns);
+  const Costs costs(call, rows, columns);
+  if (choose_stack(call, kEntryCycles + std::min(costs.across, costs.along) * columns / (plan.triangle ? 2 : 1), plan))
+    return void(plan.transposed = plan.triangle = false);
+  plan.layout = costs.across <= costs.along ? Layout::kAcross : Layout::kAlong;
   const bool across = plan.layout == Layout::kAcross;
   plan.expand = across && !reduction.repeatable && d >= kExpansionWidth && std::min(rows, columns) >= kExpansionSide;
-  plan.expand_gradient = call.backward() && plan.expand && d >= kExpandedGradientWidth;
+  plan.expand_gradient =
+      call.backward() && plan.expand && call.measure_traits.expands && !call.weights && d >= kExpandedGradientWidth;
   choose_size(call, columns, plan);
 
   for (const Region& region : squares_ ? *squares_ : std::span(&whole, 1)) plan.entry_work += work_in(region, d, plan);
@@ -120,11 +139,13 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
   plan.entry_cost = (plan.entry_work * (across ? 1 : 2) + reducing + loading) * (call.backward() ? 3 : 1);
   if (!call.backward()) return void(plan.reduction_scratch = 5 * plan.width * reduction.pair_work * call.item_bytes);
   // A column is converted, packed, centred, summed and carried. A row needs less.
-  const int64_t points = (across ? 9 : 4) * plan.width + 4 * std::min<int64_t>(plan.height, rows);
+  const int64_t points =
+      (across ? 9 : 4) * plan.width + 4 * std::min<int64_t>(plan.height, rows) + 2 * plan.gathered_rows;
   plan.scratch = points * (d + reduction.pair_work) * call.item_bytes;
 }
 
 void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
+  if (plan.layout == Layout::kStacked) return cut_in_runs(call, plan);
   const Region whole = whole_entry(call, plan);
   const std::span regions = squares_ ? *squares_ : std::span(&whole, 1);
   const int64_t rows = whole.rows(), columns = whole.columns(), grain = column_grain(call, plan);
@@ -136,9 +157,13 @@ void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
   if (!plan.by_entry && (rows < 4 * plan.height || (across && !may_cut_rows))) {
     narrowed = std::min(narrowed, round_up(ceil_div(columns, (across ? 1 : 2) * plan.shards), grain));
   }
+  // Such panels pair off evenly: the first with the last, and so on.
+  if (!plan.by_entry && plan.triangle)
+    narrowed =
+        std::min(narrowed, std::max<int64_t>(round_up(ceil_div(columns, 2 * plan.shards), grain), across ? 64 : 0));
   // A free cut has one panel if that is wide enough, and splits no panel's rows if there are enough of them.
   const bool claims_rows = claims.rows == Claims::kAlways || (claims.rows && columns > narrowed);
-  const bool own_columns = claims.columns == Claims::kAlways ||
+  const bool own_columns = claims.columns == Claims::kAlways || (claims.columns && plan.expand_gradient) ||
                            (claims.columns && (claims_rows || 2 * ceil_div(columns, narrowed) < pieces));
   const bool own_rows = claims_rows || (claims.rows && own_columns);
 
@@ -155,7 +180,7 @@ void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
     }
   }
 
-  plan.rows_once = plan.columns_once = !plan.triangle;
+  plan.rows_once = !plan.triangle, plan.columns_once = !plan.triangle && !plan.expand_gradient;
   for (Span& span : plan.spans) {
     span.width = span.shard == Span::kAnyShard ? plan.width : equal_panels(span.columns(), plan.width, grain);
     plan.rows_once &= span.columns() == columns && span.width >= columns;

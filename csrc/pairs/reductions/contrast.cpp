@@ -23,6 +23,7 @@ class Contrast : public Reduction<T> {
               "members must be packed float64");
       call.expect_result(1, 1);
       call.sum_result(result, Side::kNeither);
+      call.sum_result_in_backward(result);
       call.sum_gradient(members_gradient, "members", members, Side::kBoth);
       this->traits = {.output = ReductionTraits::Output::kSummed, .form = Form::kCentred};
     }
@@ -41,6 +42,30 @@ class Contrast : public Reduction<T> {
 
   void consume(const Tile<T>& tile, T* values) override {
     trim(tile, values);
+    add_up(tile, values);
+  }
+
+  void end_panel(const Tile<T>&, Place at) override {
+    const double sum = sum_lanes(total_);
+    if (record_.result) record_.result.add(at, 0, &sum, 1);
+  }
+
+  bool needs_values() const override { return record_.members_gradient || record_.result; }
+
+  void supply(const Tile<T>& tile, T* values, T* pull) override {
+    for (int r = 0; r < tile.rows; ++r) {
+      const T factor = T(2 * upstream_ * weigh_columns(tile, r).weight);
+      map_planes(tile.ld, pull + r * tile.ld, [=](Vec<T> weight) { return weight * factor; }, weights_);
+    }
+    if (needs_values()) trim(tile, values);
+    if (record_.result) add_up(tile, values);
+    if (record_.members_gradient && upstream_ != 0) differentiate_members(tile, values);
+  }
+
+ private:
+  void trim(const Tile<T>& tile, T* values) const { tile.trim(values, diagonal_share_); }
+
+  void add_up(const Tile<T>& tile, const T* values) {
     constexpr int lanes = kLanes<double>;
     for (int r = 0; r < tile.rows; ++r) {
       const Member& row = weigh_columns(tile, r);
@@ -53,24 +78,6 @@ class Contrast : public Reduction<T> {
       add_compensated(total_, carry_, (even + odd) * (2 * row.weight));
     }
   }
-
-  void end_panel(const Tile<T>&, Place at) override {
-    const double sum = sum_lanes(total_);
-    if (!call_.backward()) record_.result.add(at, 0, &sum, 1);
-  }
-
-  bool needs_values() const override { return bool(record_.members_gradient); }
-
-  void supply(const Tile<T>& tile, T* values, T* pull) override {
-    for (int r = 0; r < tile.rows; ++r) {
-      const T factor = T(2 * upstream_ * weigh_columns(tile, r).weight);
-      map_planes(tile.ld, pull + r * tile.ld, [=](Vec<T> weight) { return weight * factor; }, weights_);
-    }
-    if (needs_values() && upstream_ != 0) differentiate_members(tile, values);
-  }
-
- private:
-  void trim(const Tile<T>& tile, T* values) const { tile.trim(values, diagonal_share_); }
 
   // Sets the columns' weights as line r sees them. Groups come in runs, so they seldom change.
   const Member& weigh_columns(const Tile<T>& tile, int r) {
@@ -85,8 +92,7 @@ class Contrast : public Reduction<T> {
     return row;
   }
 
-  void differentiate_members(const Tile<T>& tile, T* values) {
-    trim(tile, values);
+  void differentiate_members(const Tile<T>& tile, const T* values) {
     const Member *rows = members_ + tile.first_row, *columns = members_ + tile.first_column;
     double* by_row = gradients_.zeroed(3 * (tile.rows + tile.columns));
     double* by_column = by_row + 3 * tile.rows;

@@ -1,6 +1,6 @@
 // Stores each value, with a line for each row of x1. A triangle is mirrored, which makes it exactly symmetric.
-#include "pairs/flat.h"
 #include "pairs/operation.h"
+#include "pairs/reductions/in_order.h"
 
 namespace pairkit {
 namespace {
@@ -8,7 +8,9 @@ namespace {
 constexpr int64_t kMirrorWidth = 24;
 
 template <class T>
-class Dense : public Reduction<T> {
+class Dense : public InOrder<T> {
+  using InOrder<T>::call_;
+
  public:
   struct Record : ReductionRecord<T> {
     Record(const Fields& fields, Call& call) {
@@ -17,11 +19,12 @@ class Dense : public Reduction<T> {
       const bool fused = call.measure_traits.fuses && !call.params && !call.weights && call.d() <= kMirrorWidth;
       this->traits = {.transposed = turns(call),
                       .uses_symmetry = call.backward() || !fused,
+                      .takes_picks = true,
                       .form = fields.flag("centred") ? Form::kCentred : Form::kValue};
     }
   };
 
-  Dense(const Record&, const Call& call) : call_(call), flat_upstream_(call.upstream) {}
+  Dense(const Record&, const Call& call) : InOrder<T>(call) {}
 
   void begin_panel(const Tile<T>&, Place at) override {
     const auto view = [&](const Array& array) {
@@ -53,7 +56,7 @@ class Dense : public Reduction<T> {
     const int rows = tile.rows, columns = tile.columns, ld = tile.ld;
     // Columns [begin, begin + rows) hold the square on the diagonal. Once that is symmetric, whole lines can
     // be stored.
-    const int begin = tile.triangle ? int(std::max<int64_t>(tile.diagonal(0), 0)) : 0;
+    const int begin = tile.first_counted(0);
     for (int r = 1; r < rows && tile.crosses_diagonal(); ++r) {
       for (int c = begin; c < tile.diagonal(r); ++c)
         values[r * ld + c] = values[(c - tile.diagonal(0)) * ld + tile.diagonal(r)];
@@ -83,17 +86,6 @@ class Dense : public Reduction<T> {
     return true;
   }
 
-  void consume_picked(const Picks& picks, const T* values) override {
-    const Matrix flat{call_.result.data, call_.result.dtype, 0, 1};
-    if (!picks.numbers) return flat.write(0, picks.first, picks.count, values);
-    for (int c = 0; c < picks.count; ++c) flat.write(0, picks.numbers[c], 1, values + c);
-  }
-
-  void supply_picked(const Picks& picks, T* pull) override {
-    if (!picks.numbers) return flat_upstream_.read(picks.first, picks.count, pull);
-    flat_upstream_.gather(picks.numbers, picks.count, pull);
-  }
-
  private:
   // A few columns would leave most lanes empty, so then the rows take the lanes.
   static bool turns(const Call& call) { return 4 * call.m() < 3 * kStrip<T> && call.n() >= 2 * call.m(); }
@@ -119,9 +111,7 @@ class Dense : public Reduction<T> {
     }
   }
 
-  const Call& call_;
   Matrix result_{}, upstream_{};
-  Flat flat_upstream_;
   Buffer<T> turned_;
 };
 

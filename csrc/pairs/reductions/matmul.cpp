@@ -3,6 +3,7 @@
 // gradient.
 #include "pairs/collector.h"
 #include "pairs/operation.h"
+#include "pairs/outer.h"
 
 namespace pairkit {
 namespace {
@@ -11,16 +12,23 @@ namespace {
 // a register tile shares the load between several columns of v.
 template <class T>
 __attribute__((noinline)) void add_products(const Tile<T>& v, const T* values, T* sums) {
-  using V = Vec<T>;
   const int ld = v.ld, rows = v.rows;
   const int64_t step = rows > 1 ? v.x[1] - v.x[0] : 0;
-  for (int c = 0; c < ld; c += kStrip<T>) {
-    for_groups<6>(0, v.d, [&]<int Count>(int64_t first) __attribute__((always_inline)) {
-      V total[Count][kStripVectors] = {};
-      add_outer_products(Scalars<T>{v.x[0] + first, 1, step}, values + c, ld, rows, total);
-      add_block(total, sums + first * ld + c, ld);
-    });
+  const auto block = [&]<int Count, int Strips>(int64_t first, int64_t strip) __attribute__((always_inline)) {
+    Vec<T> total[Count][Strips * kStripVectors] = {};
+    add_outer_products(Scalars<T>{v.x[0] + first, 1, step}, values + strip * kStrip<T>, ld, rows, total);
+    add_block(total, sums + first * ld + strip * kStrip<T>, ld);
+  };
+  const int64_t strips = ld / kStrip<T>, grouped = v.d / 6 * 6;
+  for (int64_t strip = 0; strip < strips; ++strip) {
+    for (int64_t first = 0; first < grouped; first += 6) block.template operator()<6, 1>(first, strip);
   }
+  // The last few columns of v take more strips at once, or each sum would wait for its last addition.
+  for_groups<2>(grouped, v.d, [&]<int Count>(int64_t first) __attribute__((always_inline)) {
+    for_groups<4 / Count>(0, strips, [&]<int Strips>(int64_t strip) __attribute__((always_inline)) {
+      block.template operator()<Count, Strips>(first, strip);
+    });
+  });
 }
 
 template <class T>

@@ -1,5 +1,6 @@
 // One triangle of a symmetric matrix, stored flat. A storage scheme says where a row's pairs (i, j >= i) lie.
 #include "pairs/operation.h"
+#include "pairs/reductions/in_order.h"
 
 namespace pairkit {
 namespace {
@@ -27,16 +28,19 @@ struct FullPacked {
 };
 
 template <class T, class Scheme>
-class Triangular : public Reduction<T> {
+class Triangular : public InOrder<T> {
+  using InOrder<T>::call_;
+
  public:
   struct Record : ReductionRecord<T> {
     Record(const Fields&, Call& call) {
       require(call.pairs->has_diagonal() == Scheme::diagonal, "the triangle and its storage differ in the diagonal");
       Scheme::expect(call);
+      this->traits.takes_picks = std::is_same_v<Scheme, CondensedOrder>;
     }
   };
 
-  Triangular(const Record&, const Call& call) : call_(call) {}
+  Triangular(const Record&, const Call& call) : InOrder<T>(call) {}
 
   void begin_panel(const Tile<T>&, Place at) override { entry_ = at.entry; }
 
@@ -88,7 +92,6 @@ class Triangular : public Reduction<T> {
                  [&](const Matrix& run, int at, int count) { run.read(0, 0, count, plane + at); });
   }
 
-  const Call& call_;
   int64_t entry_ = 0;
 };
 

@@ -56,6 +56,13 @@ struct MaternTerm : Function<T> {
   using V = Vec<T>;
   static constexpr bool has_factor = true;
   const MaternSeries<T>& series;
+  // Copies, which stay in registers whatever is stored.
+  std::array<T, Order + 1> own_factor{}, own_slope{};
+
+  explicit MaternTerm(const MaternSeries<T>& series) : series(series) {
+    std::copy_n(series.factor.begin(), Order + 1, own_factor.begin());
+    std::copy_n(series.slope.begin(), Order, own_slope.begin());
+  }
 
   PK_INLINE static V horner(V a, const T* coefficients, int count) {
     V value = splat(coefficients[count - 1]);
@@ -69,7 +76,8 @@ struct MaternTerm : Function<T> {
 
   PK_INLINE Parts<V> parts(V u) const {
     const V a = clamped_root(u);
-    const V factor = horner(a, series.factor.data(), order() + 1), slope = horner(a, series.slope.data(), order());
+    const V factor = horner(a, Order ? own_factor.data() : series.factor.data(), order() + 1);
+    const V slope = horner(a, Order ? own_slope.data() : series.slope.data(), order());
     if constexpr (Order) return {-a, factor, slope, V{}};
     // A high order's factor is so large that exp(-a) would underflow long before their product does.
     const V half = exponential(a * T(-0.5));
@@ -103,9 +111,9 @@ TermPointer<T> matern_of(int64_t order) {
   require(0 <= order && order <= kHighestMaternOrder, "the order of a Matérn term is out of range");
   if (order == 0) return term_of(RoughMaternTerm<T>{});
   const auto& series = MaternSeries<T>::of(int(order));
-  if (order == 1) return term_of(MaternTerm<T, 1>{{}, series});
-  if (order == 2) return term_of(MaternTerm<T, 2>{{}, series});
-  return term_of(MaternTerm<T, 0>{{}, series});
+  if (order == 1) return term_of(MaternTerm<T, 1>(series));
+  if (order == 2) return term_of(MaternTerm<T, 2>(series));
+  return term_of(MaternTerm<T, 0>(series));
 }
 
 }  // namespace

@@ -47,5 +47,9 @@ def reads_result(operation: Operation) -> bool:
     return operation.x1.data.shape[-1] >= REUSE_WIDTH
 
 
+def sums_in_backward(operation: Operation) -> bool:
+    return operation.reduction.is_scalar
+
+
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
     _native.module.backward(operation, result, upstream, gradients, torch.get_num_threads())

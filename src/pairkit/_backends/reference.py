@@ -40,6 +40,10 @@ def reads_result(operation: Operation) -> bool:
     return False
 
 
+def sums_in_backward(operation: Operation) -> bool:
+    return False
+
+
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
     names = list(operation.tensors())
     mask = mask_of([name in gradients for name in names])

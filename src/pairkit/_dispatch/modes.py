@@ -13,7 +13,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 outside_transforms = torch._C._DisableFuncTorch
 has_function_mode = torch._C._is_torch_function_mode_enabled
 # Takes sizes, strides and a dtype. It passes by the dispatcher, and so takes half as long as `torch.empty`.
-allocate_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+allocate_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage

@@ -58,6 +58,10 @@ class Task:
         """The tensors are plain."""
         raise NotImplementedError
 
+    def execute_for_backward(self, needed: Sequence[bool]) -> Outputs:
+        """The same, when these gradients will probably be asked for. Its backward may hold what it finds."""
+        return self.execute()
+
     def allocate(self) -> Outputs:
         """Outputs of the right shapes and dtypes."""
         raise NotImplementedError
@@ -129,8 +133,9 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: Tensor) -> Outputs:
-        outputs = task.execute()
-        _save(ctx, task, None if modes.saved_tensors_are_hooked() else outputs)
+        is_hooked = modes.saved_tensors_are_hooked()
+        outputs = task.execute() if is_hooked else task.execute_for_backward(ctx.needs_input_grad[1:])
+        _save(ctx, task, None if is_hooked else outputs)
         return outputs
 
     backward = staticmethod(_backward)

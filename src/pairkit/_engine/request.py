@@ -1,5 +1,7 @@
 """An operation, or a derivative of it, as a task for the router."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any, Self
@@ -39,7 +41,7 @@ def _in_their_places(gradients: Outputs, needed: Sequence[bool]) -> list[Tensor 
 class Request(router.Task):
     """`backend` is the one that was forced, or "". A first derivative may be given forward's result, to save work."""
 
-    __slots__ = ("backend", "masks", "named", "operation", "result")
+    __slots__ = ("backend", "early", "masks", "named", "operation", "result")
 
     def __init__(
         self,
@@ -51,6 +53,8 @@ class Request(router.Task):
         named: dict[str, Tensor] | None = None,
     ) -> None:
         self.operation, self.backend, self.masks, self.result = operation, backend, masks, result
+        # The gradients for an incoming one of 1, if forward has found them.
+        self.early: Outputs = ()
         self.named: dict[str, Any] = named or operation.tensors()
         self.tensors = [*self.named.values(), *cotangents]
 
@@ -83,6 +87,22 @@ class Request(router.Task):
         else:
             self._differentiate(outputs)
         return outputs
+
+    def execute_for_backward(self, needed: Sequence[bool]) -> Outputs:
+        """A loss takes one pass over the pairs, and not two."""
+        operation = self.operation
+        if self.masks or not operation.reduction.is_scalar:
+            return self.execute()
+        result, wanted = self._new_result(), list(itertools.compress(self.named.items(), needed))
+        serving = _backends.serving(operation, self.backend, result)
+        # A half would round twice, and could underflow before a loss scale lifts it.
+        is_wide = all(tensor.itemsize >= 4 for _, tensor in wanted)
+        if not (result.numel() == 1 and is_wide and serving.sums_in_backward(operation)):
+            return self.execute()
+        gradients = {name: torch.empty_like(tensor, memory_format=torch.contiguous_format) for name, tensor in wanted}
+        serving.backward(operation, None, torch.ones_like(result), {**gradients, "result": result})
+        self.early = tuple(gradients.values())
+        return (result,)
 
     def _differentiate(self, outputs: Outputs) -> None:
         operation, result, names = self.operation, self.result, tuple(self.named)
@@ -126,6 +146,7 @@ class Request(router.Task):
 
     def backward(self, outputs: Outputs | None) -> tuple[router.Backward, Sequence[Tensor]]:
         operation, named, backend, masks, result = self.operation, self.named, self.backend, self.masks, None
+        early = self.early
         if outputs is None:
             named = dict.fromkeys(named)
             operation = operation.holding(named)
@@ -134,7 +155,10 @@ class Request(router.Task):
             result = outputs[0].detach()
 
         def backward(saved: Sequence[Tensor], needed: Sequence[bool], cotangents: Sequence[Tensor]) -> Any:
-            nonlocal result
+            nonlocal result, early
+            found, early = early, ()
+            if found and (scaled := _scaled(found, cotangents[0])):
+                return _in_their_places(scaled, needed)
             kept, result = result if result is not None and modes.edit_count(result) == 0 else None, None
             order = (*masks, mask_of(needed))
             if all(map(is_, saved, named.values())) and not (masks or torch.is_grad_enabled()):
@@ -146,6 +170,16 @@ class Request(router.Task):
             return _in_their_places(router.run(derivative), needed)
 
         return backward, self.tensors
+
+
+def _scaled(gradients: Outputs, upstream: Tensor) -> Outputs:
+    """Nothing if backward is being recorded, or if a gradient is not finite: an upstream of 0 would make that 0."""
+    if torch.is_grad_enabled() or not modes.is_eager(upstream):
+        return ()
+    factor = upstream.item()
+    if not all(math.isfinite(factor * gradient.sum().item()) for gradient in gradients):
+        return ()
+    return gradients if factor == 1 else tuple([gradient.mul_(factor) for gradient in gradients])
 
 
 def _is_worth_keeping(operation: Operation, backend: str, result: Tensor) -> bool:

@@ -62,6 +62,8 @@ class Reduction(Record):
     axis: ClassVar[int | None] = -2
     # Whether a back end's backward must be given forward's result.
     needs_result: ClassVar[bool] = False
+    # Whether its result is one number for each batch entry, whose gradients need not wait for the incoming one.
+    is_scalar: ClassVar[bool] = False
     # Whether it looks up each row of x1 in x2, which a back end may prepare for that.
     searches: ClassVar[bool] = False
 

@@ -186,6 +186,7 @@ class Contrast(Reduction, name="contrast"):
 
     takes = (Triangle, Segments)
     axis = None
+    is_scalar = True
 
     @property
     def form(self) -> Form:

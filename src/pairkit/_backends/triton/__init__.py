@@ -25,6 +25,10 @@ def reads_result(operation: Operation) -> bool:
     return supports(operation) and kernels_for(operation).reads_result(operation)
 
 
+def sums_in_backward(operation: Operation) -> bool:
+    return False
+
+
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
     fill = kernels_for(operation).backward
     assert fill is not None, "the reduction has no derivative"
