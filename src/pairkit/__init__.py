@@ -15,6 +15,7 @@ from pairkit.sampling import AliasTable, WeightedRandomSampler, choice, multinom
 from pairkit.statistics._mmd import grouped_mmd2, mmd2
 from pairkit.statistics._permutation import MMDTestResult, mmd_test
 from pairkit.statistics._samples import median_distance
+from pairkit.switch import accelerate
 
 __version__ = VERSION
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Polynomial",
     "RationalQuadratic",
     "WeightedRandomSampler",
+    "accelerate",
     "backend",
     "cdist",
     "choice",

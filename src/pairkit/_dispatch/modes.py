@@ -133,3 +133,54 @@ def current_stream(device: int) -> int:
 def edit_count(tensor: Tensor) -> int:
     """Rises with every in-place edit of the tensor or its views."""
     return tensor._version
+
+
+# Torch dropped named tensors after 2.11.
+_has_names = getattr(Tensor, "has_names", None)
+
+
+def takes_any_operator(tensor: Tensor) -> bool:
+    """Whether pairkit's operators may stand in for torch's on this tensor.
+
+    A subclass that dispatches has rules only for those that it knows. Fake tensors have them all, but only a graph of
+    ``torch.compile`` is sure to run where pairkit is.
+    """
+    if in_transform():
+        tensor = torch.func.debug_unwrap(tensor)
+    if tensor.is_nested or (_has_names is not None and _has_names(tensor)):
+        return False
+    kind = type(tensor)
+    if kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return True
+    return (
+        kind in (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
+        and torch._guards.CompileContext.current_compile_id() is not None
+        and not torch.compiler.is_exporting()
+    )
+
+
+def hidden_from_dynamo(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """``torch.compiler.disable``, which would import Dynamo and slow each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def tag_compiled_graphs(tag: str) -> Callable[[], None]:
+    """Adds to the keys of the compiler's caches on disk, until the result is called."""
+    from torch.compiler import config
+
+    # Assigning to the setting would hold for this thread alone.
+    entry = config._config["cache_key_tag"]  # type: ignore[attr-defined]
+    before, entry.env_value_force = entry.env_value_force, f"{config.cache_key_tag}+{tag}"
+    return lambda: setattr(entry, "env_value_force", before)
+
+
+def forget_dispatch(name: str) -> None:
+    """Tracers remember which kernel of an aten operator serves each key."""
+    getattr(torch.ops.aten, name).default._dispatch_cache.clear()
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()

@@ -1,5 +1,6 @@
 """Replaces the four functions in which GPyTorch computes distances."""
 
+from functools import partial
 from typing import Any
 
 from gpytorch import kernels, settings
@@ -7,6 +8,7 @@ from gpytorch.kernels import kernel as kernel_module
 from torch import Tensor
 
 from pairkit._dispatch import modes
+from pairkit._handle import Acceleration
 from pairkit.distances import cdist
 from pairkit.gpytorch import _stationary
 from pairkit.kernels import Matern
@@ -68,22 +70,7 @@ def _install(functions: _Functions) -> None:
 _STOCK = _installed()
 
 
-class _Acceleration:
-    def __init__(self, before: _Functions) -> None:
-        self._before = before
-
-    def undo(self) -> None:
-        """Puts GPyTorch's own functions back."""
-        _install(_STOCK)
-
-    def __enter__(self) -> "_Acceleration":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        _install(self._before)
-
-
-def accelerate() -> _Acceleration:
+def accelerate() -> Acceleration:
     """Makes GPyTorch's distances, ``RBFKernel`` and ``MaternKernel`` exact and fast, at once and in every thread.
 
     Existing models need no change. Calling it again does nothing more. The handle's ``undo()`` restores
@@ -96,6 +83,6 @@ def accelerate() -> _Acceleration:
     ...     kernel(torch.tensor([0.0, 20000.0, 20001.0])).to_dense()[1, 2].detach()
     tensor(0.6065)
     """
-    handle = _Acceleration(_installed())
+    handle = Acceleration(partial(_install, _STOCK), partial(_install, _installed()))
     _install(_OURS)
     return handle

@@ -1,0 +1,9 @@
+import pytest
+
+import pairkit as pk
+
+
+@pytest.fixture
+def accelerated():
+    with pk.accelerate():
+        yield
