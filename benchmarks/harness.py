@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import Call
+from benchmarks.workloads import Call, Within
 
 # Returns the seconds of one call.
 Timer = Callable[[], float]
@@ -40,6 +40,8 @@ def _device_seconds(call: Call, repeats: int) -> float:
 
 def timer(call: Call, device: str = "cpu", shares_cores: bool = False) -> Timer:
     """Repeats a short call. If another thread pool `shares_cores`, it first runs untimed until that one sleeps."""
+    if isinstance(call, Within):
+        return Within(call.setting, timer(call.call, device, shares_cores))
     measure = _device_seconds if device == "cuda" else _host_seconds
     seconds = math.inf
 

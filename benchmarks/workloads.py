@@ -1,11 +1,24 @@
 """The kinds of row that a group lists in its `WORKLOADS`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 Call = Callable[[], Any]
 MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Within:
+    """A call that needs a setting. Entering and leaving that is not timed."""
+
+    setting: Callable[[], AbstractContextManager[Any]]
+    call: Call
+
+    def __call__(self) -> Any:
+        with self.setting():
+            return self.call()
 
 
 @dataclass(frozen=True)

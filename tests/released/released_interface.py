@@ -42,11 +42,12 @@ def _members(cls):
 
 def _results(module):
     """The types that calls return, which need not have a public name."""
-    if module.__name__ == "pairkit.gpytorch":
-        with module.accelerate() as handle:
-            return {"accelerate()": type(handle)}
     x = torch.eye(3)
-    return {"knn()": type(pk.knn(x)), "mmd_test()": type(pk.mmd_test(x, x))} if module is pk else {}
+    found = {"knn()": type(pk.knn(x)), "mmd_test()": type(pk.mmd_test(x, x))} if module is pk else {}
+    if "accelerate" in module.__all__:
+        with module.accelerate() as handle:
+            found["accelerate()"] = type(handle)
+    return found
 
 
 def interface(module_name):

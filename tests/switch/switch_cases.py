@@ -61,12 +61,12 @@ def points(*batch, dtype=torch.float64, requires_grad=False):
 
 def all_four(x: torch.Tensor, y: torch.Tensor):
     """With a loss that is built on one, and in the subset of Python that TorchScript takes."""
-    loss = F.triplet_margin_loss(x, y, y.flip(0))
+    loss = F.triplet_margin_loss(y, x, x.flip(0))
     return torch.cdist(x, y), F.pdist(x), F.pairwise_distance(x, y), F.cosine_similarity(x, y), loss
 
 
 def all_formulas(x, y):
-    return distances(x, y), condensed(x), norm(x - y + 1e-6), cosine(x, y), triplet(x, y)
+    return distances(x, y), condensed(x), norm(x - y + 1e-6), cosine(x, y), triplet(y, x)
 
 
 # The loss takes two distances.

@@ -173,6 +173,13 @@ def test_a_subclass_that_dispatches_meets_only_torchs_operators(accelerated, nat
     assert not native_calls
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_vmap_over_a_nested_tensor(accelerated):
+    x, y = points()
+    results = func.vmap(F.cosine_similarity)(*[torch.nested.nested_tensor([z, z[:2]]) for z in (x, y)])
+    assert_close(results.unbind(), [all_formulas(x, y)[3], all_formulas(x[:2], y[:2])[3]])
+
+
 def test_meta_and_fake_tensors(accelerated):
     x, y = points()
     expected = [value.shape for value in all_formulas(x, y)]
@@ -198,8 +205,6 @@ UNSERVED_PAIRS = {
     "other batches": lambda: (X.expand(2, 3, 4), X.expand(3, 3, 4)),
     "no dimensions": lambda: (X[0, 0], X[1, 1]),
 }
-if hasattr(X, "refine_names"):
-    UNSERVED_PAIRS["named"] = lambda: (X.refine_names("a", "b"), X.refine_names("c", "b"))
 UNSERVED = {
     **{
         f"{function.__name__}, {name}": lambda function=function, pair=pair: function(*pair())
@@ -221,8 +226,7 @@ UNSERVED = {
     "cosine_similarity, no such dim": lambda: F.cosine_similarity(X, X, 2),
     "vmap, mixed dtypes": lambda: func.vmap(F.pairwise_distance)(X, X.double()),
     "vmap, too few dimensions": lambda: func.vmap(torch.cdist)(X, X),
-    "vmap, nested": lambda: func.vmap(F.cosine_similarity)(*UNSERVED_PAIRS["nested"]()),
-    "grad, mixed dtypes": lambda: func.grad(lambda x: F.triplet_margin_loss(x, X.double(), -X))(X),
+    "grad, mixed dtypes": lambda: func.grad(lambda x: F.triplet_margin_loss(x, X.double(), -X.double()))(X),
     "grad, a loss of unequal ranks": lambda: func.grad(lambda x: F.triplet_margin_loss(x, X[0], -X))(X),
 }
 
@@ -233,7 +237,7 @@ def outcome(call):
     except Exception as error:
         # Some messages go on to list the operator's kernels.
         return type(error), str(error).splitlines()[0]
-    return result.dtype, result.layout, repr(result), result.is_meta or result.is_nested or result.tolist()
+    return result.dtype, result.layout, repr(result), result.is_meta or result.tolist()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from switch_cases import FORWARDS_OF_ALL_FOUR, all_formulas, all_four, cosine, distances, is_accelerated, points
+from switch_cases import FORWARDS_OF_ALL_FOUR, all_formulas, all_four, cosine, distances, is_accelerated, norm, points
 from torch import func
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
@@ -76,14 +76,14 @@ def test_compile_with_transforms(accelerated):
 
 
 def test_compile_with_rows_that_depend_on_the_data(accelerated):
-    def chosen(similarity, x, y):
+    def chosen(distance, x, y):
         rows = (x[:, 0] > 0).nonzero()[:, 0]
-        return similarity(x[rows], y[rows]), similarity(x[rows], y[:1])
+        return distance(x[rows], y[rows]), distance(x[rows], y[:1])
 
     inputs = points()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         compiled = torch.compile(chosen, fullgraph=True, backend="aot_eager")
-        assert_close(compiled(F.cosine_similarity, *inputs), chosen(cosine, *inputs))
+        assert_close(compiled(F.pairwise_distance, *inputs), chosen(lambda x, y: norm(x - y + 1e-6), *inputs))
 
 
 def test_compile_leaves_the_rest_to_torch(accelerated, native_calls):
@@ -99,6 +99,14 @@ def test_dynamo_does_not_compile_the_kernels(accelerated):
     compiled = torch.compile(lambda x, y: skipped(x, y), backend=lambda graph, _: graphs.append(graph) or graph)
     assert_close(compiled(*inputs), all_formulas(*inputs)[2])
     assert not graphs
+
+
+def test_inductor_forward_and_backward(accelerated, native_calls):
+    inputs, upstream = points(2, requires_grad=True), torch.randn(2, 6, 6, dtype=torch.float64)
+    result, expected = torch.compile(lambda x, y: torch.cdist(x, y, 3), fullgraph=True)(*inputs), distances(*inputs, 3)
+    assert_close(result, expected)
+    assert_close(torch.autograd.grad(result, inputs, upstream), torch.autograd.grad(expected, inputs, upstream))
+    assert native_calls == ["forward", "backward"]
 
 
 def test_inductors_caches_keep_the_two_apart(tmp_path, monkeypatch, native_calls):

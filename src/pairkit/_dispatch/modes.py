@@ -135,10 +135,6 @@ def edit_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-# Torch dropped named tensors after 2.11.
-_has_names = getattr(Tensor, "has_names", None)
-
-
 def takes_any_operator(tensor: Tensor) -> bool:
     """Whether pairkit's operators may stand in for torch's on this tensor.
 
@@ -147,7 +143,7 @@ def takes_any_operator(tensor: Tensor) -> bool:
     """
     if in_transform():
         tensor = torch.func.debug_unwrap(tensor)
-    if tensor.is_nested or (_has_names is not None and _has_names(tensor)):
+    if tensor.is_nested:
         return False
     kind = type(tensor)
     if kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
@@ -156,6 +152,8 @@ def takes_any_operator(tensor: Tensor) -> bool:
         kind in (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
         and torch._guards.CompileContext.current_compile_id() is not None
         and not torch.compiler.is_exporting()
+        # Pairkit compares sizes, which cannot be done with one that depends on the data.
+        and all(type(size) is int or size.node.has_hint() for size in tensor.shape)  # type: ignore[attr-defined]
     )
 
 
@@ -184,3 +182,7 @@ def forget_dispatch(name: str) -> None:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def redispatch(name: str, keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
+    return getattr(torch.ops.aten, name).default.redispatch(keys, *arguments)

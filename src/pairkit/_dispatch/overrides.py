@@ -14,11 +14,12 @@ from pairkit._dispatch import modes
 # Takes an operator's arguments. Returns its result, or None to leave the call to torch.
 Override: TypeAlias = Callable[..., Tensor | None]
 
-# Inference mode skips the autograd keys.
-_DEVICE_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
+# For inference mode, which skips those. A kernel at a device's own key would stop export from decomposing the operator.
+_LAST_KEY = "BackendSelect"
 # This one comes before any transform has begun its work, while an autograd.Function can still be applied.
 _TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
-# A composite kernel does not read its key set.
+# A composite kernel does not read its key set, and small calls would notice being handed one.
 _ANY_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
@@ -30,28 +31,34 @@ def _stock(name: str, key: str) -> Callable[..., Tensor]:
 
 def composite(name: str, *arguments: Any) -> Tensor:
     """Torch's definition of one of its operators in terms of others."""
-    return _stock(name, "CPU")(_ANY_KEYS, *arguments)
+    return _stock(name, "AutogradCPU")(_ANY_KEYS, *arguments)
 
 
-def _kernel(override: Override, stock: Callable[..., Tensor], key: str) -> Callable[..., Tensor]:
-    in_transform = modes.in_transform
+def _below_last_key(name: str, keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
+    return modes.redispatch(name, keys.remove(torch.DispatchKey.BackendSelect), *arguments)
 
-    def on_device(*arguments: Any) -> Tensor:
+
+def _kernel(override: Override, name: str, key: str) -> Callable[..., Tensor]:
+    stock = functools.partial(_below_last_key, name) if key == _LAST_KEY else _stock(name, key)
+    in_transform, is_first = modes.in_transform, key == _TRANSFORM_KEY
+
+    def without_keys(*arguments: Any) -> Tensor:
         result = None if in_transform() else override(*arguments)
         return stock(_ANY_KEYS, *arguments) if result is None else result
 
-    def before_transforms(keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
-        result = override(*arguments)
+    def with_keys(keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
+        result = None if not is_first and in_transform() else override(*arguments)
         return stock(keys, *arguments) if result is None else result
 
-    return modes.hidden_from_dynamo(before_transforms if key == _TRANSFORM_KEY else on_device)
+    return modes.hidden_from_dynamo(without_keys if key in _AUTOGRAD_KEYS else with_keys)
 
 
 class Overrides:
     """Of composite operators, by name. `tag` keeps the graphs compiled with them apart from torch's in its caches."""
 
     def __init__(self, always: Mapping[str, Override], in_transforms: Mapping[str, Override], tag: str) -> None:
-        self._overrides = {(name, key): always[name] for name in always for key in (*_DEVICE_KEYS, _TRANSFORM_KEY)}
+        keys = (*_AUTOGRAD_KEYS, _LAST_KEY, _TRANSFORM_KEY)
+        self._overrides = {(name, key): always[name] for name in always for key in keys}
         self._overrides |= {(name, _TRANSFORM_KEY): in_transforms[name] for name in in_transforms}
         self._tag = tag
         self._lock = threading.Lock()
@@ -75,11 +82,10 @@ class Overrides:
             return not on
 
     def _install(self) -> torch.library.Library:
-        # All are made first: a kernel for one key changes what torch has for another.
-        kernels = {place: _kernel(override, _stock(*place), place[1]) for place, override in self._overrides.items()}
         library = torch.library.Library("aten", "IMPL")
-        for (name, key), kernel in kernels.items():
-            library.impl(name, kernel, key, with_keyset=key == _TRANSFORM_KEY, allow_override=True)
+        for (name, key), override in self._overrides.items():
+            kernel = _kernel(override, name, key)
+            library.impl(name, kernel, key, with_keyset=key not in _AUTOGRAD_KEYS, allow_override=True)
         return library
 
     def _remove(self, library: torch.library.Library, untag: Callable[[], None]) -> None:
