@@ -30,6 +30,11 @@ struct Array {
     return *this;
   }
 
+  // It has no memory or strides yet.
+  Array(Dtype dtype, std::initializer_list<int64_t> sizes) : dtype(dtype), dims(0) {
+    for (const int64_t size : sizes) shape[dims++] = size;
+  }
+
   explicit operator bool() const { return dims >= 0; }
   // Negative dimensions count from the end, as in Python.
   int64_t size(int dim) const { return shape[dim < 0 ? dim + dims : dim]; }

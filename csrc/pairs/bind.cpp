@@ -4,6 +4,7 @@
 #include "pairs/describe.h"
 #include "pairs/entry.h"
 #include "pairs/fold.h"
+#include "pairs/groups.h"
 #include "pairs/search/bind.h"
 
 namespace pairkit {
@@ -43,6 +44,24 @@ void fold_square(nb::handle square, nb::handle flat, bool mirror, int threads) {
   from.dtype == Dtype::kFloat64 ? fold<double>(from, to, mirror, team) : fold<float>(from, to, mirror, team);
 }
 
+nb::tuple group(const nb::list& labels, nb::handle allocate) {
+  std::vector<Array> columns;
+  for (const nb::handle column : labels) columns.push_back(read_tensor(column));
+  const Grouping grouping = [&] {
+    nb::gil_scoped_release released;
+    return group_rows(columns);
+  }();
+  const auto as_tensor = [&]<class T>(const std::vector<T>& numbers, Array array) {
+    nb::object tensor = allocate_as(allocate, array);
+    std::ranges::copy(numbers, array.as<T>());
+    return tensor;
+  };
+  const int64_t rows = std::ssize(grouping.order);
+  return nb::make_tuple(as_tensor(grouping.order, {Dtype::kInt64, {rows}}),
+                        as_tensor(grouping.members, {Dtype::kFloat64, {rows, 3}}),
+                        as_tensor(grouping.bounds, {Dtype::kInt64, {std::ssize(grouping.bounds), 1}}));
+}
+
 }  // namespace
 
 void bind_pairs(nb::module_& module) {
@@ -52,6 +71,7 @@ void bind_pairs(nb::module_& module) {
   module.def("plan", plan_of, "operation"_a, "result"_a.none(), "upstream"_a.none(), "gradients"_a, "threads"_a,
              "What `backward` would do with these arguments, or `forward` if there is no upstream.");
   module.def("fold", fold_square);
+  module.def("group", group);
   bind_entry(module);
   bind_search(module);
   describe_tables(module);

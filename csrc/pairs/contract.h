@@ -149,10 +149,22 @@ void contract_weights_across(const C core, Tile<T>& tile, const T* pull, const T
   }
 }
 
+// Calls step(k, read, within) for each vector of features. `within` keeps a tail's lanes from spilling NaN into the
+// next point's sums.
+template <class T, class Step>
+PK_INLINE void for_each_feature(int64_t d, Step step) {
+  using V = Vec<T>;
+  int64_t k = 0;
+  for (; k + kLanes<T> <= d; k += kLanes<T>) step(k, [](const T* from) { return load(from); }, [](V v) { return v; });
+  if (k == d) return;
+  step(
+      k, [&](const T* from) { return load_first(from, int(d - k)); },
+      [&](V v) { return keep(lane_numbers<V>() < T(d - k), v); });
+}
+
 template <class C, class T>
 void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, const Partials<T> to) {
   using V = Vec<T>;
-  constexpr int lanes = kLanes<T>;
   const int64_t d = tile.d;
   if (to.rows) std::fill_n(to.rows, tile.x_count() * d, T(0));
   if (to.weights) std::fill_n(to.weights, d, T(0));
@@ -162,7 +174,6 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
       if (tile.masks ? pull[at] == 0 : tile.triangle && c < tile.diagonal(r)) continue;
       const T *x = tile.x[row], *y = tile.y[c], *weights = tile.weights;
       const V extra = C::has_aux ? splat(aux[at]) : V{}, weight = splat(pull[at]);
-      // `within` keeps a tail's lanes from spilling NaN into the next point's sums.
       const auto step = [&](int64_t k, auto read, auto within) __attribute__((always_inline)) {
         const V a = read(x + k), b = read(y + k);
         const V scale = (weights ? weight * read(weights + k) : weight) * T(C::gain);
@@ -171,12 +182,61 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
         if (to.columns) add(to.columns + c * d + k, T(kColumnSign<C, V>) * scale * column_slope(core, a, b, extra));
         if (to.weights) add(to.weights + k, weight * weight_slope(core, a, b, extra));
       };
-      int64_t k = 0;
-      for (; k + lanes <= d; k += lanes) step(k, [](const T* from) { return load(from); }, [](V v) { return v; });
-      if (k == d) continue;
-      step(
-          k, [&](const T* from) { return load_first(from, int(d - k)); },
-          [&](V v) { return keep(lane_numbers<V>() < T(d - k), v); });
+      for_each_feature<T>(d, step);
+    }
+  }
+}
+
+// contract_along() for slopes that are finite and points without weights. Each sum that is loaded takes several pairs.
+template <class C, class T>
+__attribute__((noinline)) void contract_grid(const C core, const Tile<T>& tile, const T* pull, const T* aux,
+                                             const Partials<T> to) {
+  using V = Vec<T>;
+  constexpr int kRows = 4, kColumns = 2;
+  const int64_t d = tile.d;
+  if (to.rows) std::fill_n(to.rows, tile.rows * d, T(0));
+  for (int first = 0; first < tile.rows; first += kRows) {
+    for (int left = tile.first_counted(first); left < tile.columns; left += kColumns) {
+      // Past an edge, the last point comes again with a weight of 0.
+      const auto row = [&](int r) { return std::min(first + r, tile.rows - 1); };
+      const auto column = [&](int c) { return std::min(left + c, tile.columns - 1); };
+      T weights[kRows][kColumns], extras[kRows][kColumns], *row_sums[kRows], *column_sums[kColumns];
+      const T *x[kRows], *y[kColumns];
+      bool is_pulled = false;
+      PK_UNROLL
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        const int r = i / kColumns, c = i % kColumns, at = row(r) * tile.ld + column(c);
+        weights[r][c] = row(r) == first + r && column(c) == left + c ? pull[at] * C::gain : 0;
+        extras[r][c] = C::has_aux ? aux[at] : 0;
+        x[r] = tile.x[row(r)], y[c] = tile.y[column(c)];
+        row_sums[r] = to.rows ? to.rows + row(r) * d : nullptr,
+        column_sums[c] = to.columns ? to.columns + column(c) * d : nullptr;
+        is_pulled |= weights[r][c] != 0;
+      }
+      if (!is_pulled) continue;
+      const auto step = [&](int64_t k, auto read, auto within) __attribute__((always_inline)) {
+        V b[kColumns], down[kColumns] = {};
+        PK_UNROLL
+        for (int c = 0; c < kColumns; ++c) b[c] = read(y[c] + k);
+        PK_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const V a = read(x[r] + k);
+          V across{};
+          PK_UNROLL
+          for (int c = 0; c < kColumns; ++c) {
+            const V weight = splat(weights[r][c]), extra = splat(extras[r][c]), slope = core.slope(a, b[c], extra);
+            across = mul_add(weight, slope, across);
+            down[c] = mul_add(weight, kColumnSign<C, V> < 0 ? slope : column_slope(core, a, b[c], extra), down[c]);
+          }
+          if (to.rows) store(row_sums[r] + k, load(row_sums[r] + k) + within(across));
+        }
+        PK_UNROLL
+        for (int c = 0; c < kColumns; ++c) {
+          if (to.columns)
+            store(column_sums[c] + k, load(column_sums[c] + k) + within(kColumnSign<C, V> < 0 ? -down[c] : down[c]));
+        }
+      };
+      for_each_feature<T>(d, step);
     }
   }
 }
@@ -209,6 +269,10 @@ void contract_stacked(const C core, const Tile<T>& tile, const T* pull, const T*
 template <class C, class T>
 void contract(const C& core, Tile<T>& tile, const T* pull, const Partials<T>& to, const T* aux = nullptr) {
   if (tile.layout == Layout::kStacked) return contract_stacked(core, tile, pull, aux, to);
+  if constexpr (C::is_cheap || C::has_finite_slope) {
+    const bool is_grid = tile.layout == Layout::kAlong && std::min(tile.rows, tile.columns) > 1 && !tile.weights;
+    if (is_grid && (C::has_finite_slope || !tile.has_wild_points())) return contract_grid(core, tile, pull, aux, to);
+  }
   if (tile.layout != Layout::kAcross) return contract_along(core, tile, pull, aux, to);
   // A cheap core is finite at tame points, and would notice the mask.
   if constexpr (C::is_cheap) {

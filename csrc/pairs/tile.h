@@ -97,6 +97,9 @@ struct Tile {
     x.load(points, first, count, d);
   }
 
+  // On a line, every p-norm is |x - y|.
+  bool is_line() const { return d == 1 && !weights; }
+
   int size() const { return rows * ld; }
   T* plane(Buffer<T>& buffer) const { return buffer.reserve(size()); }
   Lines<T> lines_of(T* plane) const { return {plane, ld, ld}; }

@@ -26,13 +26,6 @@ nb::object new_indices(nb::handle allocate, Array& out) {
   return allocate_as(allocate, out);
 }
 
-Array shaped(std::initializer_list<int64_t> sizes) {
-  Array array;
-  array.dims = 0;
-  for (const int64_t size : sizes) array.shape[array.dims++] = size;
-  return array;
-}
-
 // `random_` leaves 63 bits, and `randint` below 2^62 the lower 62 of the same: a traced call repeats an eager
 // one.
 Seed seed_in(nb::handle tensor) {
@@ -56,7 +49,7 @@ nb::object uniform(nb::handle seed_tensor, int64_t population, int64_t count, bo
                    int threads) {
   require(population >= (replace ? 1 : count), "the population is too small");
   const Seed seed = seed_in(seed_tensor);
-  Array out = shaped({count});
+  Array out(Dtype::kInt64, {count});
   nb::object result = new_indices(allocate, out);
   const auto draw = replace ? draw_uniform : draw_uniform_distinct;
   run(threads, count, [&](Workers workers) { draw(seed, population, count, out.as<int64_t>(), workers); });
@@ -67,7 +60,7 @@ nb::object subsets(nb::handle seed_tensor, int64_t population, int64_t rows, int
                    int threads) {
   require(0 < count && count <= population, "the population is too small");
   const Seed seed = seed_in(seed_tensor);
-  Array out = shaped({rows, count});
+  Array out(Dtype::kInt64, {rows, count});
   nb::object result = new_indices(allocate, out);
   run(threads, rows * count,
       [&](Workers workers) { draw_uniform_rows(seed, population, rows, count, out.as<int64_t>(), workers); });
@@ -103,7 +96,7 @@ nb::object choose(nb::handle draw_seed, int64_t population, int64_t count, bool 
 nb::object alias_table(nb::handle tensor, nb::handle allocate, int threads) {
   const Array weights = read_weights(tensor);
   require(weights.dims == 1, "an alias table takes one row of weights");
-  Array table = shaped({weights.size(0), 2});
+  Array table(Dtype::kInt64, {weights.size(0), 2});
   nb::object result = new_indices(allocate, table);
   const auto build = [&](Workers workers) { return tabulate_alias(weights, table.as<AliasColumn>(), workers); };
   return run(threads, weights.size(0), build) ? result : nb::none();
@@ -115,7 +108,7 @@ nb::object alias(nb::handle seed_tensor, nb::handle tensor, int64_t count, nb::h
       table.dtype == Dtype::kInt64 && table.dims == 2 && table.size(0) > 0 && table.size(1) == 2 && table.contiguous(),
       "this is not an alias table");
   const Seed seed = seed_in(seed_tensor);
-  Array out = shaped({count});
+  Array out(Dtype::kInt64, {count});
   nb::object result = new_indices(allocate, out);
   run(threads, count, [&](Workers workers) {
     draw_alias(Streams(seed, 0), table.as<AliasColumn>(), table.size(0), count, out.as<int64_t>(), workers);

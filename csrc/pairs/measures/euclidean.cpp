@@ -137,8 +137,7 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
   }
 
   void evaluate(Tile<T>& tile, T* value) override {
-    // On a line there is no root to take.
-    if (Root && std::is_same_v<Over<Squared>, Squared> && tile.d == 1 && !tile.weights)
+    if (Root && std::is_same_v<Over<Squared>, Squared> && tile.is_line())
       return this->reducer_.reduce(Absolute{}, tile, value);
     Finish finish;
     if (!in_one_pass(tile, tile.lines_of(value), finish)) {
@@ -220,18 +219,21 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
 
   bool stands(const Finish& seen, Tile<T>& tile, const Lines<T>& values) {
     if (!lane_mask((seen.least < Limits::least_sum) | (seen.most == kInfinity<T>))) return true;
-    return !out_of_range(tile) || (tile.layout != Layout::kStacked && suspects_are_equal_rows(tile, values));
+    if (tile.layout == Layout::kStacked) return !out_of_range(tile);
+    // One set's diagonal is the usual suspect, and takes less time to clear than wide points do.
+    if (tile.d > kChain && suspects_are_equal_rows(tile, values, false)) return true;
+    return !out_of_range(tile) || suspects_are_equal_rows(tile, values, true);
   }
 
   // Embeddings often have one tiny feature, beside which a row's distance from itself looks like an underflow.
-  static bool suspects_are_equal_rows(const Tile<T>& tile, const Lines<T>& values) {
+  static bool suspects_are_equal_rows(const Tile<T>& tile, const Lines<T>& values, bool or_copies) {
     for (int r = 0; r < tile.rows; ++r) {
       const T* line = values.first + r * values.stride;
       const auto equal = [&](int first, unsigned lanes) {
         for (; lanes; lanes &= lanes - 1) {
           const int c = first + std::countr_zero(lanes);
           const T *x = tile.x[tile.row_of(r, c)], *y = tile.y[c];
-          if (x != y && std::memcmp(x, y, tile.d * sizeof(T))) return false;
+          if (x != y && (!or_copies || std::memcmp(x, y, tile.d * sizeof(T)))) return false;
         }
         return true;
       };

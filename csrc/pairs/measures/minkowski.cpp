@@ -51,6 +51,15 @@ class Minkowski : public ScaledNorm<T, ScaledPower<T>> {
             .error_gain = 1 / std::min(this->p_, 1.0),
             .norm = this->p_ == 2 ? 0 : this->p_};
   }
+
+  void evaluate(Tile<T>& tile, T* value) override {
+    tile.is_line() ? this->reducer_.reduce(Absolute{}, tile, value)
+                   : ScaledNorm<T, ScaledPower<T>>::evaluate(tile, value);
+  }
+  void differentiate(Tile<T>& tile, const T* value, T* pull, const Partials<T>& to) override {
+    tile.is_line() ? contract(Absolute{}, tile, pull, to)
+                   : ScaledNorm<T, ScaledPower<T>>::differentiate(tile, value, pull, to);
+  }
 };
 
 // Each pair's least |x - y|. No core can find it, as a tail's padding would win.

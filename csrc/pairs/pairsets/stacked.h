@@ -19,7 +19,7 @@ std::unique_ptr<Walker> stacked_walker(Operation<T>& operation, Scheduler& sched
 // to = x - y + shift. The subtraction's rounding error is kept, as the shift may cancel the rest. It writes whole
 // vectors.
 template <class T>
-void subtract_shifted(const T* xs, const T* ys, double shift, int64_t count, T* to) {
+PK_INLINE void subtract_shifted(const T* xs, const T* ys, double shift, int64_t count, T* to) {
   using V = Vec<T>;
   const T high = T(shift), low = T(shift - high);
   const auto shifted = [=](V x, V y) {

@@ -16,8 +16,10 @@ constexpr int64_t kReductionBytes = 1 << 25;
 // A reduction keeps several copies of a panel of its own numbers, so one should take no more than this. Narrower
 // panels than the least would wait for the rows' numbers.
 constexpr int64_t kPairWorkBytes = 1 << 20, kLeastPairWorkWidth = 64;
-// Below this width and this many rows and columns, centring and guarding cost more than the expansion saves.
-constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 128;
+// With fewer features, points on a side or pairs than this, centring and guarding cost more than the expansion saves.
+constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 64, kExpansionPairs = 96 * 96;
+// The expanded gradient saves more.
+constexpr int64_t kProductSide = 24;
 // Up to this width, storing a result takes longer than computing it.
 constexpr int64_t kStoreBoundWidth = 32;
 // What a batch entry costs, however small, in the units of tile_work().
@@ -50,18 +52,25 @@ bool is_store_bound(const Call& call) {
          call.d() <= kStoreBoundWidth;
 }
 
-// Rough cycles for each column.
+// Rough cycles for each column, in either layout.
 struct Costs {
   double across, along;
 
   Costs(const Call& call, int64_t rows, int64_t columns) {
     const int64_t d = call.d(), lanes = call.lanes(), strip = strip_of(call);
     const double padding = double(round_up(columns, strip)) / columns;
-    across =
-        d * strip * call.item_bytes > 8 * kPanelBytes ? kInfinity<double> : padding * d * (4.0 + 0.6 * rows) / lanes;
+    across = padding * d * (4.0 + 0.6 * rows) / lanes;
     // Along the features each pair ends with a horizontal sum. A grid shares its loads.
-    const bool is_grid = std::min(rows, columns) > 1 && !call.weights && !call.backward();
+    const bool is_grid = std::min(rows, columns) > 1 && !call.weights;
     along = rows * ((is_grid ? 0.8 : 1.2) * ceil_div(d, lanes) + 12);
+    const ReductionTraits& reduction = call.reduction_traits;
+    if (!call.backward() || !is_grid || reduction.repeatable || reduction.pair_work) return;
+    // It is the contraction that counts, all the more if the values are read from the result.
+    const double evaluating = call.result && !call.params ? 0 : 1;
+    const double panel =
+        double(std::clamp<int64_t>(kPanelBytes / 2 / (d * call.item_bytes), strip, round_up(columns, strip)));
+    across = evaluating * across + padding * d * (16.0 + (1.6 + 4 * lanes / panel) * rows) / lanes;
+    along = evaluating * along + rows * (1.6 * ceil_div(d, lanes) + 8);
   }
 };
 
@@ -123,11 +132,15 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
   const Costs costs(call, rows, columns);
   if (choose_stack(call, kEntryCycles + std::min(costs.across, costs.along) * columns / (plan.triangle ? 2 : 1), plan))
     return void(plan.transposed = plan.triangle = false);
-  plan.layout = costs.across <= costs.along ? Layout::kAcross : Layout::kAlong;
-  const bool across = plan.layout == Layout::kAcross;
-  plan.expand = across && !reduction.repeatable && d >= kExpansionWidth && std::min(rows, columns) >= kExpansionSide;
-  plan.expand_gradient =
-      call.backward() && plan.expand && call.measure_traits.expands && !call.weights && d >= kExpandedGradientWidth;
+  const bool fits = d * strip_of(call) * call.item_bytes <= 8 * kPanelBytes;
+  const bool has_products =
+      call.backward() && call.measure_traits.expands && !call.weights && d >= kExpandedGradientWidth;
+  const bool repays = std::min(rows, columns) >= (has_products ? kProductSide : kExpansionSide) &&
+                      double(rows) * columns >= kExpansionPairs;
+  const bool may_expand = fits && !reduction.repeatable && d >= kExpansionWidth && repays;
+  const bool across = (fits && costs.across <= costs.along) || (may_expand && has_products);
+  plan.layout = across ? Layout::kAcross : Layout::kAlong;
+  plan.expand = may_expand && across, plan.expand_gradient = may_expand && has_products;
   choose_size(call, columns, plan);
 
   for (const Region& region : squares_ ? *squares_ : std::span(&whole, 1)) plan.entry_work += work_in(region, d, plan);

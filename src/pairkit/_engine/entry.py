@@ -116,6 +116,8 @@ def _routed_backward(
     for dim in (-2, -1)[: outline.dropped][::-1]:
         upstream = upstream.unsqueeze(dim)
     names = list(operation.tensors())
-    found = dict(zip(names, pull_back(operation, "", [needed.get(name, False) for name in names], upstream), strict=True))
+    found = dict(
+        zip(names, pull_back(operation, "", [needed.get(name, False) for name in names], upstream), strict=True)
+    )
     gradients = [found.get(name) for name in needed]
     return [g.squeeze(-2) if g is not None and outline.single_rows else g for g in gradients]

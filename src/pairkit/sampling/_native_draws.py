@@ -30,7 +30,9 @@ def _seed(source: Generator | Tensor | None) -> Tensor:
     return _scratch.seed.copy_(source) if isinstance(source, Tensor) else _scratch.draw_seed(generator=source)
 
 
-def enter(population: int, count: int, replace: bool, p: ArrayLike | None, generator: Generator | None) -> Tensor | None:
+def enter(
+    population: int, count: int, replace: bool, p: ArrayLike | None, generator: Generator | None
+) -> Tensor | None:
     """The native entry: indices for a plain eager call on the CPU, and None for any other."""
     # A function mode may have set another default device.
     if not _backends.admits_entry() or has_function_mode() or count == 0:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,14 +20,13 @@ from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
 from pairkit.kernels import Kernel, prepared
+from pairkit.statistics._groups import arranged, label_columns
 from pairkit.statistics._members import uniform_members, weighted_members
 from pairkit.statistics._samples import joined, kernel_or_default, pool
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
 _ENTERED_ROWS = 256
-# Two labels below this fit in one int64.
-_MOST_CODES = 2**31
 
 
 def mmd2(
@@ -167,56 +165,9 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: Arr
     if points.ndim != 2 or points.shape[0] == 0:
         raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
     check_storage(points)
-    (group_labels,) = _labels("groups", groups, points)
-    order, members, bounds = _arrange(group_labels, () if strata is None else _labels("strata", strata, points))
+    (group_labels,) = label_columns("groups", groups, points)
+    order, members, bounds = arranged(group_labels, () if strata is None else label_columns("strata", strata, points))
     pairs = Segments(diagonal=True, bounds=bounds)
-    return _finished(ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype).squeeze(), False)
-
-
-def _labels(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
-    """The columns of the labels."""
-    labels, n = as_tensor(name, labels, points.device, exact=True).detach(), points.shape[0]
-    several = name == "strata"
-    if labels.ndim not in (1, 2) or labels.shape[0] != n or not (several or labels.numel() == n):
-        accepted = f"({n},) or ({n}, columns)" if several else f"({n},)"
-        raise ValueError(f"{name} has shape {tuple(labels.shape)}; it must be {accepted}, one label for each row")
-    if not labels.is_floating_point():
-        labels = labels.long()
-    elif labels.isnan().any():
-        raise ValueError(f"{name} holds NaN; labels must be integers or other floats")
-    return (labels,) if labels.ndim == 1 else labels.unbind(1)
-
-
-def _arrange(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts the rows by stratum, then group. Returns that order, the sorted members, and the strata's bounds."""
-    columns = [_codes(column) for column in (*strata, groups)]
-    key, count = columns[0]
-    for codes, size in columns[1:]:
-        if count > _MOST_CODES:
-            key, count = _codes(key)
-        key, count = codes.add(key, alpha=size), count * size
-    key, order = key.sort(stable=True)
-    cells, cell_of_row, cell_sizes = key.unique_consecutive(return_inverse=True, return_counts=True)
-    cell_strata = cells // columns[-1][1]
-    _, stratum_of_cell, cell_counts = cell_strata.unique_consecutive(return_inverse=True, return_counts=True)
-    # A group meets each of the others in its stratum once.
-    others = cell_counts.index_select(0, stratum_of_cell) - 1
-    numbers = torch.arange(len(cells), device=cells.device)
-    by_cell = torch.stack([widen(cell_sizes).reciprocal(), others, numbers], -1)
-    members = by_cell.index_select(0, cell_of_row)
-    sizes = torch.zeros_like(cell_counts).scatter_add_(0, stratum_of_cell, cell_sizes)
-    if not others.all():
-        # A stratum with one group adds 0, even if it holds NaN.
-        kept = members[:, 1] > 0
-        order, members, sizes = order[kept], members[kept], sizes[cell_counts > 1]
-    return order, members, torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).unsqueeze(-1)
-
-
-def _codes(labels: Tensor) -> tuple[Tensor, int]:
-    """Small integers from 0 that are equal where the labels are, and a bound on them."""
-    if not labels.is_floating_point():
-        least, most = extremes(labels)
-        if least >= 0 and most < _MOST_CODES:
-            return labels, int(most) + 1
-    distinct, codes = labels.unique(return_inverse=True)
-    return codes, len(distinct)
+    return _finished(
+        ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype).squeeze(), False
+    )
