@@ -7,6 +7,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# If torch imported this later, its default arguments would keep the process group's threads running, and one of
+# them could abort the process as it exits.
+import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
 import pairkit as pk
