@@ -87,16 +87,20 @@ def threads(request, set_threads):
 
 @pytest.fixture
 def native_calls(monkeypatch):
-    """The names of the native module's functions, as they are called."""
-    calls, module = [], _native.module
+    """Gains "forward" or "backward" whenever the native kernels compute one, by whichever route."""
+    done = []
+    passes = {"forward": "forward", "backward": "backward", "enter": "forward", "enter_backward": "backward"}
 
-    class Spy:
-        def __getattr__(self, name):
-            def call(*arguments):
-                calls.append(name)
-                return getattr(module, name)(*arguments)
+    def counted(name, function):
+        def call(*arguments):
+            result = function(*arguments)
+            # The entry gives None for a call that it leaves to the usual route.
+            if result is not None or not name.startswith("enter"):
+                done.append(passes[name])
+            return result
 
-            return call
+        return call
 
-    monkeypatch.setattr(_native, "module", Spy())
-    return calls
+    for name in passes:
+        monkeypatch.setattr(_native.module, name, counted(name, getattr(_native.module, name)))
+    return done

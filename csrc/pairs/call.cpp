@@ -12,6 +12,12 @@ Call::Call(const Arguments& arguments, int item_bytes) : Arguments(arguments), i
 
 Call::~Call() = default;
 
+int64_t Call::output_bytes() const {
+  int64_t bytes = 0;
+  for (const Sum* sum : sums) bytes += sum->out.elements() * item_size(sum->out.dtype);
+  return bytes;
+}
+
 void Call::include(const Array& array) {
   if (!array) return;
   require(array.dims >= 2 && array.elements() > 0, "operands must be non-empty matrices");

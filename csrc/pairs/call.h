@@ -49,6 +49,8 @@ struct Call : Arguments {
   int64_t d() const { return x1.size(-1); }
   int64_t term_count() const { return params ? params.size(-2) : 0; }
   int lanes() const { return kVectorBytes / item_bytes; }
+  // Of the sums.
+  int64_t output_bytes() const;
 
   // Records call these as they are read, so that no kernel reads or writes out of bounds.
 

@@ -10,18 +10,12 @@ constexpr int64_t kThreadBytes = 8 << 20;
 // The work, in the units of tile_work(), that repays a shard for each byte of a copy that it clears and merges.
 constexpr double kWorkPerCopiedByte = 64;
 
-int64_t output_bytes(const Call& call) {
-  int64_t bytes = 0;
-  for (const Sum* sum : call.sums) bytes += sum->out.elements() * item_size(sum->out.dtype);
-  return bytes;
-}
-
 int64_t summed_bytes(const Sum& sum, const Plan& plan) { return plan.summed_at_once(sum) * sum.item_bytes; }
 
 // Copies are also harmless beside a far larger sum, or beside the scratch for points that are very wide.
 bool is_large(const Call& call, const Sum& sum, const Plan& plan) {
   const int64_t bytes = summed_bytes(sum, plan);
-  return bytes > plan.small_sum + output_bytes(call) / (4 * plan.shards) && bytes > plan.scratch / 8;
+  return bytes > plan.small_sum + call.output_bytes() / (4 * plan.shards) && bytes > plan.scratch / 8;
 }
 
 bool follows_rows(const Sum& sum, const Plan& plan) {
@@ -116,7 +110,7 @@ Plan plan_for(const Call& call, int threads, int64_t copied) {
 
 // How many shards the memory allows. That matters only for points of many thousands of features.
 int64_t affordable_shards(const Call& call, const Plan& plan) {
-  int64_t available = 3 * output_bytes(call) + kThreadBytes * call.team.threads(), each = plan.scratch + 1;
+  int64_t available = 3 * call.output_bytes() + kThreadBytes * call.team.threads(), each = plan.scratch + 1;
   for (size_t i = 0; i < call.sums.size(); ++i) {
     const Sum& sum = *call.sums[i];
     if (plan.keeping[i] == Keeping::kCopied) each += 2 * summed_bytes(sum, plan);

@@ -34,7 +34,7 @@ def test_euclidean(isa, kind, dtype):
         assert_gradient(of_y, y, x, upstream.T)
 
 
-@pytest.mark.parametrize("d", [95, 96, 97, 112, 129, 600])
+@pytest.mark.parametrize("d", [47, 48, 49, 112, 129, 257, 600])
 def test_one_side_and_one_set(isa, threads, d):
     x, y = with_close_pairs("shifted", 150, 150, d, FLOATS[d % 2])
     upstream = torch.randn(150, 150, dtype=x.dtype)
@@ -65,3 +65,14 @@ def test_measures_of_the_squared_distance(isa, dtype):
     expected = (wide(upstream[SOME])[..., None] * turn).sum(1) / lengths[:, None]
     bound = 64 * eps(dtype) * np.abs(wide(upstream[SOME])).sum(1) / lengths
     assert (oracle.norm(wide(gradient[SOME]) - expected) <= bound).all()
+
+
+@pytest.mark.parametrize(("n", "m"), [(24, 400), (400, 25), (530, 97), (300, 520)])
+def test_rows_that_are_gathered_around_tiles_that_are_not(isa, threads, n, m):
+    x, y = sample("plain", n, m, 70, torch.float32)
+    # A tight cluster sends some tiles of a panel to the differences.
+    x[n // 3 : n // 2], y[:20] = 9 + 0.01 * x[n // 3 : n // 2], 9 + 0.01 * y[:20]
+    upstream = torch.randn(n, m)
+    of_x, of_y = torch.autograd.grad(pk.cdist(x.requires_grad_(), y.requires_grad_()), (x, y), upstream)
+    assert_gradient(of_x, x, y, upstream)
+    assert_gradient(of_y, y, x, upstream.T)

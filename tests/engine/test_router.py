@@ -10,8 +10,10 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import pairkit as pk
+from pairkit import _backends
 from pairkit._dispatch import router
 from pairkit._dispatch.router import route_of
+from pairkit._engine import entry
 from pairkit.sampling import _draws
 
 X = torch.ones(3, 3)
@@ -69,6 +71,8 @@ def test_all_work_follows_the_router(monkeypatch, call, operator):
     monkeypatch.setattr(torch.ops.pairkit, operator, lambda *arguments: calls.append(1) or original(*arguments))
     call()
     assert not calls
+    for module in (entry, _backends):
+        monkeypatch.setattr(module, "admits_entry", lambda: False)
     for module in (router, _draws):
         monkeypatch.setattr(module, "route_of", lambda *arguments, **options: "operator")
     call()

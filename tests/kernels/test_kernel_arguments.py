@@ -150,7 +150,7 @@ def test_kernels_are_immutable_values():
 def test_terms_that_share_a_distance_share_a_pass(monkeypatch):
     operations, forward, ard = [], cpu.forward, torch.tensor([1.0, 2.0])
     monkeypatch.setattr(cpu, "forward", lambda first, *rest: operations.append(first) or forward(first, *rest))
-    pk.mmd2(X, Y, sum(pk.RBF(gamma=10.0**power) for power in range(-3, 4)))
+    pk.kernel_matmul(X, Y, Y, sum(pk.RBF(gamma=10.0**power) for power in range(-3, 4)))
     (pk.RBF(ard) + pk.Laplacian() + 2 * pk.Matern(ard) + pk.Matern(ard[0]) + pk.RationalQuadratic())(X)
     assert [len(operation.profile.terms) for operation in operations] == [7, 2, 1, 2]
 

@@ -17,7 +17,7 @@ from scipy.stats import energy_distance
 
 import pairkit as pk
 from pairkit._dispatch import modes
-from pairkit.statistics import _samples
+from pairkit.statistics import _groups, _samples
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 estimates = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
@@ -176,6 +176,15 @@ def test_two_groups_without_strata_are_mmd2(backend):
     expected = pk.mmd2(z[groups], z[~groups], pk.Energy())
     for labels in (groups, groups[:, None], torch.where(groups, 1.0, torch.randn(30) * 0)):
         torch.testing.assert_close(pk.grouped_mmd2(z, labels, pk.Energy()), expected)
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2], [-(2**63), 0, 2**63 - 1], [-7, 10**6, 3], [-0.5, -2.0, 1e30]])
+@pytest.mark.parametrize("columns", [0, 1, 3])
+def test_labels_are_grouped_natively_as_in_tensor_code(labels, columns):
+    groups, *strata = torch.tensor(labels)[torch.randint(3, (60, 1 + columns))].unbind(1)
+    native = _groups.arranged(groups, strata)
+    with pk.backend("torch"):
+        torch.testing.assert_close(native, _groups.arranged(groups, strata), rtol=0, atol=0)
 
 
 def test_a_stratum_with_one_group_adds_nothing(engine):

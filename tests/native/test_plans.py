@@ -55,6 +55,15 @@ def test_a_log_sum_is_never_expanded(isa):
     cases.check(log_sum, 2, ["x1", "x2", "bias"])
 
 
+@pytest.mark.parametrize("x2", [None, (2, 301), (13, 301)])
+def test_few_wide_points_go_along_the_features(isa, x2):
+    few = operation((11, 301), x2)
+    names = ["x1", *["x2"] * bool(x2)]
+    assert plan(few, 2, names)["layout"] == "along"
+    for wanted in {tuple(names), (names[0],), (names[-1],)}:
+        cases.check(few, 2, wanted)
+
+
 @pytest.mark.parametrize(
     ("x1", "x2", "wanted"),
     [
@@ -62,7 +71,7 @@ def test_a_log_sum_is_never_expanded(isa):
         ((400, 8), (400, 8), {"threads": 4, "by_entry": False}),
         ((3, 400, 8), (400, 8), {"threads": 4, "by_entry": False}),
         ((8, 200, 8), (200, 8), {"threads": 4, "by_entry": True}),
-        ((999, 2, 3), (999, 2, 3), {"threads": 4, "by_entry": True}),
+        ((9999, 2, 3), (9999, 2, 3), {"threads": 4, "by_entry": True}),
     ],
 )
 def test_what_threads_share(isa, x1, x2, wanted):
@@ -99,9 +108,15 @@ def test_listed_pairs_are_cut_along_the_side_that_is_long(isa, n, k, cut):
 
 @pytest.mark.parametrize(
     ("measure", "d", "layout"),
-    [(Euclidean(), 3, "across"), (Euclidean(), 40, "along"), (Similarity(0.0), 3, "paired"), (Canberra(), 3, "paired")],
+    [
+        (Euclidean(), 3, "stacked"),
+        (Similarity(0.0), 3, "stacked"),
+        (Euclidean(), 40, "along"),
+        (Similarity(0.0), 80, "paired"),
+        (Canberra(), 80, "paired"),
+    ],
 )
-def test_rowwise_pairs_are_subtracted_only_for_a_measure_of_differences(isa, measure, d, layout):
+def test_wide_rowwise_pairs_are_subtracted_only_for_a_measure_of_differences(isa, measure, d, layout):
     pairs = operation((300, 1, d), (300, 1, d), Rowwise(), measure=measure)
     assert plan(pairs, 2)["layout"] == layout
     x, y = (side.data.double().requires_grad_() for side in (pairs.x1, pairs.x2))

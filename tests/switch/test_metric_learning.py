@@ -51,13 +51,13 @@ def step(make, embeddings):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("make", LOSSES.values(), ids=LOSSES)
-def test_loss_and_gradient(make, dtype, passes):
+def test_loss_and_gradient(make, dtype, native_calls):
     embeddings = torch.randn(len(LABELS), WIDTH, dtype=dtype)
     expected = step(make, embeddings.double())
-    assert expected[1].any() and not passes
+    assert expected[1].any() and not native_calls
     with pk.accelerate():
         assert_close(step(make, embeddings), [part.to(dtype) for part in expected])
-    assert "forward" in passes
+    assert "forward" in native_calls
 
 
 def test_float32_keeps_the_distances_within_tight_classes():

@@ -48,7 +48,7 @@ def test_handle():
 
 
 @each_call
-def test_values_and_two_derivatives(call, formula, accelerated, passes):
+def test_values_and_two_derivatives(call, formula, accelerated, native_calls):
     def derivatives(function, inputs):
         value = function(*inputs)
         first = torch.autograd.grad(value.sin().sum(), inputs, create_graph=True)
@@ -56,16 +56,16 @@ def test_values_and_two_derivatives(call, formula, accelerated, passes):
 
     inputs = points(requires_grad=True)
     assert_close(derivatives(call, inputs), derivatives(formula, inputs))
-    assert {"forward", "backward"} <= set(passes)
+    assert {"forward", "backward"} <= set(native_calls)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("cpu")])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
-def test_modes_and_dtypes(mode, dtype, accelerated, passes):
+def test_modes_and_dtypes(mode, dtype, accelerated, native_calls):
     with mode():
         x, y = points(dtype=dtype)
         results = all_four(x, y)
-    assert passes.count("forward") == FORWARDS_OF_ALL_FOUR
+    assert native_calls.count("forward") == FORWARDS_OF_ALL_FOUR
     # The loss rounds again after its distances.
     assert_close(results[:4], [value.to(dtype) for value in all_formulas(x.double(), y.double())[:4]])
     assert results[4].dtype is dtype
@@ -82,13 +82,13 @@ def test_cuda(mode, accelerated):
 
 @pytest.mark.parametrize("name", ["cdist", "PairwiseDistance", "CosineSimilarity", "TripletMarginLoss"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_autocast_gives_torchs_dtypes(name, dtype, passes):
+def test_autocast_gives_torchs_dtypes(name, dtype, native_calls):
     (call, formula), (x, y) = CALLS[name], points(dtype=dtype)
     with torch.autocast("cpu"):
         stock = call(x, y)
         with pk.accelerate():
             result = call(x, y)
-    assert "forward" in passes
+    assert "forward" in native_calls
     assert_close(result, formula(x.double(), y.double()).to(stock.dtype))
 
 
@@ -101,27 +101,27 @@ def test_the_same_tensor_twice_is_one_set(accelerated, monkeypatch):
     assert torch.equal(result, result.T) and not result.diagonal().any()
 
 
-def test_backward_after_undo(passes):
+def test_backward_after_undo(native_calls):
     inputs = points(requires_grad=True)
     with pk.accelerate():
         total = sum(part.sum() for part in all_four(*inputs))
     expected = sum(part.sum() for part in all_formulas(*inputs))
     assert_close(torch.autograd.grad(total, inputs), torch.autograd.grad(expected, inputs))
-    assert "backward" in passes
+    assert "backward" in native_calls
 
 
 @each_call
-def test_vmap_and_grad_run_on_the_kernels(call, formula, accelerated, passes):
+def test_vmap_and_grad_run_on_the_kernels(call, formula, accelerated, native_calls):
     x, y = points(3)
     assert_close(func.vmap(call)(x, y), func.vmap(formula)(x, y))
-    assert 0 < len(passes) < len(x)
+    assert 0 < len(native_calls) < len(x)
 
     def gradients(function):
         gradient = func.grad(lambda a, b: function(a, b).sin().sum(), (0, 1))
         return gradient(x[0], y[0]), func.vmap(gradient)(x, y)
 
     assert_close(gradients(call), gradients(formula))
-    assert "backward" in passes
+    assert "backward" in native_calls
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -136,20 +136,20 @@ def test_forward_mode_and_functionalize(call, formula, accelerated):
 
 
 @each_call
-def test_pairkits_formulas_do_not_come_back_to_the_switch(call, formula, accelerated, passes):
+def test_pairkits_formulas_do_not_come_back_to_the_switch(call, formula, accelerated, native_calls):
     inputs = points(requires_grad=True)
     with pk.backend("torch"):
         gradients = torch.autograd.grad(call(*inputs).sum(), inputs)
     assert_close(gradients, torch.autograd.grad(formula(*inputs).sum(), inputs))
-    assert not passes
+    assert not native_calls
 
 
-def test_checkpointing_under_a_dispatch_mode(accelerated, passes):
+def test_checkpointing_under_a_dispatch_mode(accelerated, native_calls):
     inputs = points(requires_grad=True)
     with FlopCounterMode(display=False):
         gradients = torch.autograd.grad(checkpoint(torch.cdist, *inputs, use_reentrant=False).sum(), inputs)
     assert_close(gradients, torch.autograd.grad(distances(*inputs).sum(), inputs))
-    assert "backward" in passes
+    assert "backward" in native_calls
 
 
 class Tagged(torch.Tensor):
@@ -157,20 +157,20 @@ class Tagged(torch.Tensor):
 
 
 @pytest.mark.parametrize("wrap", [torch.nn.Parameter, lambda x: x.as_subclass(Tagged), lambda x: torch._neg_view(-x)])
-def test_tensors_that_hold_their_own_values(wrap, accelerated, passes):
+def test_tensors_that_hold_their_own_values(wrap, accelerated, native_calls):
     x, y = points()
     results = all_four(wrap(x), y)
-    assert passes.count("forward") == FORWARDS_OF_ALL_FOUR
+    assert native_calls.count("forward") == FORWARDS_OF_ALL_FOUR
     assert {type(result) for result in results} == {type(wrap(x) + 1)}
     assert_close([result.as_subclass(torch.Tensor) for result in results], all_formulas(x, y))
 
 
-def test_a_subclass_that_dispatches_meets_only_torchs_operators(accelerated, passes):
+def test_a_subclass_that_dispatches_meets_only_torchs_operators(accelerated, native_calls):
     x, y = points()
     assert_close([result.b for result in all_four(TwoTensor(y, x), TwoTensor(x, y))], all_formulas(x, y))
     batch = TwoTensor(x[None], x[None])
     assert_close(func.vmap(F.cosine_similarity, (0, None))(batch, y).a[0], all_formulas(x, y)[3])
-    assert not passes
+    assert not native_calls
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -243,12 +243,12 @@ def outcome(call):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("call", UNSERVED.values(), ids=UNSERVED)
-def test_the_rest_goes_to_torch(call, mode, passes):
+def test_the_rest_goes_to_torch(call, mode, native_calls):
     with mode():
         stock = outcome(call)
         with pk.accelerate():
             assert outcome(call) == stock
-    assert not passes
+    assert not native_calls
 
 
 SHAPES = [(), (0,), (1,), (4,), (0, 4), (3, 0), (3, 1), (1, 4), (3, 4), (0, 3, 4), (2, 1, 4), (2, 3, 4)]

@@ -33,7 +33,7 @@ def with_gradients(function, inputs):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize("how", ["script", "trace"])
-def test_torchscript_holds_torchs_operators_and_follows_the_switch(how, passes):
+def test_torchscript_holds_torchs_operators_and_follows_the_switch(how, native_calls):
     inputs, file = points(requires_grad=True), io.BytesIO()
     expected = with_gradients(all_formulas, inputs)
     with pk.accelerate():
@@ -43,27 +43,27 @@ def test_torchscript_holds_torchs_operators_and_follows_the_switch(how, passes):
         loaded = torch.jit.load(io.BytesIO(file.getvalue()))
         # The executor optimises a graph after its first runs.
         for _ in range(3):
-            passes.clear()
+            native_calls.clear()
             assert_close(with_gradients(loaded, inputs), expected)
-            assert passes.count("forward") == FORWARDS_OF_ALL_FOUR
-    passes.clear()
+            assert native_calls.count("forward") == FORWARDS_OF_ALL_FOUR
+    native_calls.clear()
     assert_close(with_gradients(loaded, inputs), expected)
-    assert not passes
+    assert not native_calls
 
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("eager", False), ("aot_eager", True)])
-def test_compile(backend, dynamic, accelerated, passes):
+def test_compile(backend, dynamic, accelerated, native_calls):
     compiled, inputs = torch.compile(all_four, fullgraph=True, backend=backend, dynamic=dynamic), points()
     inputs = [x.requires_grad_() for x in inputs]
     assert_close(with_gradients(compiled, inputs), with_gradients(all_formulas, inputs))
-    assert passes.count("forward") == passes.count("backward") == FORWARDS_OF_ALL_FOUR
+    assert native_calls.count("forward") == native_calls.count("backward") == FORWARDS_OF_ALL_FOUR
 
 
-def test_compile_in_inference_mode(accelerated, passes):
+def test_compile_in_inference_mode(accelerated, native_calls):
     with torch.inference_mode():
         inputs = points()
         assert_close(torch.compile(all_four, fullgraph=True, backend="aot_eager")(*inputs), all_formulas(*inputs))
-    assert passes.count("forward") == FORWARDS_OF_ALL_FOUR
+    assert native_calls.count("forward") == FORWARDS_OF_ALL_FOUR
 
 
 def test_compile_with_transforms(accelerated):
@@ -86,11 +86,11 @@ def test_compile_with_rows_that_depend_on_the_data(accelerated):
         assert_close(compiled(F.pairwise_distance, *inputs), chosen(lambda x, y: norm(x - y + 1e-6), *inputs))
 
 
-def test_compile_leaves_the_rest_to_torch(accelerated, passes):
+def test_compile_leaves_the_rest_to_torch(accelerated, native_calls):
     (x, y), compiled = points(), torch.compile(lambda a, b: F.cosine_similarity(a, b), backend="aot_eager")
     assert_close(compiled(x, y.float()), cosine(x, y.float().double()))
     assert_close(compiled(TwoTensor(x, x), y).a, cosine(x, y))
-    assert not passes
+    assert not native_calls
 
 
 def test_dynamo_does_not_compile_the_kernels(accelerated):
@@ -101,24 +101,24 @@ def test_dynamo_does_not_compile_the_kernels(accelerated):
     assert not graphs
 
 
-def test_inductor_forward_and_backward(accelerated, passes):
+def test_inductor_forward_and_backward(accelerated, native_calls):
     inputs, upstream = points(2, requires_grad=True), torch.randn(2, 6, 6, dtype=torch.float64)
     result, expected = torch.compile(lambda x, y: torch.cdist(x, y, 3), fullgraph=True)(*inputs), distances(*inputs, 3)
     assert_close(result, expected)
     assert_close(torch.autograd.grad(result, inputs, upstream), torch.autograd.grad(expected, inputs, upstream))
-    assert passes == ["forward", "backward"]
+    assert native_calls == ["forward", "backward"]
 
 
-def test_inductors_caches_keep_the_two_apart(tmp_path, monkeypatch, passes):
+def test_inductors_caches_keep_the_two_apart(tmp_path, monkeypatch, native_calls):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     counters, inputs = torch._dynamo.utils.counters, points()
 
     def compile_again():
         torch.compiler.reset()
-        passes.clear()
+        native_calls.clear()
         hits = counters["aot_autograd"]["autograd_cache_hit"]
         assert_close(torch.compile(lambda x, y: torch.cdist(x, y), fullgraph=True)(*inputs), distances(*inputs))
-        return "pairkit" if passes else "torch", counters["aot_autograd"]["autograd_cache_hit"] > hits
+        return "pairkit" if native_calls else "torch", counters["aot_autograd"]["autograd_cache_hit"] > hits
 
     assert compile_again() == ("torch", False)
     with pk.accelerate(), ThreadPoolExecutor(1) as other:
@@ -139,7 +139,7 @@ def operators(program):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export_gives_torchs_program(strict, passes):
+def test_export_gives_torchs_program(strict, native_calls):
     inputs, file = tuple(points()), io.BytesIO()
     stock = torch.export.export(AllFour(), inputs, strict=strict)
     with pk.accelerate():
@@ -147,7 +147,7 @@ def test_export_gives_torchs_program(strict, passes):
         assert operators(program) == operators(stock)
         torch.export.save(program, file)
         assert_close(program.module()(*inputs), all_formulas(*inputs))
-        assert passes.count("forward") == FORWARDS_OF_ALL_FOUR
+        assert native_calls.count("forward") == FORWARDS_OF_ALL_FOUR
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs), all_formulas(*inputs))
 
 

@@ -75,8 +75,10 @@ struct Costs {
 };
 
 void choose_size(const Call& call, int64_t columns, Plan& plan) {
-  // Each panel centres the rows again, and the expansion reads its own only once for many rows.
-  const int64_t panel_bytes = plan.expand && call.measure_traits.expands ? 2 * kPanelBytes : kPanelBytes;
+  // Each panel centres the rows again, and the expansion reads its own only once for many rows. In backward, only large
+  // gradients leave room for the scratch.
+  const bool has_room = !call.backward() || call.output_bytes() >= 8 * kPanelBytes * call.team.threads();
+  const int64_t panel_bytes = plan.expand && call.measure_traits.expands && has_room ? 2 * kPanelBytes : kPanelBytes;
   const int64_t d = call.d(), fitting = panel_bytes / (d * call.item_bytes), strip = strip_of(call);
   if (plan.layout == Layout::kAlong) {
     // 32 is the longest plain chain of additions in backward.
@@ -176,7 +178,7 @@ void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
         std::min(narrowed, std::max<int64_t>(round_up(ceil_div(columns, 2 * plan.shards), grain), across ? 64 : 0));
   // A free cut has one panel if that is wide enough, and splits no panel's rows if there are enough of them.
   const bool claims_rows = claims.rows == Claims::kAlways || (claims.rows && columns > narrowed);
-  const bool own_columns = claims.columns == Claims::kAlways || (claims.columns && plan.expand_gradient) ||
+  const bool own_columns = claims.columns == Claims::kAlways ||
                            (claims.columns && (claims_rows || 2 * ceil_div(columns, narrowed) < pieces));
   const bool own_rows = claims_rows || (claims.rows && own_columns);
 
@@ -193,12 +195,14 @@ void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
     }
   }
 
-  plan.rows_once = !plan.triangle, plan.columns_once = !plan.triangle && !plan.expand_gradient;
+  plan.rows_once = !plan.triangle, plan.columns_once = !plan.triangle;
   for (Span& span : plan.spans) {
     span.width = span.shard == Span::kAnyShard ? plan.width : equal_panels(span.columns(), plan.width, grain);
     plan.rows_once &= span.columns() == columns && span.width >= columns;
     plan.columns_once &= span.rows() == rows;
   }
+  // The products add to a column many times, but still from one shard.
+  if (plan.expand_gradient) plan.owns_columns |= std::exchange(plan.columns_once, false);
 }
 
 }  // namespace pairkit
