@@ -1,4 +1,4 @@
-"""Real data: handwritten digits, patches of photographs, and embeddings of Python's and torch's docstrings."""
+"""Real data: handwritten digits and a network's outputs for them, patches of photographs, and embeddings of Python's and torch's docstrings."""
 
 import ast
 import functools
@@ -20,6 +20,24 @@ def digits() -> Tensor:
     from sklearn.datasets import load_digits
 
     return torch.as_tensor(load_digits().data / 15, dtype=torch.float32).contiguous()
+
+
+@functools.cache
+def activations(steps: int) -> Tensor:
+    """The 512 ReLU outputs of a classifier of the digits, after so many steps. Training draws each class together."""
+    from sklearn.datasets import load_digits
+
+    images, labels = digits(), torch.as_tensor(load_digits().target)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        body = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 512), torch.nn.ReLU())
+        model = torch.nn.Sequential(body, torch.nn.Linear(512, 10))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return body(images).detach()
 
 
 def patches(count: int, side: int) -> Tensor:

@@ -17,7 +17,7 @@ struct Partials {
   T* weights = nullptr;  // [feature]; overwritten
 };
 
-inline constexpr int kContractRows = 6;
+inline constexpr int kContractRows = kRegisters >= 32 ? 6 : 4;
 // Narrower squared distances have their gradients from the differences, even where they are expanded.
 inline constexpr int64_t kExpandedGradientWidth = 48;
 
@@ -111,15 +111,19 @@ PK_INLINE void contract_block(const C& core, const Tile<T>& tile, const T* by_fe
 template <Sums sums, class C, class T>
 __attribute__((noinline)) void contract_across(const C core, Tile<T>& tile, const T* pull, const T* aux,
                                                const Partials<T> to) {
-  constexpr int most = kRegisters >= 32 ? C::features : 1;
+  // Each feature reads the pulls again, so those of a band should stay in L1.
+  constexpr int most = C::features, band = 24;
   const T* by_feature = tile.by_feature();
   tile.ahead.pace(ceil_div(tile.d, most) * ceil_div(tile.rows, kContractRows));
-  for_groups<most>(0, tile.d, [&]<int Features>(int64_t k) __attribute__((always_inline)) {
-    for_groups<kContractRows>(0, tile.rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
-      tile.ahead.step();
-      contract_block<Rows, Features, sums>(core, tile, by_feature, first, k, pull, aux, to);
+  for (int top = 0; top < tile.rows; top += band) {
+    for_groups<most>(0, tile.d, [&]<int Features>(int64_t k) __attribute__((always_inline)) {
+      for_groups<kContractRows>(top, std::min(top + band, tile.rows),
+                                [&]<int Rows>(int first) __attribute__((always_inline)) {
+                                  tile.ahead.step();
+                                  contract_block<Rows, Features, sums>(core, tile, by_feature, first, k, pull, aux, to);
+                                });
     });
-  });
+  }
 }
 
 template <bool Masked, class C, class T>

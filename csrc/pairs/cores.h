@@ -10,7 +10,7 @@ namespace pairkit {
 
 struct Core {
   static constexpr int rows = 4;      // of the register tile; more than fit in the registers spill
-  static constexpr int features = 1;  // that backward takes at once, where there are registers for them
+  static constexpr int features = 1;  // that backward takes at once
   static constexpr int gain = 1;
   // Whether the slope costs so little that backward gains from a compiled variant for each side alone.
   static constexpr bool is_cheap = false;

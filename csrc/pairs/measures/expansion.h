@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "pairs/measures/allowance.h"
 #include "pairs/products.h"
 
 namespace pairkit {
@@ -17,7 +18,9 @@ class Expansion {
   // allowed.
   static constexpr T kTrusted = T(1) / 3;
   // Beyond one repair in this many pairs the direct tile is faster.
-  static constexpr int kRepairShare = 16;
+  static constexpr int kRepairShare = 16, kBackwardRepairShare = 24;
+  // Beyond one doubtful pair in this many, the others cannot pay for them.
+  static constexpr int kAdmitShare = 2;
   // So many parts of a dot product are added plainly, for 3.5 eps more.
   static constexpr int kPlainParts = 8;
   // Requests left to the direct path after such a failure: neighboring tiles usually fail too.
@@ -38,7 +41,7 @@ class Expansion {
     T* carries = tile.d > kPlainParts * kOuterDepth ? carries_.zeroed(tile.size()) : nullptr;
     tile.ahead.pace(tile.ld / kStrip<T> * ceil_div(tile.rows, Dot::rows) * ceil_div(tile.d, kOuterDepth));
     for (int64_t k = 0; k < tile.d; k += kOuterDepth) multiply(tile, k, sums, carries, finish);
-    if (!list_doubtful(tile)) return forward_rest_.start(), false;
+    if (!list_doubtful(tile, kRepairShare)) return forward_rest_.start(), false;
     Reducer<T>::some(
         Squared{}, tile, int(doubtful_.size()), [next = doubtful_.data()]() mutable { return *next++; }, sums);
     repaired_.clear();
@@ -74,7 +77,13 @@ class Expansion {
         guard.note(r, c, lanes_not_above(squared, bound) & lane_mask(weight != T(0)));
       }
     }
-    if (!list_doubtful(tile)) return backward_rest_.start(), false;
+    const bool are_listed = list_doubtful(tile, kAdmitShare);
+    if (are_listed && !doubtful_.empty()) {
+      const auto distance = [=](V measured) { return rooted ? measured : root(measured * scale); };
+      allowance_.admit(tile, centred_, least_, value, distance, pull, trusted, doubtful_);
+    }
+    if (!are_listed || std::ssize(doubtful_) * kBackwardRepairShare > tile.rows * tile.columns)
+      return allowance_.forget(), backward_rest_.start(), false;
     to.take(tile, centred_, doubtful_, pull);
     return true;
   }
@@ -168,10 +177,10 @@ class Expansion {
     return {centred_.row_norms(), centred_.column_norms(), least_, failures, tile.ld / kLanesOfT};
   }
 
-  // Returns false if they are too many.
-  bool list_doubtful(const Tile<T>& tile) {
+  // Returns false if they are more than one in `share`.
+  bool list_doubtful(const Tile<T>& tile, int share) {
     doubtful_.clear();
-    const size_t most = tile.rows * tile.columns / kRepairShare;
+    const size_t most = tile.rows * tile.columns / share;
     const int vectors = tile.ld / kLanesOfT;
     for (int first = 0; first < tile.rows * vectors && doubtful_.size() <= most; first += 4) {
       uint64_t failed;
@@ -186,6 +195,7 @@ class Expansion {
 
   T least_;
   Centred<T> centred_;
+  Allowance<T> allowance_;
   Rest forward_rest_, backward_rest_;
   Buffer<T> plane_, carries_;
   Buffer<uint16_t> failures_;
