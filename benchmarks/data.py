@@ -30,7 +30,9 @@ def activations(steps: int) -> Tensor:
     images, labels = digits(), torch.as_tensor(load_digits().target)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        body = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 512), torch.nn.ReLU())
+        body = torch.nn.Sequential(
+            torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 512), torch.nn.ReLU()
+        )
         model = torch.nn.Sequential(body, torch.nn.Linear(512, 10))
     optimizer = torch.optim.Adam(model.parameters())
     for _ in range(steps):

@@ -50,6 +50,17 @@ def cdist(n, m, d, p=2.0, batch=(), dtype=torch.float32):
     )
 
 
+def changing_shapes(most, d):
+    """More shapes than the native entry keeps, so each call is planned anew."""
+    pairs = [(torch.randn(n, d), torch.randn(m, d)) for n in range(1, most + 1) for m in range(1, most + 1)]
+    return Contest(
+        lambda: [pk.cdist(x, y) for x, y in pairs],
+        {"torch.cdist": lambda: [torch.cdist(x, y) for x, y in pairs]},
+        lambda results: relative_error(results[-1], direct(*pairs[-1])),
+        32 * EPS,
+    )
+
+
 def clustered(n, d, clusters=8):
     """Those who notice the error of a matrix product here ask torch for its exact mode."""
     x, y, centres = torch.randn(n, d), torch.randn(n, d), 10 * torch.randn(clusters, d)
@@ -118,12 +129,16 @@ def cityblock_gradient(x, y, upstream):
 
 
 def cdist_gradient(n, m, d, p=2.0):
+    return two_set_gradient(torch.randn(n, d), torch.randn(m, d), p)
+
+
+def real_gradient(load, n):
+    return two_set_gradient(*(half.clone() for half in load()[: 2 * n].chunk(2)))
+
+
+def two_set_gradient(x, y, p=2.0):
     """p is 1 or 2."""
-    x, y, upstream = (
-        torch.randn(n, d, requires_grad=True),
-        torch.randn(m, d, requires_grad=True),
-        torch.randn(n, m),
-    )
+    x, y, upstream = x.requires_grad_(), y.requires_grad_(), torch.randn(len(x), len(y))
     rows = some_rows(x).detach().double().requires_grad_()
     (expected,) = torch.autograd.grad(direct(rows, y.detach(), p), rows, some_rows(upstream).double())
     if p == 2:
@@ -136,7 +151,7 @@ def cdist_gradient(n, m, d, p=2.0):
         lambda gradients: scaled_error(some_rows(gradients[0]), expected),
         64 * EPS,
         skilled,
-        flops=6 * n * m * d,
+        flops=6 * len(x) * y.numel(),
         bytes=2 * upstream.nbytes,
     )
 
@@ -279,6 +294,13 @@ def on_torch_backend(x, y):
         return pk.cdist(x, y)
 
 
+REAL_FEATURES = {
+    "MiniLM embeddings": data.embeddings,
+    "ReLU outputs, untrained": partial(data.activations, 0),
+    "ReLU outputs, 10 trained classes": partial(data.activations, 100),
+    "patches of photographs, d = 768": partial(data.patches, 1024, 16),
+}
+
 WORKLOADS = [
     *(
         Speed(f"cdist 2048², d = {d}", target, partial(cdist, 2048, 2048, d))
@@ -306,13 +328,23 @@ WORKLOADS = [
     *(Speed(f"cdist +grad {n}², d = 384", 1.05, partial(cdist_gradient, n, n, 384)) for n in (256, 512)),
     Speed("cdist +grad of 1797 digits, d = 64", None, partial(one_set_gradient, data.digits, 1797)),
     Speed("cdist +grad of 256 MiniLM embeddings", 1.3, partial(one_set_gradient, data.embeddings, 256)),
+    *(
+        Speed(f"cdist +grad of 256 {name}", None, partial(one_set_gradient, load, 256))
+        for name, load in list(REAL_FEATURES.items())[1:]
+    ),
+    *(
+        Speed(f"cdist +grad, two sets of 512 {name}", 1.05, partial(real_gradient, load, 512))
+        for name, load in REAL_FEATURES.items()
+    ),
     *(Speed(f"cdist 1024², d = 128, p = {p}", 10, partial(cdist, 1024, 1024, 128, p)) for p in (1, INF, 1.5)),
     Speed("cdist 1024², d = 128, p = 1.7", None, partial(cdist, 1024, 1024, 128, 1.7)),
     Speed("cdist +grad 1024², d = 128, p = 1", 6, partial(cdist_gradient, 1024, 1024, 128, 1)),
     Speed("pdist 2048, d = 128", 3, partial(pdist, 2048, 128)),
     Speed("pdist, 256 of 64, d = 32", 4, partial(pdist, 64, 32, 256)),
     Speed("one pdist call of 32 rows, d = 3", None, partial(pdist, 32, 3)),
+    Speed("one pdist call of 4 rows, d = 3", None, partial(pdist, 4, 3)),
     Speed("one cdist call 4², d = 3", 1, partial(cdist, 4, 4, 3)),
+    Speed("64 cdist calls of 1² to 8², d = 3", None, partial(changing_shapes, 8, 3)),
     Speed("one cdist call 32², d = 16", 3.5, partial(cdist, 32, 32, 16)),
     Speed("one cdist call +grad 32², d = 16", 1.8, partial(cdist_gradient, 32, 32, 16)),
     *(

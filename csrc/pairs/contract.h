@@ -18,8 +18,6 @@ struct Partials {
 };
 
 inline constexpr int kContractRows = kRegisters >= 32 ? 6 : 4;
-// Narrower squared distances have their gradients from the differences, even where they are expanded.
-inline constexpr int64_t kExpandedGradientWidth = 48;
 
 template <class C, class V>
 PK_INLINE V weight_slope(const C& core, V x, V y, V aux) {

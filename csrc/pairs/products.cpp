@@ -88,6 +88,8 @@ void Products<T>::total_by(int Position::* point, const Tile<T>& tile, const std
 // `repairs` may have a line for each point, to add too.
 template <class T>
 void Products<T>::add_band(const Band& band, Totals<T>& totals, int64_t first_point, const T* const* repairs) {
+  // Smaller totals are in the cache already.
+  const bool announces = totals.out.elements() >= Ahead::kWorthwhile;
   T weight_sums[kBand], *sums = sums_.reserve(kBand * kChunk);
   for (int i = 0; i < band.count; ++i) {
     Vec<T> even{}, odd{};
@@ -100,7 +102,7 @@ void Products<T>::add_band(const Band& band, Totals<T>& totals, int64_t first_po
   for (int64_t feature = 0, d = d_; feature < d; feature += kChunk) {
     const int64_t features = std::min<int64_t>(kChunk, d - feature), first = first_point * d + feature;
     ahead_.clear();
-    for (int i = 0; i < band.count; ++i) totals.announce(at_, first + i * d, features, ahead_);
+    for (int i = 0; i < band.count && announces; ++i) totals.announce(at_, first + i * d, features, ahead_);
     ahead_.pace(ceil_div(features, kBlock) * ceil_div(band.count, kCount));
     for (int64_t k = 0; k < features; k += kBlock) multiply(band, weight_sums, feature + k, sums + k);
     for (int i = 0; i < band.count; ++i) {

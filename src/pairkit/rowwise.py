@@ -62,9 +62,9 @@ def _distances(p: float, eps: float, keepdim: bool) -> Outline:
 
 
 @recipe
-def _similarities(dim: int, eps: float) -> Outline:
-    measure = Similarity(_as_floor(eps))
-    return Outline(Rowwise(), measure, None, DENSE, dropped=2, single_rows=True, axis=as_integer("dim", dim))
+def _similarities(dim: int, eps: float) -> Outline | None:
+    measure, dim = Similarity(_as_floor(eps)), as_integer("dim", dim)
+    return Outline(Rowwise(), measure, None, DENSE, dropped=2, single_rows=True, axis=dim) if -1 <= dim < 64 else None
 
 
 def _as_shift(eps: float) -> float:

@@ -76,3 +76,17 @@ def test_rows_that_are_gathered_around_tiles_that_are_not(isa, threads, n, m):
     of_x, of_y = torch.autograd.grad(pk.cdist(x.requires_grad_(), y.requires_grad_()), (x, y), upstream)
     assert_gradient(of_x, x, y, upstream)
     assert_gradient(of_y, y, x, upstream.T)
+
+
+@pytest.mark.parametrize("spread", [0.3, 0.03, 1e-4])
+@pytest.mark.parametrize("pulled", ["all", "close", "one row's close"])
+def test_close_pairs_take_only_what_the_others_leave_of_the_bound(isa, pulled, spread):
+    labels = torch.arange(400) % 10
+    x, y = (torch.randn(10, 80)[labels] + spread * torch.randn(400, 80)).split([190, 210])
+    together = labels[:190, None] == labels[190:]
+    upstream = together + 1e-6 if pulled == "close" else torch.full((190, 210), 0.1)
+    if pulled == "one row's close":
+        upstream[19], upstream[:, 38] = together[19], together[:, 38]
+    of_x, of_y = torch.autograd.grad(pk.cdist(x.requires_grad_(), y.requires_grad_()), (x, y), upstream)
+    assert_gradient(of_x, x, y, upstream)
+    assert_gradient(of_y, y, x, upstream.T)

@@ -89,6 +89,8 @@ def test_an_equal_setting_of_another_type_is_checked_again():
     assert pk.cosine_similarity(x, x, 1).shape == (2,)
     with pytest.raises(TypeError, match="dim"):
         pk.cosine_similarity(x, x, 1.0)
+    with pytest.raises(ValueError, match="dim"):
+        pk.cosine_similarity(x, x, 2**70)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from functools import partial
 import naive
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import pairkit as pk
 
@@ -66,3 +67,23 @@ def test_a_loss_scale_lifts_half_gradients_before_they_are_rounded():
     (wanted,) = torch.autograd.grad(60000 * exact(x, y, 3000.0), x)
     assert wanted.any()
     torch.testing.assert_close(gradient, wanted)
+
+
+def test_every_backward_has_the_same_bits():
+    x, y = samples()
+
+    def loss(x):
+        return 0.3 * pk.mmd2(x, y.detach(), pk.RBF(2.0))
+
+    value = loss(x)
+    (first,), (again,) = (torch.autograd.grad(value, x, retain_graph=True) for _ in range(2))
+    assert torch.equal(first, again)
+    assert torch.equal(first, *torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x))
+    z = torch.randn(6, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda z: 0.3 * pk.grouped_mmd2(z, torch.arange(6) % 2, pk.RBF()), z)
+
+
+def test_an_incoming_gradient_lifts_terms_that_would_underflow():
+    x, y = samples()
+    ours = torch.autograd.grad(1e30 * pk.mmd2(x, y, 1e-36 * pk.RBF(2.0)), x)
+    assert_near(ours, torch.autograd.grad(1e-6 * exact(x, y, 2.0), x))

@@ -59,3 +59,15 @@ def summing(name, threads):
 def test_memory_does_not_grow_with_the_threads(name, threads):
     mib = CASES[name][2]
     assert mib <= peak_mib(summing, name, threads) <= 4 * mib + 8 * threads
+
+
+def few_wide_rows():
+    call = operation(torch.randn(400, 15_000).double(), torch.randn(24, 15_000).double())
+    cases.forward(operation((300, 9)), 1)
+    result, upstream = (torch.tensor(value).double().expand(call.shape()) for value in (3e4, 1.0))
+    return lambda: cases.backward(call, result, upstream, ["x2"], 1)
+
+
+def test_a_small_gradient_of_wide_points_leaves_no_room_for_products():
+    mib = 24 * 15_000 * 8 / 2**20
+    assert mib <= peak_mib(few_wide_rows) <= 4 * mib + 8

@@ -1,5 +1,6 @@
 // One pair per batch entry. A tile holds a run of entries, so the measures serve here unchanged.
 #include "pairs/operation.h"
+#include "pairs/pairsets/runs.h"
 #include "pairs/pairsets/stacked.h"
 
 namespace pairkit {

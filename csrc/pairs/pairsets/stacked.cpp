@@ -1,6 +1,7 @@
 #include "pairs/pairsets/stacked.h"
 
 #include "pairs/operation.h"
+#include "pairs/pairsets/runs.h"
 #include "pairs/terms/profile.h"
 
 namespace pairkit {
@@ -194,13 +195,6 @@ bool choose_stack(const Call& call, double cycles_otherwise, Plan& plan) {
   plan.entry_cost = kWorkPerCycle * cycles * (call.backward() ? 3 : 1);
   if (call.backward()) plan.scratch = 4 * bytes * plan.width;
   return true;
-}
-
-void cut_in_runs(const Call& call, Plan& plan) {
-  // Threads that store to different ends do not fault in the same pages.
-  plan.lot = round_up(ceil_div(call.batch.entries(), plan.shards), plan.depth);
-  plan.spans.push_back({{0, call.n(), 0, call.m()}});
-  plan.rows_once = plan.columns_once = plan.points_once = true;
 }
 
 template <class T>

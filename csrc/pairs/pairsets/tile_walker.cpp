@@ -87,10 +87,12 @@ class TileWalker : public Walker {
     announce(plan_.expand ? next : Band{});
     const Lines<T> destination = reduction_->destination(tile_);
     if (destination.first && !profile_ && measure_->evaluate_into(tile_, destination)) return;
-    if (!plan_.expand) announce(next);
+    // A profile's arithmetic hides its own stores.
+    const bool writes = destination.first && profile_;
+    if (!plan_.expand && !writes) announce(next);
     T* measured = tile_.plane(measured_);
     measure_->evaluate(tile_, measured);
-    if (destination.first && profile_) return profile_.write(tile_, measured, destination);
+    if (writes) return profile_.write(tile_, measured, destination);
     reduction_->consume(tile_, profile_.replace(tile_, measured));
   }
 

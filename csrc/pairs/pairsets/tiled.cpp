@@ -1,6 +1,7 @@
 // Chooses the layout and the size of a tile, and cuts rectangles into spans.
 #include "pairs/pairsets/tiled.h"
 
+#include "pairs/pairsets/runs.h"
 #include "pairs/pairsets/stacked.h"
 #include "pairs/products.h"
 #include "pairs/rounds.h"
@@ -18,8 +19,10 @@ constexpr int64_t kReductionBytes = 1 << 25;
 constexpr int64_t kPairWorkBytes = 1 << 20, kLeastPairWorkWidth = 64;
 // With fewer features, points on a side or pairs than this, centring and guarding cost more than the expansion saves.
 constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 64, kExpansionPairs = 96 * 96;
-// The expanded gradient saves more.
-constexpr int64_t kProductSide = 24;
+// The same for the expanded gradient.
+constexpr int64_t kProductWidth = 48, kProductSide = 24;
+// The scratch that backward may take for its narrowest tiles, besides as much as its gradients.
+constexpr int64_t kScratchBytes = 6 << 20;
 // Up to this width, storing a result takes longer than computing it.
 constexpr int64_t kStoreBoundWidth = 32;
 // What a batch entry costs, however small, in the units of tile_work().
@@ -135,11 +138,12 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
   if (choose_stack(call, kEntryCycles + std::min(costs.across, costs.along) * columns / (plan.triangle ? 2 : 1), plan))
     return void(plan.transposed = plan.triangle = false);
   const bool fits = d * strip_of(call) * call.item_bytes <= 8 * kPanelBytes;
-  const bool has_products =
-      call.backward() && call.measure_traits.expands && !call.weights && d >= kExpandedGradientWidth;
+  const bool has_products = call.backward() && call.measure_traits.expands && !call.weights && d >= kProductWidth;
   const bool repays = std::min(rows, columns) >= (has_products ? kProductSide : kExpansionSide) &&
                       double(rows) * columns >= kExpansionPairs;
-  const bool may_expand = fits && !reduction.repeatable && d >= kExpansionWidth && repays;
+  const int64_t least_scratch = (9 * strip_of(call) + 5 * Products<float>::kBand) * d * call.item_bytes;
+  const bool affords = !call.backward() || least_scratch <= kScratchBytes + call.output_bytes();
+  const bool may_expand = fits && affords && !reduction.repeatable && d >= kExpansionWidth && repays;
   const bool across = (fits && costs.across <= costs.along) || (may_expand && has_products);
   plan.layout = across ? Layout::kAcross : Layout::kAlong;
   plan.expand = may_expand && across, plan.expand_gradient = may_expand && has_products;

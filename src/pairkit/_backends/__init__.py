@@ -29,7 +29,7 @@ class Backend(Protocol):
         """Whether backward is faster with the result, which the measure can reuse. It need not be supported."""
 
     def sums_in_backward(self, operation: Operation) -> bool:
-        """Whether backward also fills a "result" among its gradients, at less cost than forward."""
+        """Of a scalar reduction: whether backward also fills a "result" among its gradients, at little cost."""
 
     def backward(self, operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
         """Fills the gradients that the reduction left to it, each summed to its tensor's shape.

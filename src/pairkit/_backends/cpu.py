@@ -48,7 +48,7 @@ def reads_result(operation: Operation) -> bool:
 
 
 def sums_in_backward(operation: Operation) -> bool:
-    return operation.reduction.is_scalar
+    return True
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:

@@ -16,6 +16,7 @@ from pairkit._backends import admits_entry, cpu
 from pairkit._dispatch import modes
 from pairkit._dispatch.modes import allocate_on_cpu
 from pairkit._engine.request import pull_back
+from pairkit._inputs.points import check_storage
 from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 from pairkit._pairs.terms import Profile
@@ -34,8 +35,9 @@ class Outline:
     axis: int = -1  # where the caller says that single rows have their features
 
     def around(self, x1: Tensor, x2: Tensor | None = None) -> Operation:
-        first, second = (x if x is None else Points(x.unsqueeze(-2) if self.single_rows else x) for x in (x1, x2))
-        assert first is not None
+        if self.single_rows:
+            x1, x2 = x1.unsqueeze(-2), None if x2 is None else x2.unsqueeze(-2)
+        first, second = Points(x1), None if x2 is None else Points(x2)
         return Operation(first, second, self.pairs, self.measure, self.profile, self.reduction, x1.dtype)
 
 
@@ -112,6 +114,7 @@ _record = modes.apply_outside_transforms(_Entered)
 def _routed_backward(
     outline: Outline, x1: Tensor, x2: Tensor | None, needed: dict[str, bool], upstream: Tensor
 ) -> list[Tensor | None]:
+    check_storage(x1, x2)
     operation = outline.around(x1, x2)
     for dim in (-2, -1)[: outline.dropped][::-1]:
         upstream = upstream.unsqueeze(dim)

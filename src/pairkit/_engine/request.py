@@ -1,7 +1,6 @@
 """An operation, or a derivative of it, as a task for the router."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any, Self
@@ -14,10 +13,11 @@ from pairkit._backends import reference, transparent
 from pairkit._dispatch import modes, router
 from pairkit._dispatch.operators import define_task
 from pairkit._dispatch.router import Outputs
+from pairkit._engine import losses
 from pairkit._engine.flattening import flattened, unflattened
 from pairkit._inputs.points import check_extent
 from pairkit._pairs.derivatives import Masks, mask_of, picked
-from pairkit._pairs.operation import Operation
+from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.shapes import batch_of
 
 
@@ -38,6 +38,10 @@ def _in_their_places(gradients: Outputs, needed: Sequence[bool]) -> list[Tensor 
     return [next(found) if need else None for need in needed]
 
 
+def _new_gradient(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
 class Request(router.Task):
     """`backend` is the one that was forced, or "". A first derivative may be given forward's result, to save work."""
 
@@ -53,8 +57,8 @@ class Request(router.Task):
         named: dict[str, Tensor] | None = None,
     ) -> None:
         self.operation, self.backend, self.masks, self.result = operation, backend, masks, result
-        # The gradients for an incoming one of 1, if forward has found them.
-        self.early: Outputs = ()
+        # Of a loss: its gradients for an incoming one of 1, if forward has found them.
+        self.early: Gradients = {}
         self.named: dict[str, Any] = named or operation.tensors()
         self.tensors = [*self.named.values(), *cotangents]
 
@@ -65,8 +69,7 @@ class Request(router.Task):
     def allocate(self) -> Outputs:
         if not self.masks:
             return (self._new_result(),)
-        inputs, form = self.tensors, torch.contiguous_format
-        return tuple([torch.empty_like(inputs[index], memory_format=form) for index in picked(self.masks[-1])])
+        return tuple([_new_gradient(self.tensors[index]) for index in picked(self.masks[-1])])
 
     def _new_result(self) -> Tensor:
         operation = self.operation
@@ -79,7 +82,7 @@ class Request(router.Task):
             result = self._new_result()
             _backends.serving(self.operation, self.backend, result).forward(self.operation, result)
             return (result,)
-        outputs = self.allocate()
+        outputs = tuple(self.early.values()) or self.allocate()
         if modes.saved_tensors_are_hooked():
             # The caller's checkpointing must not see the private graphs of the reference back end.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
@@ -93,15 +96,12 @@ class Request(router.Task):
         operation = self.operation
         if self.masks or not operation.reduction.is_scalar:
             return self.execute()
-        result, wanted = self._new_result(), list(itertools.compress(self.named.items(), needed))
+        result, wanted = self._new_result(), dict(itertools.compress(self.named.items(), needed))
         serving = _backends.serving(operation, self.backend, result)
-        # A half would round twice, and could underflow before a loss scale lifts it.
-        is_wide = all(tensor.itemsize >= 4 for _, tensor in wanted)
-        if not (result.numel() == 1 and is_wide and serving.sums_in_backward(operation)):
+        if not losses.is_loss(operation, serving, result, wanted.values()):
             return self.execute()
-        gradients = {name: torch.empty_like(tensor, memory_format=torch.contiguous_format) for name, tensor in wanted}
-        serving.backward(operation, None, torch.ones_like(result), {**gradients, "result": result})
-        self.early = tuple(gradients.values())
+        self.early = {name: _new_gradient(tensor) for name, tensor in wanted.items()}
+        serving.backward(operation, None, torch.ones_like(result), {**self.early, "result": result})
         return (result,)
 
     def _differentiate(self, outputs: Outputs) -> None:
@@ -115,7 +115,14 @@ class Request(router.Task):
         if gradients := operation.reduction.pull_back(operation, upstream, gradients, self._compute):
             if result is None and operation.reduction.needs_result:
                 result = self._compute(operation)
-            _backends.serving(operation, self.backend, upstream).backward(operation, result, upstream, gradients)
+            serving = _backends.serving(operation, self.backend, upstream)
+            # Also where forward has not found them, so that every backward has the same bits.
+            if operation.reduction.is_scalar and losses.is_loss(operation, serving, upstream, gradients.values()):
+                if not self.early:
+                    serving.backward(operation, None, torch.ones_like(upstream), gradients)
+                if losses.scale(gradients, upstream):
+                    return
+            serving.backward(operation, result, upstream, gradients)
 
     def _compute(self, operation: Operation) -> Tensor:
         return Request(operation, self.backend).execute()[0]
@@ -156,30 +163,20 @@ class Request(router.Task):
 
         def backward(saved: Sequence[Tensor], needed: Sequence[bool], cotangents: Sequence[Tensor]) -> Any:
             nonlocal result, early
-            found, early = early, ()
-            if found and (scaled := _scaled(found, cotangents[0])):
-                return _in_their_places(scaled, needed)
+            found, early = early, {}
             kept, result = result if result is not None and modes.edit_count(result) == 0 else None, None
             order = (*masks, mask_of(needed))
             if all(map(is_, saved, named.values())) and not (masks or torch.is_grad_enabled()):
                 # Small calls notice making the operation again, and asking again about its tensors.
                 derivative = Request(operation, backend, order, cotangents, kept, named)
+                if found and list(found) == list(itertools.compress(named, needed)):
+                    derivative.early = found
                 return _in_their_places(router.run(derivative, cotangents), needed)
             again = operation.holding(dict(zip(named, saved, strict=False)))
             derivative = Request(again, backend, order, (*saved[len(named) :], *cotangents), kept)
             return _in_their_places(router.run(derivative), needed)
 
         return backward, self.tensors
-
-
-def _scaled(gradients: Outputs, upstream: Tensor) -> Outputs:
-    """Nothing if backward is being recorded, or if a gradient is not finite: an upstream of 0 would make that 0."""
-    if torch.is_grad_enabled() or not modes.is_eager(upstream):
-        return ()
-    factor = upstream.item()
-    if not all(math.isfinite(factor * gradient.sum().item()) for gradient in gradients):
-        return ()
-    return gradients if factor == 1 else tuple([gradient.mul_(factor) for gradient in gradients])
 
 
 def _is_worth_keeping(operation: Operation, backend: str, result: Tensor) -> bool:

@@ -26,6 +26,7 @@ from pairkit.statistics._samples import joined, kernel_or_default, pool
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
+# Beyond this many, the native entry saves less than finding the gradients in forward does.
 _ENTERED_ROWS = 256
 
 
