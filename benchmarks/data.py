@@ -1,4 +1,4 @@
-"""Real data: handwritten digits and a network's outputs for them, patches of photographs, and embeddings of Python's and torch's docstrings."""
+"""Real data: digits and a network's outputs for them, patches of photographs, and embeddings of docstrings."""
 
 import ast
 import functools
