@@ -45,12 +45,14 @@ NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_ac
 	kernels/test_kernel_reductions.py kernels/test_mmd_test.py packed/test_packed_lapack.py \
 	distances/test_gradient_properties.py distances/test_condensed_gradients.py metrics/test_sklearn_metrics.py \
 	sampling/test_sampling_skewed.py native/test_plans.py native/test_ownership.py \
+	native/test_stacked.py engine/test_entry.py kernels/test_mmd.py \
 	neighbors/test_methods.py neighbors/test_index.py neighbors/test_products.py metrics/test_bits.py)
 # Emulation is slow, and its long double oracle slower still.
 ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_accuracy.py::test_euclidean_gradient \
 	distances/test_accuracy.py::test_other_norms distances/test_accuracy.py::test_half_types \
 	distances/test_expanded_gradient.py::test_measures_of_the_squared_distance \
 	kernels/test_elementary.py kernels/test_kernel_hard_cases.py sampling/test_sampling_uniform.py \
+	native/test_stacked.py::test_any_shape native/test_stacked.py::test_tiny_matrices_are_stacked \
 	native/test_plans.py metrics/test_bits.py neighbors/test_methods.py::test_hard_data \
 	neighbors/test_methods.py::test_digits_at_their_limits neighbors/test_methods.py::test_any_shape_dtype_and_stride \
 	neighbors/test_methods.py::test_forcing_takes_effect_and_meets_the_oracle)

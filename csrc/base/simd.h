@@ -135,8 +135,18 @@ PK_INLINE V mul_add(V a, V b, V c) {
 #endif
 }
 
-// The next two keep `total` in its register, and their place in the order. Left to itself, GCC moves the totals of a
+// The next three keep `total` in its register, and their place in the order. Left to itself, GCC moves the totals of a
 // long unrolled loop from register to register until it spills them.
+
+// 0
+template <class V>
+PK_INLINE V start_chain() {
+  V total{};
+#if defined(__AVX2__)
+  asm volatile("vxorps %0, %0, %0" : "=v"(total));
+#endif
+  return total;
+}
 
 // a * b + total
 template <class V>

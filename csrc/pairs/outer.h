@@ -44,28 +44,30 @@ inline constexpr int kOuterChain = 16, kOuterDepth = kOuterChain * kOuterChain;
 template <class T>
 static constexpr int kOuterStride = kOuterDepth + 64 / sizeof(T);
 
-// total = the same sum for up to kOuterDepth lines without gaps, in chains of at most kOuterChain terms: 15.5 eps.
-// The scalars' steps should be constants.
-// Each register ends its chains at another step. Ending them all at once stalls the multipliers for a fifth of the
-// time.
+// The same sums for up to kOuterDepth lines without gaps, and lines of scalars that lie kOuterStride apart, in
+// chains of at most kOuterChain terms: 15.5 eps. Each
+// register ends its chains at another step. Ending them all at once stalls the multipliers for a fifth of the time.
+// Not inlined, so that it has the registers to itself.
 template <int Count, int Vectors, class T>
-PK_INLINE void sum_outer_products(Scalars<T> scalars, const T* line, int64_t depth, Vec<T> (&total)[Count][Vectors]) {
+__attribute__((noinline)) void sum_outer_products(const T* scalars, const T* line, int64_t depth,
+                                                  Vec<T> (&sums)[Count][Vectors]) {
   constexpr int width = Vectors * kLanes<T>;
-  const auto for_each_total = [](auto visit) __attribute__((always_inline)) {
+  const auto for_each_sum = [](auto visit) __attribute__((always_inline)) {
     PK_UNROLL
     for (int i = 0; i < Count; ++i) {
       PK_UNROLL
       for (int v = 0; v < Vectors; ++v) visit(i, v);
     }
   };
-  Vec<T> ended[Count][Vectors];
-  for_each_total([&](int i, int v) { total[i][v] = Vec<T>{}; });
+  Vec<T> head[Count][Vectors] = {}, chains[Count][Vectors];
   if (const int64_t rest = depth % kOuterChain) {
-    add_outer_products(scalars, line, width, rest, total);
-    scalars.first += rest * scalars.along, line += rest * width;
+    add_outer_products(Scalars<T>{scalars, kOuterStride<T>, 1}, line, width, rest, head);
+    scalars += rest, line += rest * width;
   }
-  for_each_total([&](int i, int v) { ended[i][v] = std::exchange(total[i][v], Vec<T>{}); });
-  for (int64_t left = depth / kOuterChain; left > 0; --left) {
+  for_each_sum([&](int i, int v) { sums[i][v] = head[i][v]; });
+  if (depth < kOuterChain) return;
+  for_each_sum([&](int i, int v) { chains[i][v] = start_chain<Vec<T>>(); });
+  for (int64_t left = depth / kOuterChain; left > 0; --left, scalars += kOuterChain, line += kOuterChain * width) {
     PK_UNROLL
     for (int step = 0; step < kOuterChain; ++step) {
       Vec<T> vectors[Vectors];
@@ -73,20 +75,19 @@ PK_INLINE void sum_outer_products(Scalars<T> scalars, const T* line, int64_t dep
       for (int v = 0; v < Vectors; ++v) vectors[v] = load(line + step * width + v * kLanes<T>);
       PK_UNROLL
       for (int i = 0; i < Count; ++i) {
-        const Vec<T> factor = splat(scalars.first[i * scalars.across + step * scalars.along]);
+        const Vec<T> factor = splat(scalars[i * kOuterStride<T> + step]);
         PK_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           const bool ends = step == (i * Vectors + v) * kOuterChain / (Count * Vectors);
-          total[i][v] = ends ? restart_chain(total[i][v], factor, vectors[v], ended[i][v])
-                             : continue_chain(total[i][v], factor, vectors[v]);
+          chains[i][v] = ends ? restart_chain(chains[i][v], factor, vectors[v], sums[i][v])
+                              : continue_chain(chains[i][v], factor, vectors[v]);
         }
       }
-      // Keeps the steps in order, and the ended chains out of the registers.
-      asm volatile("" : : "r"(ended) : "memory");
+      // Keeps the steps in order, and the sums out of the registers.
+      asm volatile("" : : : "memory");
     }
-    scalars.first += kOuterChain * scalars.along, line += kOuterChain * width;
   }
-  for_each_total([&](int i, int v) { total[i][v] += ended[i][v]; });
+  for_each_sum([&](int i, int v) { sums[i][v] += chains[i][v]; });
 }
 
 }  // namespace pairkit

@@ -125,8 +125,7 @@ __attribute__((noinline)) void Products<T>::multiply(const Band& band, const T* 
     for (int i = 0; i < Count * kBlock; i += 64 / sizeof(T)) prefetch(own, i * sizeof(T));
     ahead_.step(), next_tile_->step();
     Vec<T> sums[Count][kVectors];
-    sum_outer_products(Scalars<T>{band.weights + first * kStride + begin, kStride, 1}, band.other.at(begin, feature),
-                       end - begin, sums);
+    sum_outer_products(band.weights + first * kStride + begin, band.other.at(begin, feature), end - begin, sums);
     PK_UNROLL
     for (int i = 0; i < Count; ++i) {
       PK_UNROLL

@@ -105,8 +105,11 @@ class Expansion {
     const T *row_norms, *column_norms;
     T least;
     uint16_t* failures;
-    int vectors;  // in a line
+    int64_t vectors;  // in a line
 
+    PK_INLINE Guard from(int r, unsigned c) const {
+      return {row_norms + r, column_norms + c, least, failures + r * vectors + c / kLanesOfT, vectors};
+    }
     PK_INLINE V norms(int r, int c) const { return row_norms[r] + load(column_norms + c); }
     PK_INLINE V bound(V norms) const { return mul_add(norms, splat(kTrusted), splat(least)); }
     PK_INLINE void note(int r, unsigned c, unsigned lanes) const { failures[r * vectors + c / kLanesOfT] = lanes; }
@@ -120,22 +123,26 @@ class Expansion {
 
     template <int Rows>
     PK_INLINE void operator()(V (&dots)[Rows][kStripVectors], int first, int c) const {
+      // Copies, or each store would have them read again.
+      const Guard own = guard.from(first, c);
+      const int64_t stride = to.stride;
+      T* line = to.first + first * stride + c;
       PK_UNROLL
       for (int r = 0; r < Rows; ++r) {
         PK_UNROLL
         for (int v = 0; v < kStripVectors; ++v) {
-          const V norms = guard.norms(first + r, c + v * kLanesOfT);
-          const V squared = mul_add(dots[r][v], splat(T(-2)), norms);
+          const V norms = own.norms(r, v * kLanesOfT);
+          dots[r][v] = mul_add(dots[r][v], splat(T(-2)), norms);
           // NaN and overflowed norms fail as well.
-          guard.note(first + r, c + v * kLanesOfT, lanes_not_above(squared, guard.bound(norms)));
-          store<T>(to.first + (first + r) * to.stride + c + v * kLanesOfT, rooted ? quick_root(squared) : squared);
+          own.note(r, v * kLanesOfT, lanes_not_above(dots[r][v], own.bound(norms)));
         }
       }
+      if (rooted) return store_block(dots, line, stride, [](V squared) { return quick_root(squared); });
+      store_block(dots, line, stride, [](V squared) { return squared; });
     }
   };
 
   // Adds the dot products of the features from `begin` on to the plane `sums`, and after the last gives them to
-  // `finish`. Not inlined, so that the register tile has the registers to itself.
   __attribute__((noinline)) void multiply(const Tile<T>& tile, int64_t begin, T* sums, T* carries,
                                           const Finish& finish) const {
     const int64_t d = tile.d, depth = std::min<int64_t>(kOuterDepth, d - begin), ld = tile.ld;
@@ -146,9 +153,14 @@ class Expansion {
         std::fill_n(finish.to.first + r * finish.to.stride + c, kStrip<T>, T(0));
       for_groups<Dot::rows>(0, rows, [&]<int Rows>(int first) __attribute__((always_inline)) {
         tile.ahead.step();
-        V dots[Rows][kStripVectors];
-        sum_outer_products(Scalars<T>{centred_.row(first, begin), kOuterStride<T>, 1},
-                           centred_.strips() + c * d + begin * kStrip<T>, depth, dots);
+        V sums_of_part[Rows][kStripVectors], dots[Rows][kStripVectors];
+        sum_outer_products(centred_.row(first, begin), centred_.strips() + c * d + begin * kStrip<T>, depth,
+                           sums_of_part);
+        PK_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          PK_UNROLL
+          for (int v = 0; v < kStripVectors; ++v) dots[r][v] = sums_of_part[r][v];
+        }
         if (begin > 0) add_earlier(dots, sums + first * ld + c, carries ? carries + first * ld + c : nullptr, ld);
         is_last ? finish(dots, first, c) : store_block(dots, sums + first * ld + c, ld, [](V sum) { return sum; });
       });
