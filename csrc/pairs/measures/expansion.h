@@ -142,7 +142,7 @@ class Expansion {
     }
   };
 
-  // Adds the dot products of the features from `begin` on to the plane `sums`, and after the last gives them to
+  // Adds the dot products of the features from `begin` on to the plane `sums`. After the last, `finish` takes them.
   __attribute__((noinline)) void multiply(const Tile<T>& tile, int64_t begin, T* sums, T* carries,
                                           const Finish& finish) const {
     const int64_t d = tile.d, depth = std::min<int64_t>(kOuterDepth, d - begin), ld = tile.ld;
