@@ -1,6 +1,23 @@
 #include "pairs/products.h"
 
 namespace pairkit {
+namespace {
+
+// In chains as short as the products', however few the lanes.
+template <class T>
+T sum_line(const T* line, int count) {
+  constexpr int kStep = 2 * kLanes<T>;
+  Vec<T> total{};
+  for (int first = 0; first < count; first += kOuterChain * kStep) {
+    Vec<T> even{}, odd{};
+    for (int j = first, end = std::min(count, first + kOuterChain * kStep); j < end; j += kStep)
+      even += load_features(line, j, count), odd += load_features(line, j + kLanes<T>, count);
+    total += even + odd;
+  }
+  return sum_lanes(total);
+}
+
+}  // namespace
 
 template <class T>
 void Products<T>::begin_tile(const Tile<T>& tile, Place at) {
@@ -91,14 +108,7 @@ void Products<T>::add_band(const Band& band, Totals<T>& totals, int64_t first_po
   // Smaller totals are in the cache already.
   const bool announces = totals.out.elements() >= Ahead::kWorthwhile;
   T weight_sums[kBand], *sums = sums_.reserve(kBand * kChunk);
-  for (int i = 0; i < band.count; ++i) {
-    Vec<T> even{}, odd{};
-    for (int j = 0; j < band.depth; j += 2 * kLanes<T>) {
-      even += load_features(band.weights + i * kStride, j, band.depth);
-      odd += load_features(band.weights + i * kStride, j + kLanes<T>, band.depth);
-    }
-    weight_sums[i] = sum_lanes(even + odd);
-  }
+  for (int i = 0; i < band.count; ++i) weight_sums[i] = sum_line(band.weights + i * kStride, band.depth);
   for (int64_t feature = 0, d = d_; feature < d; feature += kChunk) {
     const int64_t features = std::min<int64_t>(kChunk, d - feature), first = first_point * d + feature;
     ahead_.clear();

@@ -90,3 +90,27 @@ def test_close_pairs_take_only_what_the_others_leave_of_the_bound(isa, pulled, s
     of_x, of_y = torch.autograd.grad(pk.cdist(x.requires_grad_(), y.requires_grad_()), (x, y), upstream)
     assert_gradient(of_x, x, y, upstream)
     assert_gradient(of_y, y, x, upstream.T)
+
+
+@pytest.mark.parametrize(
+    ("metric", "slope", "size"), [("sqeuclidean", lambda v: 2 * v, 1e37), ("euclidean", oracle.norm_gradient, 1e33)]
+)
+def test_incoming_gradients_whose_sum_overflows_beside_terms_in_range(isa, metric, slope, size):
+    x, y = (1e-6 * torch.randn(2, 200, 64)).requires_grad_()
+    upstream = torch.full((200, 200), size)
+    of_x, of_y = torch.autograd.grad(pk.cdist(x, y, metric=metric), (x, y), upstream)
+    assert_gradient(of_x, x, y, upstream, slope)
+    assert_gradient(of_y, y, x, upstream, slope)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_small_weights_are_not_lost_beside_a_large_one(isa, threads, dtype):
+    x, y, upstream = (
+        torch.zeros(256, 48, dtype=dtype),
+        torch.zeros(40, 48, dtype=dtype),
+        torch.zeros(256, 40, dtype=dtype),
+    )
+    y[0, 0], upstream[:, 0], upstream[0, 0] = 1, 0.499 * eps(dtype), 1
+    (gradient,) = torch.autograd.grad(pk.cdist(x, y.requires_grad_(), metric="sqeuclidean"), y, upstream)
+    # The share of the bound that the products' sums may take, before a close pair multiplies it.
+    assert abs(wide(gradient)[0, 0] / (2 * wide(upstream)[:, 0].sum()) - 1) <= 15 * eps(dtype)

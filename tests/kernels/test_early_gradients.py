@@ -87,3 +87,15 @@ def test_an_incoming_gradient_lifts_terms_that_would_underflow():
     x, y = samples()
     ours = torch.autograd.grad(1e30 * pk.mmd2(x, y, 1e-36 * pk.RBF(2.0)), x)
     assert_near(ours, torch.autograd.grad(1e-6 * exact(x, y, 2.0), x))
+
+
+@pytest.mark.parametrize("d", [4, 64])
+def test_an_incoming_gradient_lifts_one_light_row_among_ordinary_ones(d):
+    x, y = samples(d)
+    weights = torch.ones(len(x)).index_fill(0, torch.tensor(0), 2e-38)
+    ours, wanted = (
+        torch.autograd.grad(1e10 * pk.mmd2(x.to(dtype), y.to(dtype), pk.Energy(), x_weights=weights), x)[0][:1]
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert wanted.any()
+    assert_near(ours, wanted)

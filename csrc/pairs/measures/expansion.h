@@ -69,14 +69,18 @@ class Expansion {
     if (!finite(centred_.row_norms(), tile.rows) || !finite(centred_.column_norms(), tile.columns)) return false;
     const Guard guard = start_guard(tile);
     T* trusted = to.lines(tile);
+    V steepest{};
     for (int r = 0, ld = tile.ld; r < tile.rows; ++r) {
       for (int c = 0; c < ld; c += kLanesOfT) {
         const V measured = load(value + r * ld + c), weight = load(pull + r * ld + c);
         const V squared = measured * (rooted ? measured : splat(scale)), bound = guard.bound(guard.norms(r, c));
         store(trusted + r * kOuterStride<T> + c, squared > bound ? weight : V{});
         guard.note(r, c, lanes_not_above(squared, bound) & lane_mask(weight != T(0)));
+        steepest = greater(magnitude(weight), steepest);
       }
     }
+    // The products add up a line of pulls, which can overflow though their terms do not.
+    if (lane_mask(steepest > std::numeric_limits<T>::max() / kMaxSide)) return false;
     const bool are_listed = list_doubtful(tile, kAdmitShare);
     if (are_listed && !doubtful_.empty()) {
       const auto distance = [=](V measured) { return rooted ? measured : root(measured * scale); };

@@ -11,7 +11,7 @@ from pairkit._backends import Backend
 from pairkit._inputs.parameters import extremes
 from pairkit._pairs.operation import Gradients, Operation
 
-# Beside a gradient this large, a term that has underflowed does not count.
+# In a row's gradient this large, a term that has underflowed does not count.
 _SAFE = {torch.float32: 2.0**-60, torch.float64: 2.0**-900}
 
 
@@ -27,10 +27,8 @@ def scale(gradients: Gradients, upstream: Tensor) -> bool:
     if factor == 1:
         return True
     for gradient in gradients.values():
-        least, most = extremes(gradient)
-        if not math.isfinite(factor * (most - least)) or (
-            abs(factor) > 1 and max(most, -least) < _SAFE[gradient.dtype]
-        ):
+        least, most = extremes(gradient.abs().amax(-1))
+        if not math.isfinite(factor * most) or (abs(factor) > 1 and least < _SAFE[gradient.dtype]):
             return False
         gradient.mul_(factor)
     return True

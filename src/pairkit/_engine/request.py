@@ -116,7 +116,7 @@ class Request(router.Task):
             if result is None and operation.reduction.needs_result:
                 result = self._compute(operation)
             serving = _backends.serving(operation, self.backend, upstream)
-            # Also where forward has not found them, so that every backward has the same bits.
+            # Also where forward has not found them, so that a repeated backward has the same bits.
             if operation.reduction.is_scalar and losses.is_loss(operation, serving, upstream, gradients.values()):
                 if not self.early:
                     serving.backward(operation, None, torch.ones_like(upstream), gradients)
