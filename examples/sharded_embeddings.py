@@ -17,12 +17,7 @@ import pairkit as pk
 import pairkit.distributed
 
 
-def main() -> None:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+def train_and_search(device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     def report(text: str) -> None:
@@ -49,6 +44,17 @@ def main() -> None:
     report(f"neighbors of row 0, from all ranks: {neighbors.indices[0].tolist()}")
     density = pk.distributed.kernel_matmul(embeddings, None, torch.ones_like(embeddings[:, 0]), pk.RBF(0.5))
     report(f"rows from sparse regions: {pk.distributed.choice(1 / density, 5, replace=False).tolist()}")
+
+
+def main() -> None:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # The model must go before the group. As its last owner, it would wait for Gloo's threads while holding the GIL,
+    # which they may need.
+    train_and_search(device)
     dist.destroy_process_group()
 
 
