@@ -146,3 +146,12 @@ def test_a_negative_p_agrees_with_torch(engine, p):
         pk.pairwise_distance(torch.ones(2, 0), torch.ones(2, 0), p)
     points = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: pk.pairwise_distance(x, x[0] + 1, p), points, fast_mode=True)
+
+
+@pytest.mark.parametrize("size", [1e32, 1e33])
+def test_weights_beside_a_steep_quotient(isa, size):
+    x, y, w = 1e-7 * torch.randn(50, 300), 1e-7 * torch.randn(3, 300), torch.full((300,), 100.0)
+    upstream = torch.full((50, 3), size)
+    (gradient,) = torch.autograd.grad(pk.cdist(x.requires_grad_(), y, metric="euclidean", w=w), x, upstream)
+    terms = 10 * oracle.wide(upstream)[..., None] * oracle.norm_gradient(oracle.differences(x, y))
+    oracle.assert_row_gradient(gradient, terms, -2)

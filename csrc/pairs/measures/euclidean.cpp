@@ -194,8 +194,8 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
       return result;
     };
     map_planes(size, to, quotient, pull, value);
-    // The square's slope doubles a quotient again.
-    if (distances.any() || lane_mask(steepest > std::numeric_limits<T>::max() / 2)) return false;
+    // The contraction may multiply a quotient by a feature's weight before its difference.
+    if (distances.any() || lane_mask(steepest > std::numeric_limits<T>::max() / 1024)) return false;
     // Nearer than this, only a pull that is almost subnormal itself can underflow. A softmax gives many of those.
     constexpr T kFar = 0x1p16;
     if (!lane_mask(distances.high > kFar)) return true;
