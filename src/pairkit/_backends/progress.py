@@ -32,6 +32,18 @@ def each(title: str, steps: Sequence[Step], work: Callable[[Step], Result]) -> l
 
 
 @contextmanager
+def reporting(title: str) -> Iterator[Callable[[float], None]]:
+    """For work of many passes, which reports the share that is done itself. An empty title shows no bar."""
+    if not title:
+        yield lambda share: None
+        return
+    with _bar(title, 1, lambda: 0) as report:
+        listener.report = None
+        yield report
+        report(1)
+
+
+@contextmanager
 def _bar(title: str, total: int, finished: Callable[[], int]) -> Iterator[Callable[[float], None]]:
     try:
         from tqdm.auto import tqdm

@@ -1,0 +1,96 @@
+"""A Sinkhorn divergence's values and gradients, found outside autograd and every transform."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pairkit._backends.progress import reporting
+from pairkit._dispatch import modes
+from pairkit._inputs.layout import Layout
+from pairkit.clouds._annealing import anneal, blurs_down_to, converge
+from pairkit.clouds._cloud import Cloud
+from pairkit.clouds._transport import Mass, Outcome, Side, Transport
+
+
+@dataclass(eq=False, slots=True)
+class Problem:
+    blur: float
+    p: int
+    tol: float | None
+    most: int  # iterations
+    title: str  # of a progress bar
+    layouts: tuple[Layout | None, Layout | None]
+    needed: list[int]  # the places of the inputs whose gradients are wanted
+    worst: Outcome = field(default_factory=Outcome)  # set by solving
+
+
+def solve(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """From x, y and their weights: the values, which of them NaN has spoilt, and each set's gradients, or else 0."""
+    # A transform unwraps only the tensors among the arguments.
+    offsets = [None if layout is None else layout.offsets for layout in problem.layouts]
+    return _Solution.apply(problem, *[tensor.detach() for tensor in inputs], *offsets)
+
+
+class _Solution(torch.autograd.Function):
+    @staticmethod
+    def forward(problem: Problem, *tensors: Any) -> tuple[Tensor, ...]:
+        masses = []
+        for side, layout in enumerate(problem.layouts):
+            points, weights, offsets = tensors[side::2]
+            cloud = Cloud(points, None if layout is None else replace(layout, offsets=offsets))
+            masses.append(Mass(cloud, weights, side in problem.needed))
+        # The caller's checkpointing must not see the solver's private graphs.
+        hiding = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with hiding if modes.saved_tensors_are_hooked() else contextlib.nullcontext():
+            return _solved(problem, masses)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[tuple[Tensor, ...], int]:
+        """One sample at a time, as the sets of a batch would share their blurs."""
+        mapped = list(zip(inputs, in_dims, strict=True))
+        samples = [
+            _Solution.apply(*[given if dim is None else given.select(dim, at) for given, dim in mapped])
+            for at in range(info.batch_size)
+        ]
+        return tuple([torch.stack(outputs) for outputs in zip(*samples, strict=True)]), 0
+
+
+def _solved(problem: Problem, masses: list[Mass]) -> tuple[Tensor, ...]:
+    transports = [Transport(problem.p, *masses), *[Transport(problem.p, mass) for mass in masses]]
+    blurs = blurs_down_to(problem.blur, masses)
+    with reporting(problem.title) as report:
+        if problem.tol is None:
+            anneal(transports, blurs, report)
+        else:
+            problem.worst = max(problem.worst, converge(transports, blurs, problem.tol, problem.most, report))
+    sides = [(cross, own.sides[0]) for cross, own in zip(transports[0].sides, transports[1:], strict=True)]
+    # ε is applied as two factors, as the square of a blur may be out of range.
+    blur, rest = problem.blur, problem.blur ** (problem.p - 1)
+    value = torch.stack([cross.cost() - own.cost() for cross, own in sides]).sum(0) * blur * rest
+    is_empty = masses[0].is_empty | masses[1].is_empty
+    # Only the tolerance makes a converged value negative.
+    value = torch.where(is_empty, torch.nan, value if problem.tol is None else value.clamp(min=0))
+    gradients = [
+        (_of_points if place < 2 else _of_weights)(*sides[place % 2], ~value.isnan(), blur) * rest
+        for place in problem.needed
+    ]
+    return value, value.isnan() & ~is_empty, *gradients
+
+
+def _of_points(cross: Side, own: Side, has_value: Tensor, factor: float) -> Tensor:
+    is_kept = cross.mass.cloud.spread(has_value).unsqueeze(-1)
+    return torch.where(is_kept, cross.points_gradient(factor) - own.points_gradient(factor), 0)
+
+
+def _of_weights(cross: Side, own: Side, has_value: Tensor, factor: float) -> Tensor:
+    gradient = cross.mass.weights_gradient(cross.target - own.target) * factor
+    is_padding = ~cross.mass.counts & ~gradient.to(cross.points.dtype).isfinite()
+    return torch.where(cross.mass.cloud.spread(has_value) & ~is_padding, gradient, 0)

@@ -1,0 +1,159 @@
+"""Entropic transport between two weighted clouds, or from one to itself. Potentials are in units of ε."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch.floats import widest
+from pairkit._engine.request import run
+from pairkit._kernels.prepared import PreparedKernel
+from pairkit._pairs.reductions import LogSumExp
+from pairkit._pairs.shapes import batch_of
+from pairkit.clouds._cloud import Cloud
+from pairkit.kernels import RBF, Matern
+
+# Step k overshoots by k / (k + this). As with Nesterov's momentum, that needs no estimate of the rate.
+_RAMP = 4
+# The overshoot starts again once the error has fallen so many times, or it would outgrow what the problem needs.
+_RESTART = 30
+# An error that is within this many roundings of the potentials, and has not fallen in so many steps, is noise.
+_ROUNDINGS, _PATIENCE = 16, 16
+
+
+class Outcome(NamedTuple):
+    error: float = 0.0  # of the marginals, in the worst set
+    is_noise: bool = False  # whether rounding keeps it from falling
+
+
+class Mass:
+    """A cloud with a weight for each row."""
+
+    def __init__(self, cloud: Cloud, weights: Tensor, needs_gradient: bool) -> None:
+        self.cloud, self.needs_gradient = cloud, needs_gradient
+        # A sum of the weights themselves could overflow.
+        self._rows = max(weights.shape[-1], 1)
+        self._total = cloud.sums(weights / self._rows)
+        self.is_empty, total = self._total == 0, cloud.spread(self._total)
+        self.shares = torch.where(total == 0, 0, weights / self._rows / total)
+        self.counts, self.logs = self.shares != 0, self.shares.log()
+
+    def mean(self, by_row: Tensor) -> Tensor:
+        return self.cloud.sums(torch.where(self.counts, self.shares * by_row, 0))
+
+    def weights_gradient(self, of_shares: Tensor) -> Tensor:
+        return (of_shares - self.cloud.spread(self.mean(of_shares))) / self.cloud.spread(self._total) / self._rows
+
+
+class Side:
+    """One mass's part in a transport: its potential, and the one that would make its marginal right."""
+
+    def __init__(self, mass: Mass, other: Mass) -> None:
+        self.mass, self._pairs = mass, mass.cloud.pairs_with(other.cloud)
+        batch = batch_of([part for one in (mass, other) for part in (one.cloud.points, one.shares.unsqueeze(-1))])
+        # Each set has its own gradient, even of points that they share.
+        self.points = mass.cloud.points.detach().expand(*batch, -1, -1).requires_grad_(mass.needs_gradient)
+        self.potential = self.target = self._recorded = mass.shares.new_zeros(self.points.shape[:-1])
+
+    def aim(self, other: "Side", kernel: PreparedKernel, dtype: torch.dtype) -> None:
+        """One pass over the pairs."""
+        bias = torch.where(other.mass.counts, other.mass.logs + other.potential, -math.inf).unsqueeze(-1)
+        with torch.enable_grad():
+            (only,) = kernel.passes(self.points.to(dtype), other.mass.cloud.points.to(dtype), {}, logarithm=True)
+            self._recorded = run(only.operation(self._pairs, LogSumExp(bias), widest(bias))).sum(-1)
+        self.target = -self._recorded.detach()
+
+    def average(self) -> None:
+        self.potential = (self.potential + self.target) / 2
+
+    def overshoot(self, factor: float) -> None:
+        """The dual objective falls exponentially above the target. With the logarithm, no factor below 1 lowers it."""
+        step = self.target - self.potential
+        self.potential = self.target.add(torch.where(step > 0, step.log1p(), step), alpha=factor)
+
+    def error(self) -> Tensor:
+        """Of each set's marginal, in L1."""
+        return self.mass.mean((self.potential - self.target).expm1().abs())
+
+    def cost(self) -> Tensor:
+        """Its part of the dual objective. In the mean of the two, the error of the first order cancels."""
+        return self.mass.mean(self.potential + self.target) / 2
+
+    def points_gradient(self, factor: float) -> Tensor:
+        """Of the mean target times a factor, from the last pass."""
+        upstream = (-factor * self.mass.shares).expand_as(self._recorded)
+        return torch.autograd.grad(self._recorded, self.points, upstream)[0]
+
+
+class Transport:
+    """Of one mass to itself, it has one side."""
+
+    def __init__(self, p: int, *masses: Mass) -> None:
+        self.sides = [Side(mass, other) for mass, other in zip(masses, masses[::-1], strict=True)]
+        self._p, self._blur, self._dtype = p, 0.0, masses[0].cloud.points.dtype
+
+    def set_blur(self, blur: float) -> None:
+        factor, self._blur = (self._blur / blur) ** self._p, blur
+        for side in self.sides:
+            side.potential, side.target = side.potential * factor, side.target * factor
+        # Not `prepared`, whose cache is for kernels that come again.
+        self._kernel = PreparedKernel((RBF(blur) if self._p == 2 else Matern(blur, nu=0.5))._terms)
+
+    def step(self, averages: bool) -> None:
+        """Moves the sides at the same time: halfway to their targets, or all the way."""
+        self._aim()
+        for side in self.sides:
+            if averages:
+                side.average()
+            else:
+                side.potential = side.target
+
+    def converge(self, tol: float, most: int, report: Callable[[float], None]) -> Outcome:
+        """It goes on in the widest float if rounding stops it in float32."""
+        least = at_restart = math.inf
+        ramp = stalled = 0
+        for _ in range(most):
+            error = self._relax(ramp / (ramp + _RAMP))
+            least, stalled = (error, 0) if error < least else (least, stalled + 1)
+            ramp, at_restart = (1, error) if error * _RESTART < at_restart else (ramp + 1, at_restart)
+            if error < tol or stalled >= _PATIENCE:
+                # Rounded steps may come to rest anywhere within their rounding, and then show no error.
+                if max(error, rounding := self._rounding()) < tol:
+                    break
+                if least < _ROUNDINGS * rounding:
+                    if self._dtype is (wide := widest(self.sides[0].points)):
+                        return Outcome(max(error, rounding), is_noise=True)
+                    self._dtype, least, at_restart, ramp = wide, math.inf, math.inf, 0
+            report(math.log(min(least, 1)) / math.log(min(tol, 0.5)))
+        return Outcome(error)
+
+    def _aim(self) -> None:
+        for side, other in zip(self.sides, self.sides[::-1], strict=True):
+            side.aim(other, self._kernel, self._dtype)
+
+    def _relax(self, overshoot: float) -> float:
+        """Both sides end up aimed at the other's present potential, so the error is that of one plan."""
+        if len(self.sides) == 1:
+            # This at least halves the error, at any blur.
+            self.sides[0].average()
+            self._aim()
+        else:
+            first, second = self.sides
+            second.overshoot(overshoot)
+            first.aim(second, self._kernel, self._dtype)
+            first.overshoot(overshoot)
+            second.aim(first, self._kernel, self._dtype)
+        return _worst([side.error() for side in self.sides])
+
+    def _rounding(self) -> float:
+        """Of a typical exponent, and so of a marginal."""
+        sizes = [side.mass.mean(side.target.abs() + 1).nan_to_num(0.0, 0.0) for side in self.sides]
+        return torch.finfo(self._dtype).eps / 2 * _worst(sizes)
+
+
+def _worst(by_side: list[Tensor]) -> float:
+    """The largest sum among the sets. One that is NaN has no solution to wait for."""
+    sums = torch.stack(by_side).sum(0).nan_to_num(0.0, math.inf)
+    return sums.max().item() if sums.numel() else 0.0
