@@ -1,7 +1,6 @@
 """The squared maximum mean discrepancy, between two samples or many groups, each as one pass over the pairs."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -14,15 +13,17 @@ from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import as_points, check_storage, common_batch
-from pairkit._kernels.padding import detached_at, find_padding, is_harmless, without_padding
 from pairkit._kernels.prepared import PreparedKernel
+from pairkit._meeting import is_ragged
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
 from pairkit.kernels import Kernel, prepared
 from pairkit.statistics._groups import arranged, label_columns
 from pairkit.statistics._members import uniform_members, weighted_members
+from pairkit.statistics._ragged import contrasts_by_set
 from pairkit.statistics._samples import joined, kernel_or_default, pool
+from pairkit.statistics._weights import checked_least, in_range, unpadded
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
@@ -45,14 +46,19 @@ def mmd2(
     It takes O(n + m) memory, forward and backward. ``unbiased`` leaves out the two diagonals, and may be
     negative. Weights are (..., n) and (..., m), and are normalised to sum to 1. A row of weight 0 is left out,
     whatever it holds. The default kernel is ``RBF(median_distance(x, y))``, with no gradient through the median.
-    ``progress`` shows a bar on long calls.
+    ``progress`` shows a bar on long calls. With a :class:`Ragged` it gives one value a set, which is NaN where a set
+    has too few rows, and weights have the layout of their points.
 
     >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
     tensor(2.)
     """
+    unbiased, title = bool(unbiased), "mmd2" if progress else ""
+    # Small calls notice the slower test.
+    if (type(x) is not Tensor or type(y) is not Tensor) and is_ragged(x, y):
+        return _finished(contrasts_by_set(x, y, kernel, unbiased, x_weights, y_weights, title), unbiased)
     has_weights = x_weights is not None or y_weights is not None
     pooled, n, dtype = pool(x, y, 2 if unbiased else 1, device_of(x_weights, y_weights) if has_weights else None)
-    m, unbiased = pooled.shape[-2] - n, bool(unbiased)
+    m = pooled.shape[-2] - n
     others: dict[str, Tensor | None] | None = None
     if has_weights:
         ready, pooled, contrast = _weighted(kernel, pooled, n, x_weights, y_weights, unbiased)
@@ -66,7 +72,7 @@ def mmd2(
         is_small = place and n + m <= _CACHED_ROWS
         contrast = _kept_contrast(n, m, unbiased, place) if is_small else _uniform_contrast(n, m, unbiased, pooled)
     pairs = ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL
-    total = ready.reduce(pooled, None, pairs, contrast, dtype, others, "mmd2" if progress else "")
+    total = ready.reduce(pooled, None, pairs, contrast, dtype, others, title)
     return _finished(total.squeeze(-2, -1), unbiased)
 
 
@@ -115,12 +121,8 @@ def _weighted(
         ready = kernel_or_default(kernel, pooled)
     else:
         ready = kernel_or_default(None, pooled, joined(x.values, y.values) != 0) if kernel is None else prepared(kernel)
-        if not is_harmless(ready.summands, pooled):
-            padding = find_padding(ready.summands, pooled, joined(x.values, y.values).unsqueeze(-1) == 0)
-            pooled = without_padding(pooled, padding)
-            if modes.is_differentiated(x.values) or modes.is_differentiated(y.values):
-                x = x._replace(values=detached_at(padding[..., :n, 0], x.values))
-                y = y._replace(values=detached_at(padding[..., n:, 0], y.values))
+        pooled, of_x, of_y = unpadded(ready.summands, pooled, x.values, y.values)
+        x, y = _Weights(of_x, x.positive, x.valid), _Weights(of_y, y.positive, y.valid)
     return ready, pooled, Contrast(joined(_members(x, 0, unbiased), _members(y, 1, unbiased), -2))
 
 
@@ -131,14 +133,10 @@ def _checked(name: str, given: ArrayLike | None, size: int, unbiased: bool, poin
     if weights.ndim == 0 or weights.shape[-1] != size:
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
     if not modes.is_readable(weights):
-        valid = ((weights >= 0) & (weights < math.inf)).all(-1, keepdim=True)
+        valid = in_range(weights).all(-1, keepdim=True)
         valid = valid & ((weights > 0).sum(-1, keepdim=True) > int(unbiased))
         return _Weights(torch.where(valid, weights, 1), False, valid)
-    least, most = extremes(weights) if weights.numel() else (1, 1)
-    if not (least >= 0 and most < math.inf):
-        raise ValueError(
-            f"{name} has the value {most if least >= 0 else least}; weights must be finite and not negative"
-        )
+    least = checked_least(name, weights)
     if least == 0 and extremes(weights.count_nonzero(-1))[0] <= unbiased:
         raise ValueError(f"{name} must have at least {1 + unbiased} weights above zero")
     return _Weights(weights, least > 0)

@@ -25,7 +25,7 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def pool(
-    x: ArrayLike, y: ArrayLike, fewest: int, device: torch.device | None = None
+    x: ArrayLike, y: ArrayLike | None, fewest: int, device: torch.device | None = None
 ) -> tuple[Tensor, int, torch.dtype]:
     """The rows of x then y, the number from x, and the result's dtype."""
     if y is None:
