@@ -17,7 +17,7 @@ from pairkit._backends.triton.contraction import Place, Totals, add_line, contra
 from pairkit._backends.triton.launch import Batch, Inputs, narrowed
 from pairkit._backends.triton.numerics import anywhere
 from pairkit._backends.triton.pairsets import coverage
-from pairkit._backends.triton.places import Sizes, claim, partner_range, share, wide
+from pairkit._backends.triton.places import Sizes, claim, meets, reach_of, share, wide
 from pairkit._backends.triton.profiles import scaled_sum, term, undo_offsets, with_offsets
 from pairkit._backends.triton.spans import Spans, allows_spans
 from pairkit._backends.triton.spec import direct, is_affordable, is_held, specify, suits_products
@@ -114,12 +114,11 @@ def _gradient(
     sizes = Sizes(n, m, d, begin)
     slot, output, split, own = claim(first, sizes, splits, S)
     place, columns = Place(slot, own, n), own[None, :]
-    top, bottom = begin, m
-    if ranges is not None:
-        start, stop = partner_range(ranges, columns, sizes, S)
-        top, bottom = tl.min(start), tl.max(stop)
-    tiles = tl.cdiv(wide(bottom - top), S.rows)
+    reach = reach_of(ranges, columns, sizes, S)
+    top, tiles = reach.top, tl.cdiv(wide(reach.bottom - reach.top), S.rows)
     first_step, last_step = share(summed * tiles, split, splits)
+    # Points that meet no others take no step, and must not divide by 0.
+    tiles = tl.maximum(tiles, 1)
     for part in range(first_step // tiles, tl.cdiv(last_step, tiles)):
         panel = open_panel(inputs, sizes, output * summed + part, columns, S)
         first_row = (top + tl.maximum(first_step - part * tiles, 0) * S.rows).to(S.index)
@@ -128,9 +127,7 @@ def _gradient(
             sums = no_sums(S)
             for row in range(chain, tl.minimum(chain + _CHAIN * S.rows, last_row), S.rows):
                 rows = row + tl.arange(0, S.rows)[:, None]
-                live = (rows < m) & (columns < n)
-                if ranges is not None:
-                    live &= (rows >= start) & (rows < stop)
+                live = meets(reach, rows) & (columns < n)
                 if not DIAGONAL:
                     live &= rows != columns
 
@@ -231,7 +228,7 @@ class _Backward:
             walk = walk.over(0, walk.m, pulls.measured if as_x2 else pulls.measured.mT)
         totals = Totals(*[walk.totals(width) if width else None for width in widths_wanted])
         given = pulls.given._make([batch.matrix(field) if isinstance(field, Tensor) else field for field in self.given])
-        arguments = batch.summed, given, covered.ranges(operation.x1.count), totals
+        arguments = batch.summed, given, walk.ranges, totals
         for span, stage in stages(walk, self.spans, self.sides, totals.points) if self.sides else [(walk, None)]:
             span.run(_gradient, *arguments, stage, as_x1, as_x2, covered.diagonal, pulls.function)
         _collect(operation, totals, wanted)

@@ -1,14 +1,14 @@
 """Which pairs a kernel visits, as in _pairs/pairsets.py. A pair set is walked either in tiles or pair by pair."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from pairkit._backends.triton.measures import measure_code
 from pairkit._pairs.operation import Operation, PairSet
-from pairkit._pairs.pairsets import All, Listed, Rowwise, Segments, Triangle
+from pairkit._pairs.pairsets import All, Listed, Rowwise, Segments, Sets, SetTriangles, Triangle
 
 
 class Coverage(NamedTuple):
@@ -17,22 +17,22 @@ class Coverage(NamedTuple):
     # Whether it is within one set, and takes each unordered pair once.
     unordered: bool
     diagonal: bool
-    # (runs + 1, 1): a row meets only those of its own run.
-    bounds: Tensor | None = None
+    # A row meets only those of its own set. Without x2, both sides must be cut alike.
+    sets: Sets | None = None
 
-    def ranges(self, n: int) -> Tensor | None:
-        """(n, 2): where each row's run begins and ends."""
-        if self.bounds is None:
-            return None
-        bounds = self.bounds.flatten()
-        after = torch.bucketize(torch.arange(n, device=bounds.device), bounds, right=True)
-        return torch.stack([bounds[after - 1], bounds[after]], -1)
+
+def _segments(pairs: Segments) -> Coverage:
+    # Only the device knows how long they are.
+    sets = Sets(pairs.bounds.reshape(-1, 1).expand(-1, 2), sys.maxsize, sys.maxsize)
+    return Coverage(unordered=True, diagonal=pairs.diagonal, sets=sets)
 
 
 TILED: dict[type[PairSet], Callable[[Any], Coverage]] = {
     All: lambda pairs: Coverage(unordered=False, diagonal=True),
     Triangle: lambda pairs: Coverage(unordered=True, diagonal=pairs.diagonal),
-    Segments: lambda pairs: Coverage(unordered=True, diagonal=pairs.diagonal, bounds=pairs.bounds),
+    Segments: _segments,
+    Sets: lambda pairs: Coverage(unordered=False, diagonal=True, sets=pairs),
+    SetTriangles: lambda pairs: Coverage(unordered=True, diagonal=pairs.diagonal, sets=pairs),
 }
 
 

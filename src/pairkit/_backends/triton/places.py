@@ -15,6 +15,16 @@ class Sizes(NamedTuple):
     begin: Any
 
 
+class Reach(NamedTuple):
+    """The rows that some columns meet."""
+
+    # Where they begin and end, for all the columns together.
+    top: Any
+    bottom: Any
+    # The same for each column, or () if each meets them all.
+    runs: Any
+
+
 @triton.jit
 def wide(number: tl.tensor) -> tl.tensor:
     """Triton passes a small integer as int32, and 1 as a constant. Every offset is int64."""
@@ -69,7 +79,22 @@ def share_of_rows(begin: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl
 
 
 @triton.jit
-def partner_range(ranges: tl.tensor, columns: tl.tensor, sizes: Sizes, S: tl.constexpr) -> tl.tuple:
-    """The rows that each column meets, from a contiguous (n, 2) of them."""
-    line = ranges + 2 * wide(tl.minimum(columns, sizes.own - 1))
-    return tl.load(line).to(S.index), tl.load(line + 1).to(S.index)
+def reach_of(ranges: "tl.tensor | None", columns: tl.tensor, sizes: Sizes, S: tl.constexpr) -> Reach:
+    """From `Walk.ranges`."""
+    if ranges is None:
+        return Reach(sizes.begin, sizes.partners, ())
+    else:
+        line = ranges + 2 * wide(tl.minimum(columns, sizes.own - 1))
+        start, stop = tl.load(line).to(S.index), tl.load(line + 1).to(S.index)
+        # A column with no partners must not stretch the walk.
+        bottom = tl.max(tl.where(start < stop, stop, 0))
+        return Reach(tl.min(tl.where(start < stop, start, bottom)), bottom, (start, stop))
+
+
+@triton.jit
+def meets(reach: Reach, rows: tl.tensor) -> tl.tensor:
+    """Which of these rows are partners of each column, in a shape that broadcasts."""
+    if len(reach.runs) == 0:
+        return rows < reach.bottom
+    else:
+        return (rows >= reach.runs[0]) & (rows < reach.runs[1])

@@ -60,7 +60,7 @@ def allows_spans(operation: Operation) -> bool:
     """Whether most pairs count, and the lowest block is not too large."""
     longest = blocks(max(operation.x1.count, operation.second.count), ROUND) * ROUND
     lowest = math.prod(operation.batch()) * longest * ROUND
-    return coverage(operation).bounds is None and is_affordable(lowest, operation)
+    return coverage(operation).sets is None and is_affordable(lowest, operation)
 
 
 def _is_spanned(operation: Operation) -> bool:

@@ -46,6 +46,9 @@ TILES = {
     # Pairs, by the lanes that share one pair's features.
     "paired": Tile(16, 32, 4),
     "narrow paired": Tile(128, 4, 4),
+    # The last choice, by the rows of its set.
+    "farthest": Tile(1, 1024, 8),
+    "short farthest": Tile(1, 128, 1),
 }
 # Features that are summed before their sum joins a compensated total. Each can cost half an eps.
 BLOCK = 32
@@ -139,6 +142,10 @@ def direct(operation: Operation, tile: str) -> Spec:
     spec = specify(operation, tile)
     if spec.dtype == tl.float64:
         spec = spec.but(columns=min(spec.columns, TILES["costly"].columns))
+    return unrolled(operation, spec)
+
+
+def unrolled(operation: Operation, spec: Spec) -> Spec:
     return spec.but(held=operation.x1.width) if is_held(operation) else spec.but(unroll=4)
 
 

@@ -1,6 +1,7 @@
 """The launch of a kernel that visits each point's partners."""
 
 import copy
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,7 @@ from pairkit._backends.triton.digits import Digits
 from pairkit._backends.triton.expansion import expansion_of
 from pairkit._backends.triton.launch import Batch, Inputs, blocks, count_splits, launch_for, narrowed
 from pairkit._backends.triton.measures import measure_parameter
+from pairkit._backends.triton.pairsets import coverage
 from pairkit._backends.triton.spec import Spec
 from pairkit._backends.triton.totals import new_totals
 from pairkit._pairs.operation import Operation
@@ -38,7 +40,10 @@ class Walk:
         own, partners = (operation.x1.data, operation.second.data)[::order]
         self.spec, self.batch, self.owns_x1 = spec, batch, owns_x1
         (self.n, self.d), self.begin, self.m = own.shape[-2:], 0, partners.shape[-2]
-        self._panels, steps = batch.outputs * blocks(self.n, spec.columns), batch.summed * blocks(self.m, spec.rows)
+        sets = coverage(operation).sets
+        self._sets = sets if sets is None or owns_x1 else sets.transposed()
+        met = self.m if self._sets is None else min(self.m, self._sets.longest_second)
+        self._panels, steps = batch.outputs * blocks(self.n, spec.columns), batch.summed * blocks(met, spec.rows)
         self.splits = count_splits(self._panels * spec.warps, steps, batch.outputs * self.n * scratch)
         number = measure_parameter(operation)
         # Adjacent threads read one feature of adjacent own points, so many of them are laid out that way.
@@ -52,6 +57,11 @@ class Walk:
             None if number is None else own.new_full((1,), number, dtype=torch.float64),
             None if digits is None else expansion_of(digits[::order], own, batch),
         )
+
+    @cached_property
+    def ranges(self) -> Tensor | None:
+        """(n, 2): where each own point's partners begin and end, unless it meets them all."""
+        return None if self._sets is None else torch.stack(self._sets.ranges(0, self.n), -1)
 
     def over(self, begin: int, end: int, measured: Tensor | None = None) -> Self:
         """The same for some of the partners, whose measures may be given, with a column for each own point."""

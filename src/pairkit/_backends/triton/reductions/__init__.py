@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pairkit._backends.triton import paired
-from pairkit._backends.triton.reductions import contrast, dense, logsumexp, matmul, nearest, triangles
+from pairkit._backends.triton.reductions import contrast, dense, farthest, logsumexp, matmul, nearest, triangles
 from pairkit._pairs.operation import Gradients, Operation, PairSet, Reduction
-from pairkit._pairs.pairsets import All, Listed, Rowwise, Segments, Triangle
-from pairkit._pairs.reductions import Condensed, Contrast, Dense, LogSumExp, Matmul, Nearest, Packed
+from pairkit._pairs.pairsets import All, Listed, Rowwise, Segments, Sets, SetTriangles, Triangle
+from pairkit._pairs.reductions import Condensed, Contrast, Contrasts, Dense, LogSumExp, Matmul, Packed
+from pairkit._pairs.searches import Farthest, Nearest
 
 
 class Kernels(NamedTuple):
@@ -29,10 +30,16 @@ KERNELS: dict[tuple[type[Reduction], type[PairSet]], Kernels] = {
     (Condensed, Triangle): Kernels(triangles.condensed_forward, triangles.condensed_backward, triangles.lacks_diagonal),
     (Packed, Triangle): Kernels(triangles.packed_forward, triangles.packed_backward, triangles.has_diagonal),
     (Matmul, All): Kernels(matmul.forward, matmul.backward),
+    (Matmul, Sets): Kernels(matmul.forward, matmul.backward),
     (LogSumExp, All): Kernels(logsumexp.forward, logsumexp.backward),
+    (LogSumExp, Sets): Kernels(logsumexp.forward, logsumexp.backward),
     (Contrast, Triangle): Kernels(contrast.forward, contrast.backward),
     (Contrast, Segments): Kernels(contrast.forward, contrast.backward),
+    (Contrasts, SetTriangles): Kernels(contrast.forward_by_set, contrast.backward_by_set),
     (Nearest, All): Kernels(nearest.forward, None, nearest.ranks_distances),
+    (Nearest, Sets): Kernels(nearest.forward, None, nearest.ranks_distances),
+    (Farthest, All): Kernels(farthest.forward, None, farthest.measures_one_set),
+    (Farthest, Sets): Kernels(farthest.forward, None, farthest.measures_one_set),
 }
 
 

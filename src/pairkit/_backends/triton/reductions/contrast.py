@@ -1,4 +1,4 @@
-"""The weighted sum over a triangle that is behind every MMD."""
+"""The weighted sum over a triangle that is behind every MMD: one in all, or one for each set."""
 
 from typing import Any, NamedTuple, cast
 
@@ -11,18 +11,20 @@ from pairkit._backends.triton.gradient import Pulls, Visit, add_columns, fill_gr
 from pairkit._backends.triton.launch import Batch, Inputs, Matrix
 from pairkit._backends.triton.numerics import compensated
 from pairkit._backends.triton.pairsets import coverage
-from pairkit._backends.triton.places import Sizes, claim, lines, locate, partner_range, share_of_rows, wide
+from pairkit._backends.triton.places import Sizes, claim, lines, meets, reach_of, share_of_rows, wide
 from pairkit._backends.triton.spans import forward_walks, summing_spec
 from pairkit._backends.triton.spec import computing_dtype
 from pairkit._backends.triton.tiles import open_panel, tile_values
 from pairkit._backends.triton.totals import accumulate
 from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
-from pairkit._pairs.reductions import Contrast
+from pairkit._pairs.pairsets import Sets
+from pairkit._pairs.reductions import Contrast, compensated_sums
+from pairkit._pairs.sums import sums_by_owner
 
 
 class _Given(NamedTuple):
-    upstream: Any
+    upstream: Any  # (..., n, 1): that of the sum which each row is in
     members: Any
 
 
@@ -67,14 +69,13 @@ def _contrast(
     """Each column's sum over one triangle, and what that lost. They nearly cancel, so they are added in float64."""
     sizes = Sizes(n, m, d, begin)
     slot, entry, split, own = claim(first, sizes, splits, S)
-    panel, columns, top = open_panel(inputs, sizes, entry, own[None, :], S), own[None, :], begin
-    if ranges is not None:
-        start = partner_range(ranges, columns, sizes, S)[0]
-        top = tl.min(start)
+    panel, columns = open_panel(inputs, sizes, entry, own[None, :], S), own[None, :]
+    reach = reach_of(ranges, columns, sizes, S)
     across, within, group = _read(members, inputs.batch, entry, columns, n)
     total = tl.full([S.columns], 0, S.dtype)
     carry = total
-    first_row, last_row = share_of_rows(top, tl.maximum(tl.minimum(tl.max(own) + 1, m), top), split, splits, S)
+    bottom = tl.maximum(tl.minimum(tl.max(own) + 1, reach.bottom), reach.top)
+    first_row, last_row = share_of_rows(reach.top, bottom, split, splits, S)
     for row in range(first_row, last_row, S.rows):
         rows = row + tl.arange(0, S.rows)[:, None]
         values = tile_values(inputs, sizes, panel, rows, S)
@@ -82,41 +83,67 @@ def _contrast(
         terms = values * tl.where(row_group == group, row_within * within, row_across * -across)
         live = rows <= columns if DIAGONAL else rows < columns
         if ranges is not None:
-            live &= rows >= start
+            live &= meets(reach, rows)
         terms = tl.where(live, tl.where(rows == columns, 0.5 * terms, terms), 0.0)
         total, carry = compensated(total, carry, tl.sum(terms, 0))
     accumulate(totals, 2 * slot * n + own, 2 * total, own < n)
     accumulate(totals, (2 * slot + 1) * n + own, 2 * carry, own < n)
 
 
-def forward(operation: Operation, result: Tensor) -> None:
-    batch, covered = Batch(result.shape[:-2]), coverage(operation)
+def _totals(operation: Operation, batch: Batch) -> Tensor:
+    """(..., splits, 2, n, 2): the parts of each row's sum."""
     walk = Walk(operation, summing_spec(operation, "kernel"), batch, scratch=2)
     members, totals = batch.matrix(_members(operation)), walk.totals(2)
     for span in forward_walks(operation, walk):
-        span.run(_contrast, members, covered.ranges(walk.n), totals, covered.diagonal)
+        span.run(_contrast, members, walk.ranges, totals, coverage(operation).diagonal)
+    return totals
+
+
+def _owners(operation: Operation) -> Tensor:
+    """Each row's set, or the number of sets if it is in none."""
+    ends = cast(Sets, operation.pairs).cuts.flatten(0, -2)[1:, 0].contiguous()
+    return torch.bucketize(torch.arange(operation.x1.count, device=ends.device), ends, right=True)
+
+
+def forward(operation: Operation, result: Tensor) -> None:
+    totals = _totals(operation, Batch(result.shape[:-2]))
     result.copy_(totals.flatten(-3).sum((-2, -1), keepdim=True, dtype=torch.float64))
+
+
+def forward_by_set(operation: Operation, result: Tensor) -> None:
+    by_row = _totals(operation, Batch(result.shape[:-2])).sum((-4, -3, -1), dtype=torch.float64)
+    add = compensated_sums if computing_dtype(operation) is torch.float64 else sums_by_owner
+    result.copy_(add(by_row.unsqueeze(-1), _owners(operation), result.shape[-2]))
 
 
 @triton.jit
 def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor | None", S: tl.constexpr) -> tl.tensor:
-    twice = 2 * tl.load(locate(given.upstream, batch, visit.entry)).to(S.dtype)
+    twice = 2 * tl.load(lines(given.upstream, batch, visit.entry, visit.j, visit.count_j)).to(S.dtype)
     row_across, row_within, row_group = _read(given.members, batch, visit.entry, visit.i, visit.count_i)
     across, within, group = _read(given.members, batch, visit.entry, visit.j, visit.count_j)
     together = row_group == group
     if of_reduction is not None:
         # The gradients of the two weights.
         scaled = twice * tl.where(together, row_within, -row_across)
-        counted = visit.live & (scaled != 0)
+        counted = visit.live & (twice != 0) & (scaled != 0)
         add_columns(of_reduction, 0, 3, scaled * visit.total, counted & ~together, visit.place)
         add_columns(of_reduction, 1, 3, scaled * visit.total, counted & together, visit.place)
-    return twice * tl.where(together, row_within * within, row_across * -across)
+    return tl.where(twice == 0, 0.0, twice * tl.where(together, row_within * within, row_across * -across))
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
-    fill_gradients(operation, Pulls(_pull, _Given(upstream, _members(operation)), "members"), gradients)
+    """`upstream` has one line, or one for each row."""
+    given = _Given(upstream.expand(*upstream.shape[:-2], operation.x1.count, 1), _members(operation))
+    fill_gradients(operation, Pulls(_pull, given, "members"), gradients)
     if (of_members := gradients.get("members")) is not None:
         shares, within, _ = cast(Contrast, operation.reduction).members.unbind(-1)
         of_shares, of_within, _ = of_members.unbind(-1)
-        of_shares += of_within.mul_(_lifts(shares, within))
-        of_within *= shares / (2 * within)
+        # A row that nothing pulls may hold any weights.
+        is_idle = of_within == 0
+        of_shares += of_within.mul_(_lifts(shares, within)).masked_fill_(is_idle, 0)
+        of_within.mul_(shares / (2 * within)).masked_fill_(is_idle, 0)
+
+
+def backward_by_set(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
+    by_row = torch.nn.functional.pad(upstream, (0, 0, 0, 1)).index_select(-2, _owners(operation))
+    backward(operation, result, by_row, gradients)

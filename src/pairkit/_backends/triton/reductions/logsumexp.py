@@ -10,7 +10,7 @@ from torch import Tensor
 from pairkit._backends.triton.gradient import Pulls, Visit, add_columns, fill_gradients
 from pairkit._backends.triton.launch import Batch, Inputs, Matrix, narrowed
 from pairkit._backends.triton.numerics import INF, at_most, biased, compensated, largest_finite
-from pairkit._backends.triton.places import Sizes, claim, lines, share_of_rows
+from pairkit._backends.triton.places import Sizes, claim, lines, meets, reach_of, share_of_rows
 from pairkit._backends.triton.profiles import with_offsets
 from pairkit._backends.triton.spec import direct
 from pairkit._backends.triton.tiles import open_panel, tile_values
@@ -35,6 +35,7 @@ def _logsumexp(
     begin: tl.tensor,
     splits: tl.tensor,
     bias: "Matrix | None",
+    ranges: "tl.tensor | None",
     peaks: tl.tensor,
     masses: tl.tensor,
     S: tl.constexpr,
@@ -46,13 +47,14 @@ def _logsumexp(
     # The mass is in units of exp(level), which follows the peak in strides, so that its roundings die away.
     level, mass = peak, tl.full([S.columns], 0, S.dtype)
     carry = mass
-    first_row, last_row = share_of_rows(begin, m, split, splits, S)
+    reach = reach_of(ranges, panel.columns, sizes, S)
+    first_row, last_row = share_of_rows(reach.top, reach.bottom, split, splits, S)
     for top in range(first_row, last_row, S.rows):
         rows = top + tl.arange(0, S.rows)[:, None]
         logs = tile_values(inputs, sizes, panel, rows, S)
         if bias is not None:
             logs = biased(logs, tl.load(lines(bias, inputs.batch, entry, rows, m)).to(S.dtype))
-        logs = tl.where(rows < m, logs, -INF)
+        logs = tl.where(meets(reach, rows), logs, -INF)
         # NaN stays out of the peak, and reaches the result through the mass. Infinity does the opposite.
         peak = tl.maximum(peak, tl.max(tl.where(logs == logs, logs, -INF), 0))
         rises = peak - level > 1
@@ -68,7 +70,8 @@ def forward(operation: Operation, result: Tensor) -> None:
     spec, batch = direct(operation, "kernel"), Batch(result.shape[:-2])
     walk = Walk(with_offsets(operation), spec, batch, scratch=4)
     peaks, masses = result.new_empty(2, *batch.shape, walk.splits, walk.n, dtype=torch.float64)
-    walk.run(_logsumexp, batch.matrix(narrowed(cast(LogSumExp, operation.reduction).bias, spec)), peaks, masses)
+    bias = narrowed(cast(LogSumExp, operation.reduction).bias, spec)
+    walk.run(_logsumexp, batch.matrix(bias), walk.ranges, peaks, masses)
     peak = peaks.amax(-2, keepdim=True)
     mass = (masses * torch.where(peaks == peak, 0, peaks - peak).exp()).sum(-2, keepdim=True)
     result.copy_(torch.cat([peak, mass.log()], -2).mT)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pairkit._backends.triton.gradient import Pulls, Visit, fill_gradients
 from pairkit._backends.triton.launch import Batch, Inputs, Matrix, narrowed
-from pairkit._backends.triton.numerics import compensated, rounding_error
-from pairkit._backends.triton.places import Sizes, claim, lines, share_of_rows, wide
+from pairkit._backends.triton.numerics import INF, anywhere, compensated, rounding_error
+from pairkit._backends.triton.places import Sizes, claim, lines, meets, reach_of, share_of_rows, wide
 from pairkit._backends.triton.spans import forward_walks, summing_spec
 from pairkit._backends.triton.tiles import open_panel, tile_values
 from pairkit._backends.triton.totals import accumulate, add_up
@@ -30,6 +30,18 @@ class _Given(NamedTuple):
     end: int = 1
 
 
+@triton.jit
+def _add_row_by_row(total: tl.tensor, vectors: tl.tensor, values: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Adds vectors @ values over the pairs that count. In a product, NaN or inf would reach the other sets' columns."""
+    rows = tl.arange(0, values.shape[0])
+    for row in range(values.shape[0]):
+        vector = tl.sum(tl.where(rows[None, :] == row, vectors, 0.0), 1, keep_dims=True)
+        value = tl.sum(tl.where(rows[:, None] == row, values, 0.0), 0, keep_dims=True)
+        counts = tl.max(((rows[:, None] == row) & live).to(tl.int32), 0, keep_dims=True) > 0
+        total += tl.where(counts, vector * value, 0.0)
+    return total
+
+
 @triton.jit(do_not_specialize=[*SIZES, "width"])
 def _matmul(
     first: tl.tensor,
@@ -41,6 +53,7 @@ def _matmul(
     splits: tl.tensor,
     v: Matrix,
     width: tl.tensor,
+    ranges: "tl.tensor | None",
     totals: tl.tensor,
     WIDTH: tl.constexpr,
     S: tl.constexpr,
@@ -48,21 +61,28 @@ def _matmul(
     sizes = Sizes(n, m, d, begin)
     slot, entry, split, own = claim(first, sizes, splits, S)
     panel = open_panel(inputs, sizes, entry, own[None, :], S)
-    first_row, last_row = share_of_rows(begin, m, split, splits, S)
+    reach = reach_of(ranges, panel.columns, sizes, S)
+    first_row, last_row = share_of_rows(reach.top, reach.bottom, split, splits, S)
     for left in range(0, width, WIDTH):
         c = left + tl.arange(0, WIDTH)[:, None]
         total = tl.full([WIDTH, S.columns], 0, S.dtype)
         carry = total
         for top in range(first_row, last_row, S.rows):
             rows = top + tl.arange(0, S.rows)
-            values = tl.where(rows[:, None] < m, tile_values(inputs, sizes, panel, rows[:, None], S), 0.0)
+            live = meets(reach, rows[:, None])
+            values = tl.where(live, tile_values(inputs, sizes, panel, rows[:, None], S), 0.0)
             if WIDTH == 1:
                 vector = tl.load(lines(v, inputs.batch, entry, rows[:, None], m), rows[:, None] < m, 0.0).to(S.dtype)
+                if ranges is not None:
+                    vector = tl.where(live, vector, 0.0)
                 total, carry = compensated(total, carry, tl.sum(values * vector, 0, keep_dims=True))
             else:
                 pointers = lines(v, inputs.batch, entry, rows[None, :], m) + wide(c) * v.column
                 vectors = tl.load(pointers, (rows[None, :] < m) & (c < width), 0.0).to(S.dtype)
-                carry = tl.dot(vectors, values, carry, input_precision="ieee", out_dtype=S.dtype)
+                if ranges is not None and anywhere(~(tl.abs(vectors) < INF)):
+                    carry = _add_row_by_row(carry, vectors, values, live)
+                else:
+                    carry = tl.dot(vectors, values, carry, input_precision="ieee", out_dtype=S.dtype)
                 total, carry = total + carry, rounding_error(total, carry)
         inside = (c < width) & (own[None, :] < n)
         accumulate(totals, (slot * width + c) * n + own[None, :], total + carry, inside)
@@ -75,9 +95,9 @@ def forward(operation: Operation, result: Tensor) -> None:
     v = cast(Matmul, operation.reduction).v
     v = v.double() if spec.dtype == tl.float64 else narrowed(v, spec)
     walk = Walk(operation, spec, batch, scratch=width)
-    totals = walk.totals(width)
+    totals, served = walk.totals(width), 1 if width == 1 else _FEW if width <= _FEW else _MANY
     for span in forward_walks(operation, walk):
-        span.run(_matmul, batch.matrix(v), width, totals, 1 if width == 1 else _FEW if width <= _FEW else _MANY)
+        span.run(_matmul, batch.matrix(v), width, walk.ranges, totals, served)
     add_up(totals, result)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from pairkit._backends.queries import as_one_set
 from pairkit._backends.triton import paired
 from pairkit._backends.triton.launch import blocks
 from pairkit._backends.triton.measures import measure_code
+from pairkit._backends.triton.pairsets import coverage
 from pairkit._backends.triton.reductions import dense
 from pairkit._backends.triton.search import screen, shortlist
 from pairkit._backends.triton.spec import computing_dtype
 from pairkit._pairs.operation import Operation
-from pairkit._pairs.reductions import DENSE, Nearest
+from pairkit._pairs.reductions import DENSE
+from pairkit._pairs.searches import Nearest
 
 # Up to this many pairs, sorting all the distances takes the fewest launches.
 _FEW_PAIRS = 2**22
@@ -32,6 +35,13 @@ def _ranks(operation: Operation, distances: Tensor) -> Tensor:
     return magnitudes if negative is None else torch.where(negative, -magnitudes, magnitudes, out=magnitudes)
 
 
+def _order(ranks: Tensor, is_out: Tensor | None) -> Tensor:
+    """The places of each line's ranks, the least first, and last those that are out."""
+    if is_out is not None:
+        ranks.masked_fill_(is_out, torch.iinfo(ranks.dtype).max)
+    return ranks.argsort(dim=-1, stable=True)
+
+
 def _sort_all(operation: Operation, found: Tensor) -> None:
     (n, k), m, dtype = found.shape[-2:], operation.second.count, computing_dtype(operation)
     step = blocks(_SORTED, math.prod(found.shape[:-2]) * m)
@@ -39,7 +49,12 @@ def _sort_all(operation: Operation, found: Tensor) -> None:
         block = operation.holding({"x1": operation.x1.data[..., begin : begin + step, :]})
         distances = found.new_empty(*found.shape[:-2], block.x1.count, m, dtype=dtype)
         dense.forward(replace(block, reduction=DENSE, dtype=dtype), distances, may_expand=False)
-        found[..., begin : begin + step, :] = _ranks(operation, distances).argsort(dim=-1, stable=True)[..., :k]
+        admitted = cast(Nearest, operation.reduction).admitted(begin, begin + step)
+        is_out = None if admitted is None else admitted.logical_not().expand_as(distances)
+        order = _order(_ranks(operation, distances), is_out)[..., :k]
+        if is_out is not None:
+            order.masked_fill_(is_out.gather(-1, order), -1)
+        found[..., begin : begin + step, :] = order
 
 
 def suits_sorting(operation: Operation, k: int) -> bool:
@@ -49,7 +64,10 @@ def suits_sorting(operation: Operation, k: int) -> bool:
 
 def _find(operation: Operation, found: Tensor) -> None:
     operation, found = as_one_set(operation, found)
-    if screen.suits(operation, found.shape[-1]):
+    if coverage(operation).sets is not None:
+        # The other ways measure all pairs.
+        shortlist.search(operation, found)
+    elif screen.suits(operation, found.shape[-1]):
         shortlist.search(operation, found, screen.search(operation, found))
     elif suits_sorting(operation, found.shape[-1]):
         _sort_all(operation, found)
@@ -66,13 +84,11 @@ def forward(operation: Operation, result: Tensor) -> None:
     (n, k), with_itself = result.shape[-2:], operation.x2 is None
     found = result.new_empty(*result.shape[:-1], k + with_itself)
     # The limits are only a hint, and would not follow the queries into blocks.
-    operation = replace(operation, x2=operation.second, reduction=Nearest(k))
+    operation = replace(operation, x2=operation.second, reduction=operation.reduction.holding({"limits": None}))
     _find(operation, found)
     # The tiles round differently from the kernel that reports the distances, whose order must hold.
     candidates = found.sort().values
     ranks = _ranks(operation, paired.measure_listed(operation, candidates))
     if with_itself:
-        ranks.masked_fill_(
-            candidates == torch.arange(n, device=found.device).unsqueeze(-1), torch.iinfo(ranks.dtype).max
-        )
-    torch.gather(candidates, -1, ranks.argsort(dim=-1, stable=True)[..., :k], out=result)
+        candidates.masked_fill_(candidates == torch.arange(n, device=found.device).unsqueeze(-1), -1)
+    torch.gather(candidates, -1, _order(ranks, candidates < 0)[..., :k], out=result)

@@ -2,10 +2,11 @@
 
 One pass guesses k partners. The farthest of them, measured exactly, is the query's limit. A second pass lists every
 partner whose rounded row is within that limit plus the two rows' rounding errors, as each true neighbor's must be.
-Where too many pass, a third does the same with two digits.
+Where too many pass, a third does the same with two digits. Each pass sees only the partners that the filters admit.
 """
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from pairkit._backends.triton.digits import BASE, FARTHEST, Digits, centre_of, d
 from pairkit._backends.triton.launch import Batch, blocks, launch
 from pairkit._backends.triton.numerics import INF, anywhere, root
 from pairkit._backends.triton.places import lines, program, share, wide
+from pairkit._backends.triton.search.filters import admitted, filters_of, of_queries
 from pairkit._backends.triton.spec import TILES, suits_expansion
 from pairkit._pairs.measures import Euclidean
 from pairkit._pairs.operation import Operation
@@ -27,7 +29,7 @@ from pairkit._pairs.operation import Operation
 LISTED = 2**24
 # A guess keeps the number of its tile in this many low bits.
 _STEP_BITS = 11
-# The guess's score of a wild or missing partner.
+# The guess's score of a partner that is wild, missing or not admitted.
 _UNFIT = tl.constexpr(2.0**120)
 # These cover the float32 rounding of the distances, and of the test.
 _MARGIN, _SLACK = tl.constexpr(2.0**-16), tl.constexpr(2.0**-19)
@@ -41,6 +43,7 @@ class _Sets(NamedTuple):
     m: Any
     d: Any
     padded: Any
+    filters: Any
     end: int = 1
 
 
@@ -112,6 +115,11 @@ def _guess(
         score = tl.fma(
             _products(sets, entry, rows, columns, False, DEPTH) * scale, unit, tl.minimum(squared, 2 * _UNFIT)
         )
+        score = tl.where(
+            admitted(tl.full([], 1, tl.int1), sets.filters, sets.batch, entry, rows, columns, sets.n, sets.m),
+            score,
+            _UNFIT,
+        )
         best = tl.minimum(best, (score.to(tl.int32, bitcast=True) & -(1 << BITS) | step).to(tl.float32, bitcast=True))
     columns = (begin.to(tl.int32) + (best.to(tl.int32, bitcast=True) & (1 << BITS) - 1)) * COLUMNS + lanes
     places = ((entry * sets.n + rows) * splits + split) * COLUMNS + lanes
@@ -156,6 +164,7 @@ def _sift(
     # ‖x - y‖² <= (reach + moved)², with the terms of the query alone on the right.
     rest = tl.fma(-2 * reach, moved_y, squared_y * (1 - _SLACK) - moved_y * moved_y * (1 + _MARGIN))
     passes = tl.fma(_products(sets, entry, rows, left + lanes, FINE, DEPTH) * (-2 * unit), unit_y, rest) < bound
+    passes = admitted(passes, sets.filters, sets.batch, entry, rows, left + lanes, sets.n, sets.m)
     words = tl.sum(tl.reshape(tl.where(passes, 1 << (lanes % 32), 0), [ROWS, COLUMNS // 32, 32]), 2)
     while anywhere(words != 0):
         lowest = words & -words
@@ -173,9 +182,8 @@ def _search_block(operation: Operation, queries: Digits, partners: Digits, split
         operation.second.data.shape[-2:],
         TILES["screen"],
     )
-    sets = _Sets(
-        batch.sizes, described(queries, batch), described(partners, batch), n, m, d, queries.digits.shape[-1] // 2
-    )
+    sides, padded = (described(queries, batch), described(partners, batch)), queries.digits.shape[-1] // 2
+    sets = _Sets(batch.sizes, *sides, n, m, d, padded, filters_of(operation, batch))
     panels, shape = batch.outputs * blocks(n, tile.rows), (tile.rows, tile.columns, tile.depth)
 
     scores = found.new_empty(*batch.shape, n, splits * tile.columns, dtype=torch.float32)
@@ -214,5 +222,6 @@ def search(operation: Operation, found: Tensor) -> Tensor:
     for begin in range(0, n, step):
         block = ..., slice(begin, begin + step), slice(None)
         digits = Digits(queries.digits[block], queries.facts[block])
-        failed.append(_search_block(operation.holding({"x1": x1[block]}), digits, partners, splits, found[block]))
+        part = of_queries(operation, operator.itemgetter(block))
+        failed.append(_search_block(part, digits, partners, splits, found[block]))
     return torch.cat(failed, -1)
