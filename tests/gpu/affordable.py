@@ -14,6 +14,7 @@ from pairkit._backends.triton import spec
 CHOSEN = {
     "test_triton_kernels.py": [""],
     "test_triton_products.py": [""],
+    "test_triton_sets.py": [""],
     "test_accuracy.py": [
         r"euclidean\[(one large feature|uneven rows)",
         r"euclidean_gradient\[(near duplicates-dtype0|uneven rows-dtype1)",

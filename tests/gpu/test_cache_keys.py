@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import pairkit as pk
 from pairkit import _backends
 from pairkit._pairs import measures, terms
 from pairkit._pairs.operation import Operation, Points
@@ -83,6 +84,15 @@ def test_the_keys_follow_the_source(compile_with, stage):
     assert first.disk_key != edited.disk_key
     storing.store_kernel.device_caches.clear()
     assert compile_with(stage, 3.0).disk_key == first.disk_key
+
+
+def test_sets_have_a_kernel_of_their_own_whatever_their_sizes():
+    x = torch.ones(4, 2)
+    with compiling_for(80) as kernels:
+        for points in (x, pk.Ragged(x, batch=[0, 0, 0, 1]), pk.Ragged(x, batch=[0, 0, 1, 2])):
+            pk.farthest_points(points, 2)
+    whole, two_sets, three_sets = [kernel.disk_key for kernel in kernels]
+    assert whole != two_sets == three_sets
 
 
 def test_no_two_measures_or_terms_share_a_key():

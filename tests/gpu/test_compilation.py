@@ -36,6 +36,10 @@ def of_bits(function, *sets, **options):
         torch.set_default_dtype(default)
 
 
+def ragged(points):
+    return pk.Ragged(points, batch=GROUPS.sort().values)
+
+
 # Each takes x and y, which both have 256 rows and d columns, and w (d,). Only x and w need gradients.
 CALLS = {
     "cdist": lambda x, y, w: pk.cdist(x, y),
@@ -60,6 +64,14 @@ CALLS = {
     "bit_hamming": lambda x, y, w: of_bits(pk.cdist, x, y),
     "bit_hamming, pdist": lambda x, y, w: of_bits(pk.pdist, x),
     "bit_hamming, knn": lambda x, y, w: of_bits(pk.knn, x, y, k=3).distances,
+    "filtered knn": lambda x, y, w: pk.knn(x.detach(), y, 3, mask=GROUPS > 0, exclude=(GROUPS, GROUPS)).distances,
+    "ragged knn": lambda x, y, w: pk.knn(ragged(y), k=3, mask=GROUPS > 0).distances,
+    "ragged matmul": lambda x, y, w: pk.kernel_matmul(ragged(x), ragged(y), y[:, 0], pk.RBF()),
+    "ragged, many columns": lambda x, y, w: pk.kernel_matmul(ragged(y), None, y[:, :1].expand(-1, 40), pk.RBF()),
+    "ragged logsumexp": lambda x, y, w: pk.kernel_logsumexp(ragged(y), None, pk.RBF(), bias=x[:, 0]),
+    "ragged mmd2": lambda x, y, w: pk.mmd2(ragged(x), ragged(y), pk.RBF()),
+    "farthest_points": lambda x, y, w: pk.farthest_points(y.repeat(2, 1), 3),
+    "ragged farthest_points": lambda x, y, w: pk.farthest_points(ragged(y), 3),
     "pairwise_distance": lambda x, y, w: pk.pairwise_distance(x, y[0]),
     "cosine_similarity": lambda x, y, w: pk.cosine_similarity(x, y),
     # Triton makes a constant of any integer that is 1.
@@ -77,6 +89,12 @@ QUICK = [
     ("mmd2", 3, torch.float32, 89),
     ("knn", 40, torch.float32, 90),
     ("negative_dot, knn", 3, torch.float32, 90),
+    ("filtered knn", 40, torch.float32, 90),
+    ("ragged knn", 3, torch.float32, 90),
+    ("ragged, many columns", 3, torch.float32, 80),
+    ("ragged mmd2", 3, torch.float32, 89),
+    ("farthest_points", 3, torch.float32, 90),
+    ("ragged farthest_points", 20, torch.float32, 75),
     ("bit_hamming", 20, torch.float32, 90),
     ("many columns", 3, torch.float32, 80),
     ("cosine_similarity", 20, torch.float32, 75),

@@ -21,6 +21,7 @@ ASYNCHRONOUS = {
     "kernel_logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, pk.RBF(w)),
     "mmd2": lambda x, y, w: pk.mmd2(x, y, pk.RBF(w)),
     "knn": lambda x, y, w: pk.knn(x, y, 5).distances,
+    "filtered knn": lambda x, y, w: pk.knn(x, y, 5, mask=y[:, 0] > 0, exclude=(x[:, 1] > 0, y[:, 1] > 0)).distances,
     "negative_dot": lambda x, y, w: pk.cdist(x, y, metric="negative_dot"),
     "negative_dot, knn": lambda x, y, w: pk.knn(x, y, 5, metric="negative_dot").distances,
     # The factor gives the result a gradient.
@@ -84,6 +85,58 @@ def test_large_calls_keep_the_bounds(kind, d):
 def test_ties_in_a_large_search(k, d):
     x, y = torch.randint(2, (40_000, d)).float().split([1000, 39_000])
     assert torch.equal(pk.knn(x.cuda(), y.cuda(), k).indices.cpu(), pk.knn(x, y, k).indices)
+
+
+@pytest.mark.parametrize("d", [3, 64])
+@pytest.mark.parametrize("share", [0.5, 1e-4])
+def test_filters_in_a_large_search(share, d):
+    x, y = torch.randint(2, (40_000, d)).float().split([1000, 39_000])
+    filters = torch.rand(39_000) < share, torch.randint(4, (1000,)), torch.randint(4, (39_000,))
+
+    def found(x, y, mask, *labels):
+        return pk.knn(x, y, 7, mask=mask, exclude=labels).indices.cpu()
+
+    assert torch.equal(found(*[tensor.cuda() for tensor in (x, y, *filters)]), found(x, y, *filters))
+
+
+# Each takes two `Ragged`, and a line for each row of the second.
+OVER_SETS = {
+    "kernel_matmul": lambda x, y, v: pk.kernel_matmul(x, y, v, pk.RBF(8.0)),
+    "kernel_matmul, a vector": lambda x, y, v: pk.kernel_matmul(y, None, v[:, 0], pk.RBF(8.0)),
+    "kernel_logsumexp": lambda x, y, v: pk.kernel_logsumexp(x, y, pk.RBF(8.0), bias=v[:, 0]).nan_to_num(neginf=0),
+    "mmd2": lambda x, y, v: pk.mmd2(x, y, pk.RBF(8.0)).nan_to_num(),
+    "knn": lambda x, y, v: pk.knn(x, y, 40).distances.nan_to_num(posinf=0),
+    "radius": lambda x, y, v: pk.radius(y, r=1.25 * y.points.shape[-1] ** 0.5).distances,
+}
+
+
+def owners(device):
+    """Of two sides, with long, short and empty sets."""
+    lengths = torch.tensor([[1500, 0, 1, 300, 7, *[3] * 200], [700, 90, 0, 2100, 1, *[5] * 200]], device=device)
+    return [torch.repeat_interleave(side) for side in lengths]
+
+
+@pytest.mark.parametrize("d", [3, 64])
+@pytest.mark.parametrize("name", OVER_SETS)
+def test_large_sets_of_different_sizes(name, d):
+    def call(x, y, v):
+        first, second = owners(x.device)
+        return OVER_SETS[name](pk.Ragged(x, batch=first), pk.Ragged(y, batch=second), v)
+
+    n, m = map(len, owners("cpu"))
+    args = [torch.randn(shape, dtype=torch.float64) for shape in ((n, d), (m, d), (m, 5))]
+    assert_close(outcome(call, [arg.cuda() for arg in args]), outcome(call, args), check_device=False)
+
+
+@pytest.mark.parametrize("d", [3, 40])
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+def test_farthest_points_of_large_sets(dtype, d):
+    """Integers give ties, and no two distances that only rounding could order."""
+    batch = owners("cpu")[1]
+    x = torch.randint(8, (len(batch), d)).to(dtype)
+    assert torch.equal(pk.farthest_points(x.cuda(), 600).cpu(), pk.farthest_points(x, 600))
+    on_device = pk.farthest_points(pk.Ragged(x.cuda(), batch=batch.cuda()), 100)
+    assert torch.equal(on_device.cpu(), pk.farthest_points(pk.Ragged(x, batch=batch), 100))
 
 
 @pytest.mark.parametrize("d", [3, 64])

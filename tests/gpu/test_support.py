@@ -10,8 +10,19 @@ import pairkit as pk
 from pairkit import _backends
 from pairkit._pairs import measures, terms
 from pairkit._pairs.operation import Operation, Points
-from pairkit._pairs.pairsets import ABOVE_DIAGONAL, ALL, WITH_DIAGONAL, All, Listed, Rowwise, Segments
-from pairkit._pairs.reductions import CONDENSED, DENSE, Contrast, Dense, LogSumExp, Matmul, Nearest, Packed
+from pairkit._pairs.pairsets import (
+    ABOVE_DIAGONAL,
+    ALL,
+    WITH_DIAGONAL,
+    All,
+    Listed,
+    Rowwise,
+    Segments,
+    Sets,
+    SetTriangles,
+)
+from pairkit._pairs.reductions import CONDENSED, DENSE, Contrast, Contrasts, Dense, LogSumExp, Matmul, Packed
+from pairkit._pairs.searches import Farthest, Nearest
 
 pytestmark = pytest.mark.skipif(not _backends.HAS_TRITON, reason="needs Triton")
 
@@ -55,6 +66,9 @@ TRIANGLE = replace(DISTANCES, pairs=ABOVE_DIAGONAL, reduction=CONDENSED)
 SIMILARITY = replace(DISTANCES, pairs=Rowwise(), measure=measures.Similarity(0.0))
 BITS = replace(SEARCH, x1=Points(X.data.bool()), measure=measures.BitHamming())
 SEGMENTS = Segments(True, torch.tensor([[0], [4]]))
+SETS = Sets(torch.tensor([[0, 0], [4, 4]]), 4, 4)
+CONTRASTS = replace(KERNEL, pairs=SetTriangles(SETS.cuts, 4, 4, True), reduction=Contrasts(torch.ones(4, 3)))
+FARTHEST = replace(SEARCH, reduction=Farthest(2, torch.zeros(1, 1, dtype=torch.int64)))
 
 # An operation that it takes, and one change after which it must not.
 CHANGES = {
@@ -92,6 +106,16 @@ CHANGES = {
     "packed without one": (replace(KERNEL, pairs=WITH_DIAGONAL, reduction=Packed()), {"pairs": ABOVE_DIAGONAL}),
     "packed segments": (replace(KERNEL, pairs=SEGMENTS, reduction=Contrast(torch.ones(4, 3))), {"reduction": Packed()}),
     "a product with a triangle": (replace(KERNEL, reduction=Matmul(torch.ones(4, 1))), {"pairs": WITH_DIAGONAL}),
+    "a matrix of sets": (replace(LOGS, pairs=SETS), {"reduction": DENSE}),
+    "a product with the triangles of sets": (
+        replace(KERNEL, pairs=SETS, reduction=Matmul(torch.ones(4, 1))),
+        {"pairs": CONTRASTS.pairs},
+    ),
+    "a search of sets by a kernel": (replace(SEARCH, pairs=SETS), {"profile": KERNEL.profile}),
+    "contrasts of two sides": (CONTRASTS, {"x2": X}),
+    "one contrast of many sets": (CONTRASTS, {"reduction": Contrast(torch.ones(4, 3))}),
+    "the farthest by a signed measure": (FARTHEST, {"measure": measures.NegativeDot()}),
+    "the farthest of two sides": (replace(FARTHEST, pairs=SETS), {"x2": X}),
 }
 
 

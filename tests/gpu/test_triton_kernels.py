@@ -19,7 +19,8 @@ from pairkit import _backends
 from pairkit._pairs.measures import Cosine, Euclidean
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
-from pairkit._pairs.reductions import DENSE, Nearest
+from pairkit._pairs.reductions import DENSE
+from pairkit._pairs.searches import Nearest
 
 pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.parametrize("engine", ["triton"], indirect=True)]
 if not TRITON_RUNS:

@@ -225,6 +225,20 @@ def test_the_screen_within_one_set(failures, options):
     assert failures == [0]
 
 
+def test_the_screen_admits_only_what_the_filters_do(failures, monkeypatch):
+    monkeypatch.setattr(screen, "LISTED", 1)
+    monkeypatch.setitem(spec.TILES, "screen", spec.TILES["screen"]._replace(rows=16))
+    x, y = torch.randn(19, 32), torch.randn(1600 if ON_DEVICE else 150, 32)
+    mask, labels, row_labels = torch.rand(len(y)) < 0.5, torch.arange(19) + 1, torch.zeros(len(y), dtype=torch.int64)
+    # Each query's two nearest are not admitted, and the last but one has too few rows for the screen.
+    y[:19], y[19:38], mask[:19], mask[19:38], row_labels[:19] = x, x, True, False, labels
+    labels[17], mask[1:18] = 0, False
+    with pk.backend("torch"):
+        expected = pk.knn(x, y, 3, mask=mask, exclude=(labels, row_labels))
+    assert_close(pk.knn(x, y, 3, mask=mask, exclude=(labels, row_labels)), expected)
+    assert failures == [1] and expected.indices[17, -1] == -1
+
+
 @pytest.mark.parametrize("batches", LIMITED[1::2], ids=str)
 def test_the_screen_with_limits(failures, batches):
     rows = 700 if ON_DEVICE else 20
