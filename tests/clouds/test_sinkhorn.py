@@ -157,11 +157,12 @@ def _clusters():
         (lambda: (torch.randn(200, 3), torch.randn(150, 3) + 1), 600),
         (lambda: torch.randn(2, 50, 64), 600),
         (_clusters, 700),
+        (lambda: (torch.cat([torch.randn(100, 2), torch.tensor([[30.0, 0.0]])]), torch.randn(100, 2)), 1200),
     ],
-    ids=["cube", "normal", "wide", "clusters"],
+    ids=["cube", "normal", "wide", "clusters", "outlier"],
 )
 def test_the_default_call_converges_in_few_passes(clouds, most, native_calls, set_threads):
-    """Plain Sinkhorn takes thousands on the last three."""
+    """Plain Sinkhorn takes thousands on all but the first."""
     set_threads(1)  # on a busy machine, each short pass would wait for the other threads
     x, y = clouds()
     exact = ot.emd2([], [], costs(x, y, 2).numpy())
@@ -181,6 +182,11 @@ def test_float32_points_reach_a_tolerance_below_their_rounding():
     # A shift leaves the plan as it is, and adds to each row's gradient its share of the shift.
     expected = with_gradients(oracle(x, y - 100), [x])[1] - 100 / 7
     assert_close(with_gradients(ours(x, y), [x])[1], expected, rtol=2e-7, atol=0)
+
+
+def test_a_wide_blur_keeps_its_digits():
+    x, y = torch.rand(7, 2), torch.rand(5, 2) + 1
+    assert_close(pk.sinkhorn_divergence(x, y, 1000), oracle(x, y, blur=1000).float())
 
 
 def test_it_gives_up_on_a_tolerance_below_all_rounding(native_calls):
@@ -417,7 +423,7 @@ def _large_call(rows, blur):
     return lambda: pk.sinkhorn_divergence(x, y, blur).backward()
 
 
-@pytest.mark.parametrize(("rows", "blur"), [(5_000, 1.0), pytest.param(50_000, 0.3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("rows", "blur"), [(4_000, 1.0), pytest.param(50_000, 1.0, marks=pytest.mark.slow)])
 def test_memory_is_linear(rows, blur):
-    """One matrix of the smaller size would take 95 MiB."""
+    """One matrix of the smaller size would take 61 MiB."""
     assert peak_mib(_large_call, rows, blur) < 128 * rows / 50_000

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pairkit._backends.progress import reporting
 from pairkit._dispatch import modes
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.layout import Layout
 from pairkit.clouds._annealing import anneal, blurs_down_to, converge
 from pairkit.clouds._cloud import Cloud
@@ -64,8 +65,10 @@ class _Solution(torch.autograd.Function):
 
 
 def _solved(problem: Problem, masses: list[Mass]) -> tuple[Tensor, ...]:
-    transports = [Transport(problem.p, *masses), *[Transport(problem.p, mass) for mass in masses]]
-    blurs = blurs_down_to(problem.blur, masses)
+    blurs, points = blurs_down_to(problem.blur, masses), masses[0].cloud.points
+    # A blur beyond the clouds' diameter leaves their shape in the kernel's last digits.
+    dtype = widest(points) if problem.blur > blurs[0] else points.dtype
+    transports = [Transport(problem.p, dtype, *ends) for ends in (masses, masses[:1], masses[1:])]
     with reporting(problem.title) as report:
         if problem.tol is None:
             anneal(transports, blurs, report)

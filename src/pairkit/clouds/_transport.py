@@ -13,14 +13,17 @@ from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.reductions import LogSumExp
 from pairkit._pairs.shapes import batch_of
 from pairkit.clouds._cloud import Cloud
-from pairkit.kernels import RBF, Matern
+from pairkit.kernels import RBF, Matern, prepared
 
 # Step k overshoots by k / (k + this). As with Nesterov's momentum, that needs no estimate of the rate.
 _RAMP = 4
 # The overshoot starts again once the error has fallen so many times, or it would outgrow what the problem needs.
 _RESTART = 30
-# An error that is within this many roundings of the potentials, and has not fallen in so many steps, is noise.
-_ROUNDINGS, _PATIENCE = 16, 16
+# So it does if the error has not fallen in this many steps, and then in twice as many: that of an outlier, whose
+# potential drifts for long, is mostly the overshoot itself.
+_PATIENCE = 16
+# An error that stays within this many roundings of the potentials is noise.
+_ROUNDINGS = 16
 
 
 class Outcome(NamedTuple):
@@ -90,16 +93,15 @@ class Side:
 class Transport:
     """Of one mass to itself, it has one side."""
 
-    def __init__(self, p: int, *masses: Mass) -> None:
+    def __init__(self, p: int, dtype: torch.dtype, *masses: Mass) -> None:
         self.sides = [Side(mass, other) for mass, other in zip(masses, masses[::-1], strict=True)]
-        self._p, self._blur, self._dtype = p, 0.0, masses[0].cloud.points.dtype
+        self._p, self._blur, self._dtype = p, 0.0, dtype
 
     def set_blur(self, blur: float) -> None:
         factor, self._blur = (self._blur / blur) ** self._p, blur
         for side in self.sides:
             side.potential, side.target = side.potential * factor, side.target * factor
-        # Not `prepared`, whose cache is for kernels that come again.
-        self._kernel = PreparedKernel((RBF(blur) if self._p == 2 else Matern(blur, nu=0.5))._terms)
+        self._kernel = prepared(RBF(blur) if self._p == 2 else Matern(blur, nu=0.5))
 
     def step(self, averages: bool) -> None:
         """Moves the sides at the same time: halfway to their targets, or all the way."""
@@ -113,19 +115,20 @@ class Transport:
     def converge(self, tol: float, most: int, report: Callable[[float], None]) -> Outcome:
         """It goes on in the widest float if rounding stops it in float32."""
         least = at_restart = math.inf
-        ramp = stalled = 0
+        ramp, stalled, patience = 0, 0, _PATIENCE
         for _ in range(most):
             error = self._relax(ramp / (ramp + _RAMP))
             least, stalled = (error, 0) if error < least else (least, stalled + 1)
             ramp, at_restart = (1, error) if error * _RESTART < at_restart else (ramp + 1, at_restart)
-            if error < tol or stalled >= _PATIENCE:
+            if error < tol or stalled >= patience:
                 # Rounded steps may come to rest anywhere within their rounding, and then show no error.
                 if max(error, rounding := self._rounding()) < tol:
                     break
                 if least < _ROUNDINGS * rounding:
                     if self._dtype is (wide := widest(self.sides[0].points)):
                         return Outcome(max(error, rounding), is_noise=True)
-                    self._dtype, least, at_restart, ramp = wide, math.inf, math.inf, 0
+                    self._dtype, least = wide, math.inf
+                ramp, stalled, patience = 0, 0, 2 * patience
             report(math.log(min(least, 1)) / math.log(min(tol, 0.5)))
         return Outcome(error)
 
