@@ -21,7 +21,8 @@ set(flags_avx512 ${flags_avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 # Each module compiles as three units of similar size: one file at a time, most of the work is repeated.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 file(GLOB core_users CONFIGURE_DEPENDS csrc/pairs/measures/*.cpp csrc/pairs/reductions/matmul.cpp)
-file(GLOB searches CONFIGURE_DEPENDS csrc/pairs/search/*.cpp csrc/pairs/reductions/nearest.cpp)
+file(GLOB searches CONFIGURE_DEPENDS csrc/pairs/search/*.cpp csrc/pairs/reductions/searches.cpp
+     csrc/pairs/reductions/farthest.cpp)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP drivers)
 set_source_files_properties(${core_users} PROPERTIES UNITY_GROUP cores)
 set_source_files_properties(${searches} PROPERTIES UNITY_GROUP searches)

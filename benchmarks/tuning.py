@@ -32,6 +32,10 @@ def nearest(x, y):
     return pk.knn(x, y, 10)
 
 
+def sampled(sets, n) -> Call:
+    return partial(pk.farthest_points, torch.randn(sets, n, 3), n // 8)
+
+
 # For each tile: a call, and the candidates.
 TRIALS = {
     "distance": (partial(forward, pk.cdist, N, N, 16), [(4, 128, 1), (8, 64, 1), (8, 128, 1, 0, 1, 168)]),
@@ -57,6 +61,8 @@ TRIALS = {
         partial(forward, nearest, N, M, 384),
         [(128, 128, 8, 128, 3), (64, 128, 4, 128, 2), (128, 64, 4, 128, 3), (128, 64, 8, 128, 2, 128)],
     ),
+    "farthest": (partial(sampled, 32, 16_384), [(1, 512, 4), (1, 2048, 16), (1, 4096, 32)]),
+    "short farthest": (partial(sampled, 4096, 100), [(1, 64, 1), (1, 128, 2)]),
 }
 
 

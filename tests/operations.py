@@ -75,6 +75,10 @@ OPERATIONS = {
         lambda x, y, w: pk.knn(x, y, 2, metric="negative_dot").distances,
         lambda x, y, w: (-x @ y.mT).sort(-1).values[..., :2],
     ),
+    "chamfer_distance": Operation(
+        lambda x, y, w: pk.chamfer_distance(x, y),
+        lambda x, y, w: sum(naive.cdist(x, y).square().amin(dim).mean(-1) for dim in (-1, -2)),
+    ),
     "squareform": Operation(lambda x, y, w: pk.squareform(pk.pdist(x)), lambda x, y, w: naive.cdist(x, x)),
     "condense": Operation(lambda x, y, w: pk.condense(x @ x.T), lambda x, y, w: naive.upper(x @ x.T)),
     "pairwise_distance": Operation(

@@ -92,7 +92,7 @@ void Team::poll_if_due() {
   // The first visit only starts the clock, so that short calls never take the GIL.
   const bool started = next_poll_ != Clock::time_point{};
   next_poll_ = now + 100ms;
-  if (started) poll_(done_ / expected_);
+  if (started) poll_(share_done());
 }
 
 void Team::guarded(const std::function<void()>& action) {

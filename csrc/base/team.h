@@ -31,6 +31,7 @@ class Team {
 
   // Sets the total for advance(), in any unit.
   void expect(double work) { expected_ = work; }
+  double share_done() const { return double(done_) / expected_; }
 
   // Tasks call this after each millisecond or so of work. It throws if the call is to stop.
   void advance(int64_t work);

@@ -1,16 +1,20 @@
 #include "pairs/bind.h"
 
+#include <numeric>
+
 #include "pairs/computation.h"
 #include "pairs/describe.h"
 #include "pairs/entry.h"
 #include "pairs/fold.h"
 #include "pairs/groups.h"
 #include "pairs/search/bind.h"
+#include "pairs/search/harvest.h"
 
 namespace pairkit {
 namespace {
 
-Computation read(nb::handle described, nb::handle result, nb::handle upstream, nb::handle gradients, Team& team) {
+Computation read(nb::handle described, nb::handle result, nb::handle upstream, nb::handle gradients, Team& team,
+                 Harvest* harvest = nullptr) {
   const Fields fields(described.inc_ref().ptr()), first = fields.record("x1"), second = fields.record("x2");
   Arguments arguments(team, second ? second : first);
   arguments.x1 = first.tensor("data");
@@ -18,12 +22,40 @@ Computation read(nb::handle described, nb::handle result, nb::handle upstream, n
   arguments.result = upstream.is_none() ? read_output(result) : read_tensor(result);
   arguments.upstream = read_tensor(upstream);
   arguments.gradients = Outputs(gradients.ptr());
+  arguments.harvest = harvest;
   return Computation(fields, arguments);
 }
 
 void forward(nb::handle operation, nb::handle result, int threads, nb::handle progress) {
   Team team = make_team(threads, progress);
   read(operation, result, Py_None, {}, team).run();
+}
+
+// The indices and the values, or None if there are more than `most`. The counts must be zeros.
+nb::object list_pairs(nb::handle operation, nb::handle counts, int64_t most, nb::handle allocate, int threads,
+                      nb::handle progress) {
+  for (bool may_count = true;; may_count = false) {
+    Team team = make_team(threads, progress);
+    Harvest harvest(most, may_count);
+    Computation computation = read(operation, counts, Py_None, {}, team, &harvest);
+    try {
+      computation.run();
+    } catch (const Harvest::TooMany&) {
+      return nb::none();
+    }
+    if (harvest.only_counts()) continue;
+    const Call& call = computation.call();
+    const int64_t* each = call.result.as<int64_t>();
+    const int64_t total = std::accumulate(each, each + call.result.elements(), int64_t{0});
+    if (total > most) return nb::none();
+    Array rows(Dtype::kInt64, {total}), values(call.item_bytes == 4 ? Dtype::kFloat32 : Dtype::kFloat64, {total});
+    nb::object found = nb::make_tuple(allocate_as(allocate, rows), allocate_as(allocate, values));
+    {
+      nb::gil_scoped_release released;
+      harvest.join(each, rows.as<int64_t>(), values.data, team);
+    }
+    return found;
+  }
 }
 
 void backward(nb::handle operation, nb::handle result, nb::handle upstream, const nb::dict& gradients, int threads) {
@@ -67,6 +99,8 @@ nb::tuple group(const nb::list& labels, nb::handle allocate) {
 void bind_pairs(nb::module_& module) {
   using namespace nb::literals;
   module.def("forward", forward, "operation"_a, "result"_a, "threads"_a, "progress"_a.none());
+  module.def("list_pairs", list_pairs, "operation"_a, "counts"_a, "most"_a, "allocate"_a, "threads"_a,
+             "progress"_a.none());
   module.def("backward", backward, "operation"_a, "result"_a.none(), "upstream"_a, "gradients"_a, "threads"_a);
   module.def("plan", plan_of, "operation"_a, "result"_a.none(), "upstream"_a.none(), "gradients"_a, "threads"_a,
              "What `backward` would do with these arguments, or `forward` if there is no upstream.");

@@ -12,6 +12,7 @@
 
 namespace pairkit {
 
+class Harvest;
 class PairSet;
 
 // Each tensor has two dimensions of its own after the batch's.
@@ -26,6 +27,8 @@ struct Arguments {
   const Fields& second_record;  // Python's record of the second set, or else of x1, while the operation is read
   // If there is neither a result nor an upstream: fills in an array of which the shape is given.
   const std::function<void(Array&)>* make_result = nullptr;
+  // Takes the pairs of a search whose result only counts them.
+  Harvest* harvest = nullptr;
 };
 
 struct Call : Arguments {

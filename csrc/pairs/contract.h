@@ -178,10 +178,12 @@ void contract_along(const C core, Tile<T>& tile, const T* pull, const T* aux, co
       const V extra = C::has_aux ? splat(aux[at]) : V{}, weight = splat(pull[at]);
       const auto step = [&](int64_t k, auto read, auto within) __attribute__((always_inline)) {
         const V a = read(x + k), b = read(y + k);
-        const V scale = (weights ? weight * read(weights + k) : weight) * T(C::gain);
+        // The slope comes first, as a pull times a feature's weight may overflow where the gradient does not.
+        const V scale = (weights ? read(weights + k) : splat(T(1))) * T(C::gain);
         const auto add = [&](T* sum, V term) { store(sum, load(sum) + within(term)); };
-        if (to.rows) add(to.rows + row * d + k, scale * core.slope(a, b, extra));
-        if (to.columns) add(to.columns + c * d + k, T(kColumnSign<C, V>) * scale * column_slope(core, a, b, extra));
+        if (to.rows) add(to.rows + row * d + k, weight * core.slope(a, b, extra) * scale);
+        if (to.columns)
+          add(to.columns + c * d + k, weight * column_slope(core, a, b, extra) * (T(kColumnSign<C, V>) * scale));
         if (to.weights) add(to.weights + k, weight * weight_slope(core, a, b, extra));
       };
       for_each_feature<T>(d, step);

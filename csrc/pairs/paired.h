@@ -26,9 +26,10 @@ class Paired {
     tile_.rows = 1;
   }
 
-  void load_entry(int64_t entry) {
-    x1_ = call_.batch.matrix(call_.x1, entry);
-    x2_ = call_.batch.matrix(call_.x2(), entry);
+  // Pairs then count their rows from `origin`.
+  void load_entry(int64_t entry, Pair origin = {}) {
+    x1_ = call_.batch.matrix(call_.x1, entry).from(origin.i, 0);
+    x2_ = call_.batch.matrix(call_.x2(), entry).from(origin.j, 0);
     if (!call_.weights) return;
     call_.batch.matrix(call_.weights, entry).read(0, 0, tile_.d, weights_.reserve(tile_.d));
     tile_.weights = weights_.data();

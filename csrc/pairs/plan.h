@@ -24,6 +24,8 @@ struct Region {
 
   int64_t rows() const { return row_end - row_begin; }
   int64_t columns() const { return column_end - column_begin; }
+  bool is_empty() const { return rows() == 0 || columns() == 0; }
+  Region transposed() const { return {column_begin, column_end, row_begin, row_end}; }
 };
 
 // A region that one shard walks, panel by panel.

@@ -2,13 +2,17 @@
 
 from pairkit import _compat  # noqa: F401
 from pairkit._backends import backend
+from pairkit.clouds._chamfer import chamfer_distance
+from pairkit.clouds._sinkhorn import sinkhorn_divergence
 from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
+from pairkit.farthest import farthest_points
 from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
-from pairkit.neighbors import Index, Neighbors, knn
+from pairkit.neighbors import Index, Neighbors, RadiusNeighbors, knn, radius
 from pairkit.packed._likelihood import gp_log_likelihood
 from pairkit.packed._matrices import PackedCholesky, PackedSymmetric
+from pairkit.ragged import Ragged
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
 from pairkit.sampling import AliasTable, WeightedRandomSampler, choice, multinomial
@@ -31,14 +35,18 @@ __all__ = [
     "PackedCholesky",
     "PackedSymmetric",
     "Polynomial",
+    "RadiusNeighbors",
+    "Ragged",
     "RationalQuadratic",
     "WeightedRandomSampler",
     "accelerate",
     "backend",
     "cdist",
+    "chamfer_distance",
     "choice",
     "condense",
     "cosine_similarity",
+    "farthest_points",
     "gp_log_likelihood",
     "grouped_mmd2",
     "kernel_logsumexp",
@@ -50,6 +58,8 @@ __all__ = [
     "multinomial",
     "pairwise_distance",
     "pdist",
+    "radius",
     "show_config",
+    "sinkhorn_divergence",
     "squareform",
 ]

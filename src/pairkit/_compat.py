@@ -12,7 +12,7 @@ from pairkit._dispatch.operators import define_alias
 from pairkit._engine.request import Request
 from pairkit._inputs.points import computing_dtype
 from pairkit._kernels.summands import Summand
-from pairkit._pairs import pairsets, reductions, terms
+from pairkit._pairs import pairsets, reductions, searches, terms
 from pairkit._pairs.derivatives import picked
 from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
@@ -72,7 +72,7 @@ def _pairs_and_reduction(sink: str, option: float, left: Any, right: Any) -> tup
         "matmul": (pairsets.ALL, reductions.Matmul(right, bool(option))),
         "logsumexp": (pairsets.ALL, reductions.LogSumExp(right)),
         "contrast": (triangle, reductions.Contrast(left)),
-        "nearest": (pairsets.ALL, reductions.Nearest(int(option))),
+        "nearest": (pairsets.ALL, searches.Nearest(int(option))),
         "indexed": (pairsets.Listed(right), reductions.DENSE),
         "rowwise": (pairsets.Rowwise(option), reductions.DENSE),
     }[sink]

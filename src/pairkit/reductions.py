@@ -8,9 +8,12 @@ from torch import Tensor
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import widest
 from pairkit._engine.request import run
-from pairkit._inputs.arguments import ArrayLike, device_of
+from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.points import as_factors, as_points, as_product
 from pairkit._kernels.passes import Pass
+from pairkit._kernels.prepared import PreparedKernel
+from pairkit._meeting import Meeting, is_ragged, meet
+from pairkit._pairs.operation import PairSet
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import LogSumExp, Matmul
 from pairkit._pairs.sums import summed
@@ -24,15 +27,33 @@ def kernel_matmul(
     """``kernel(x1, x2) @ v`` in O(n + m) memory, forward and backward.
 
     ``x1`` is (..., n, d) and ``x2`` is (..., m, d), or None for ``x1`` itself. ``v`` of shape (m,) gives
-    (..., n), and (..., m, c) gives (..., n, c). ``progress`` shows a bar on long calls.
+    (..., n), and (..., m, c) gives (..., n, c). ``progress`` shows a bar on long calls. With a :class:`Ragged`,
+    ``v`` has the layout of ``x2`` and the result that of ``x1``, with 0 for padding.
 
     >>> pk.kernel_matmul(torch.zeros(2, 1), torch.zeros(3, 1), torch.tensor([1.0, 2.0, 3.0]), pk.RBF())
     tensor([6., 6.])
     """
     ready = prepared(kernel)
+    if not is_ragged(x1, x2):
+        return _product(ready, x1, x2, v, ALL, progress)
+    meeting = _met(ready, x1, x2)
+    v = as_tensor("v", v, meeting.x1.device)
+    columns = meeting.second.pack("v", v, columns=v.ndim > 1)
+    product = meeting.first.unpack(_product(ready, meeting.x1, meeting.x2, columns, meeting.pairs(), progress), 0)
+    return product if v.ndim > 1 else product.squeeze(-1)
+
+
+def _met(kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None) -> Meeting:
+    kernel.check_unbatched()
+    return meet(x1, x2, may_share=True)
+
+
+def _product(
+    kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike, pairs: PairSet, progress: bool
+) -> Tensor:
     x1, x2, v, dtype = as_product(x1, x2, v)
     columns = v if v.ndim > 1 else v.unsqueeze(-1)
-    product = ready.reduce(x1, x2, ALL, Matmul(columns), dtype, {"v": columns}, "kernel_matmul" if progress else "")
+    product = kernel.reduce(x1, x2, pairs, Matmul(columns), dtype, {"v": columns}, "kernel_matmul" if progress else "")
     return product if v.ndim > 1 else product.squeeze(-1)
 
 
@@ -40,7 +61,8 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
     """``log Σⱼ k(x1ᵢ, x2ⱼ) exp(biasⱼ)`` as (..., n), in O(n + m) memory, for a decaying kernel.
 
     ``x1`` is (..., n, d), ``x2`` is (..., m, d) or None for ``x1`` itself, and ``bias`` is (..., m). It is right
-    far into the tails, where the kernel itself underflows.
+    far into the tails, where the kernel itself underflows. With a :class:`Ragged`, ``bias`` has the layout of ``x2``
+    and the result that of ``x1``, with -inf for padding.
 
     >>> pk.kernel_logsumexp(torch.zeros(1, 1), torch.tensor([[100.0]]), pk.RBF())
     tensor([-5000.])
@@ -50,21 +72,33 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
         raise ValueError(
             f"kernel is {kernel!r}; a logarithm needs RBF, Matern, RationalQuadratic, Laplacian or a sum of them"
         )
+    if not is_ragged(x1, x2):
+        return log_sum_over(ALL, x1, x2, ready, bias)
+    meeting = _met(ready, x1, x2)
+    if bias is not None:
+        bias = meeting.second.pack("bias", as_tensor("bias", bias, meeting.x1.device)).squeeze(-1)
+    logs = log_sum_over(meeting.pairs(), meeting.x1, meeting.x2, ready, bias)
+    return meeting.first.unpack(logs.unsqueeze(-1), -math.inf).squeeze(-1)
+
+
+def log_sum_over(
+    pairs: PairSet, x1: ArrayLike, x2: ArrayLike | None, kernel: PreparedKernel, bias: ArrayLike | None
+) -> Tensor:
     x1, x2, dtype = as_points(x1, x2, device=device_of(bias))
     if bias is not None:
         bias, m = as_factors("bias", bias, x1), (x1 if x2 is None else x2).shape[-2]
         if bias.ndim == 0 or bias.shape[-1] != m:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be (..., {m})")
         bias = bias.unsqueeze(-1)
-    passes = ready.passes(x1, x2, {"bias": bias}, logarithm=True)
-    return (_log_sum(passes[0], bias) if len(passes) == 1 else _log_sum_of_passes(passes, bias)).to(dtype)
+    passes = kernel.passes(x1, x2, {"bias": bias}, logarithm=True)
+    return (_log_sum(passes[0], pairs, bias) if len(passes) == 1 else _log_sum_of_passes(passes, pairs, bias)).to(dtype)
 
 
-def _log_sum(part: Pass, bias: Tensor | None) -> Tensor:
-    return run(part.operation(ALL, LogSumExp(bias), widest(part.x1.data))).sum(-1)
+def _log_sum(part: Pass, pairs: PairSet, bias: Tensor | None) -> Tensor:
+    return run(part.operation(pairs, LogSumExp(bias), widest(part.x1.data))).sum(-1)
 
 
-def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
+def _log_sum_of_passes(passes: list[Pass], pairs: PairSet, bias: Tensor | None) -> Tensor:
     columns = []
     for part in passes:
         terms, params = part.profile.terms, part.profile.params
@@ -74,7 +108,7 @@ def _log_sum_of_passes(passes: list[Pass], bias: Tensor | None) -> Tensor:
             scale, unscaled = params[..., 0, :1], torch.nn.functional.pad(params[..., 1:], (1, 0), value=1.0)
             part = Pass(part.x1, part.x2, part.measure, Profile(terms, unscaled))
         size = torch.where(scale == 0, 1, scale.detach())
-        columns += [scale / size, _log_sum(part, bias) + size.log()]
+        columns += [scale / size, _log_sum(part, pairs, bias) + size.log()]
     both = torch.stack(torch.broadcast_tensors(*columns))
     factors, logs = both[::2], both[1::2]
     if modes.is_readable(logs) and not math.isnan(logs.detach().sum()):

@@ -155,3 +155,12 @@ def test_weights_beside_a_steep_quotient(isa, size):
     (gradient,) = torch.autograd.grad(pk.cdist(x.requires_grad_(), y, metric="euclidean", w=w), x, upstream)
     terms = 10 * oracle.wide(upstream)[..., None] * oracle.norm_gradient(oracle.differences(x, y))
     oracle.assert_row_gradient(gradient, terms, -2)
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 3), (50, 3, 300)])
+def test_a_weight_times_the_incoming_gradient_may_overflow(isa, shape):
+    n, m, d = shape
+    x, y, upstream = 1e-10 * torch.randn(n, d), 1e-10 * torch.randn(m, d), torch.full((n, m), 3e35)
+    distances = pk.cdist(x.requires_grad_(), y, metric="sqeuclidean", w=torch.full((d,), 1e4))
+    terms = 2e4 * oracle.wide(upstream)[..., None] * oracle.differences(x, y)
+    oracle.assert_row_gradient(torch.autograd.grad(distances, x, upstream)[0], terms, -2)

@@ -24,6 +24,8 @@ COMPANIONS = [
     (pairsets.Rowwise(), reductions.DENSE),
     (pairsets.WITH_DIAGONAL, reductions.Contrast(None)),
     (pairsets.ABOVE_DIAGONAL, reductions.CONDENSED),
+    (pairsets.ALL, reductions.LogSumExp()),
+    (pairsets.SetTriangles(None, 1, 1, diagonal=True), reductions.Contrasts(None)),
 ]
 
 

@@ -15,7 +15,8 @@ from pairkit._backends import cpu
 from pairkit._pairs.measures import Dot, Euclidean, Measure, Similarity, Squared
 from pairkit._pairs.operation import PairSet, Reduction
 from pairkit._pairs.pairsets import ALL, All, Listed, Rowwise, Triangle
-from pairkit._pairs.reductions import DENSE, Condensed, Dense, Matmul, Nearest, Packed
+from pairkit._pairs.reductions import DENSE, Condensed, Dense, Matmul, Packed
+from pairkit._pairs.searches import Nearest
 from pairkit._pairs.terms import Exponential, Matern, Profile, Term
 
 

@@ -8,7 +8,8 @@ from native_cases import operation, plan
 
 from pairkit._pairs.measures import Canberra, Cityblock, Euclidean, Similarity, Squared
 from pairkit._pairs.pairsets import Rowwise, Triangle
-from pairkit._pairs.reductions import Condensed, Nearest
+from pairkit._pairs.reductions import Condensed
+from pairkit._pairs.searches import Nearest
 
 
 def part(whole, keys):

@@ -5,6 +5,12 @@ import torch
 from oracle import INF
 
 from pairkit import _native
+from pairkit._engine.request import run
+from pairkit._metrics.catalogue import find_metric
+from pairkit._metrics.comparison import compared
+from pairkit._pairs.operation import Operation
+from pairkit._pairs.pairsets import Listed
+from pairkit._pairs.reductions import DENSE
 
 METHODS = ["scan", "screen", "tree", "least two", "stream"]
 
@@ -47,6 +53,48 @@ HARD = oracle.DATA | {
 
 def sample(kind, n, m, d, dtype=torch.float32):
     return HARD[kind](n + m, d, dtype).to(dtype).split([n, m])
+
+
+def sides_of(x, y, p=2.0, metric=None, w=None):
+    return compared(find_metric(p, metric), x, y, w, None, None, searching=True)
+
+
+def by_sorting(x, y, k, **options):
+    """It shares no code with the searches but the measure of one pair, which the oracle's tests hold."""
+    first, second, measure, dtype = sides_of(x, y, **options)
+    every = torch.arange((second or first).count).expand(first.count, -1)
+    wide = torch.promote_types(first.data.dtype, torch.float32)
+    distances, indices = run(Operation(first, second, Listed(every), measure, None, DENSE, wide)).sort(stable=True)
+    if y is None:
+        others = indices != torch.arange(first.count)[:, None]
+        distances, indices = (part[others].view(*part.shape[:-1], -1) for part in (distances, indices))
+    return distances[..., :k].to(dtype), indices[..., :k]
+
+
+def among(ranked, k, mask=None, exclude=None):
+    """The first k of each line of `by_sorting` that a mask and labels admit, and then inf and -1."""
+    distances, indices = ranked
+    is_out = torch.zeros_like(indices, dtype=torch.bool)
+    if mask is not None:
+        is_out |= ~mask.unsqueeze(-2).expand(*indices.shape[:-1], -1).gather(-1, indices)
+    if exclude is not None:
+        first, second = exclude if isinstance(exclude, tuple) else (exclude, exclude)
+        is_out |= first.unsqueeze(-1) == second.unsqueeze(-2).expand(*indices.shape[:-1], -1).gather(-1, indices)
+    order = is_out.byte().argsort(stable=True)
+    return tuple(
+        torch.nn.functional.pad(part.masked_fill(is_out, missing).gather(-1, order), (0, k), value=missing)[..., :k]
+        for part, missing in ((distances, INF), (indices, -1))
+    )
+
+
+def cut_at(ranked, r, sort=False):
+    """What `radius` gives, from lines of neighbors in order."""
+    distances, indices = ranked
+    if not sort:
+        indices, order = indices.sort()
+        distances = distances.gather(-1, order)
+    inside = (distances <= (r[..., None] if isinstance(r, torch.Tensor) else r)) & (indices >= 0)
+    return distances[inside], indices[inside], torch.nn.functional.pad(inside.sum(-1).flatten().cumsum(0), (1, 0))
 
 
 def work_of(call):

@@ -6,32 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import FLOATS, INF
-from search_cases import HARD, METHODS, assert_same, has_screen, sample, work_of
+from search_cases import HARD, METHODS, assert_same, by_sorting, has_screen, sample, sides_of, work_of
 
 import pairkit as pk
-from pairkit._engine.request import run
-from pairkit._metrics.catalogue import find_metric
-from pairkit._metrics.comparison import compared
-from pairkit._pairs.operation import Operation
-from pairkit._pairs.pairsets import Listed
-from pairkit._pairs.reductions import DENSE
-from pairkit._search.nearest import search
-
-
-def sides_of(x, y, p=2.0, metric=None, w=None):
-    return compared(find_metric(p, metric), x, y, w, None, None, searching=True)
-
-
-def by_sorting(x, y, k, **options):
-    """It shares no code with the searches but the measure of one pair, which the oracle's tests hold."""
-    first, second, measure, dtype = sides_of(x, y, **options)
-    every = torch.arange((second or first).count).expand(first.count, -1)
-    wide = torch.promote_types(first.data.dtype, torch.float32)
-    distances, indices = run(Operation(first, second, Listed(every), measure, None, DENSE, wide)).sort(stable=True)
-    if y is None:
-        others = indices != torch.arange(first.count)[:, None]
-        distances, indices = (part[others].view(*part.shape[:-1], -1) for part in (distances, indices))
-    return distances[..., :k].to(dtype), indices[..., :k]
+from pairkit._search.nearest import nearest
+from pairkit._search.scope import Scope
 
 
 def assert_methods_agree(force_search, x, y, k, **options):
@@ -184,7 +163,7 @@ def test_limits_lose_no_row_within_them(force_search, metric, kind, method):
     distances, indices = by_sorting(x, y, 8, metric=metric)
     limits = distances.gather(1, torch.randint(8, (60, 1)))
     force_search(method)
-    found, rows = search(sides_of(x, y, metric=metric), 8, with_itself=False, limits=limits)
+    found, rows = nearest(Scope(sides_of(x, y, metric=metric), False), 8, limits=limits)
     within = ~(distances > limits) & ~(distances.isnan() & ~limits.isnan())
     assert torch.equal(rows[within], indices[within])
     assert not (found <= limits)[~within].any()

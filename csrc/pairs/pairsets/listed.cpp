@@ -45,14 +45,14 @@ class Listed : public WalkedBy<Listed, ListedWalker> {
     plan.lot = round_up(ceil_div(call.batch.entries(), plan.shards), plan.depth);
     if (plan.by_entry) return plan.spans.push_back({whole});
     if (claims.together) return cut_in_tournament({&whole, 1}, 1, plan);
-    if (claims.rows || claims.columns) return cut_in_blocks(whole, claims.rows, claims.columns, {1, 1}, plan);
+    if (claims.rows || claims.columns) return cut_in_blocks({&whole, 1}, claims.rows, claims.columns, {1, 1}, plan);
     if (call.backward()) {
       // Each shard clears and merges copies of its own, which must not outweigh its share of the pairs.
       const int64_t repaid = 2 * whole.rows() * partners(call) / (whole.rows() + call.m());
       plan.shards = int(std::clamp<int64_t>(repaid, 1, plan.shards));
     }
     const bool by_rows = deals_evenly(whole.rows(), plan.shards);
-    cut_in_blocks(whole, by_rows, !by_rows, {1, 1}, plan);
+    cut_in_blocks({&whole, 1}, by_rows, !by_rows, {1, 1}, plan);
   }
 
   const Array indices;  // (n, k)

@@ -24,6 +24,9 @@ class PairSet {
   virtual int64_t partners(const Call& call) const { return call.m(); }
   // Whether a point of one set is paired with itself.
   virtual bool has_diagonal() const { return true; }
+  // If the pairs lie within rectangles that share no row and no column: those, in order, with x1 as the rows. Those of
+  // sets may be empty, and end with the rows that are in no set.
+  const std::vector<Region>& regions() const { return regions_; }
 
   // Each fills its part of the plan. cut() may also lower the number of shards, and choose another lot.
   virtual void choose_tiles(const Call& call, Plan& plan) const = 0;
@@ -34,6 +37,9 @@ class PairSet {
 
   virtual std::unique_ptr<Walker> walker(Operation<float>& operation, Scheduler& scheduler) const = 0;
   virtual std::unique_ptr<Walker> walker(Operation<double>& operation, Scheduler& scheduler) const = 0;
+
+ protected:
+  std::vector<Region> regions_;
 };
 
 // A pair set whose walker is a W<T>, made from the subclass P, the operation and the scheduler.

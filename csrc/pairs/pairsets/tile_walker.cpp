@@ -37,7 +37,7 @@ class TileWalker : public Walker {
     for (int64_t c = span.column_begin; c < span.column_end; c += span.width) {
       const int64_t column_end = std::min(c + span.width, span.column_end);
       const int64_t row_end = plan_.triangle ? std::min(span.row_end, column_end) : span.row_end;
-      if (span.row_begin >= row_end) continue;
+      if (span.row_begin >= row_end && plan_.triangle) continue;
       tile_.load_columns(columns_, c, int(column_end - c));
       reduction_->begin_panel(tile_, at);
       for (Bands bands(span.row_begin, row_end, plan_.height); bands;) {

@@ -46,6 +46,19 @@ Region whole_entry(const Call& call, const Plan& plan) {
   return plan.transposed ? Region{0, call.m(), 0, call.n()} : Region{0, call.n(), 0, call.m()};
 }
 
+// Of all the pairs, or else of the region that a typical pair lies in. It starts at 0.
+Region typical_region(const Call& call, std::span<const Region> regions, const Plan& plan) {
+  if (regions.empty()) return whole_entry(call, plan);
+  double pairs = 1e-9, rows = 0, columns = 0;
+  for (const Region& region : regions) {
+    const double own = double(region.rows()) * double(region.columns());
+    pairs += own, rows += own * double(region.rows()), columns += own * double(region.columns());
+  }
+  const Region typical{0, std::max<int64_t>(std::llround(rows / pairs), 1), 0,
+                       std::max<int64_t>(std::llround(columns / pairs), 1)};
+  return plan.transposed ? typical.transposed() : typical;
+}
+
 double work_in(const Region& region, int64_t d, const Plan& plan) {
   return double(region.rows()) * tile_work(region.columns(), d) / (plan.triangle ? 2 : 1);
 }
@@ -132,8 +145,8 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
   plan.transposed = reduction.transposed;
   plan.triangle = is_triangle(call);
   require(!plan.triangle || !reduction.is_by_query(), "a triangle completes no query");
-  const Region whole = whole_entry(call, plan);
-  const int64_t rows = whole.rows(), columns = whole.columns(), d = call.d();
+  const Region whole = whole_entry(call, plan), typical = typical_region(call, regions_, plan);
+  const int64_t rows = typical.rows(), columns = typical.columns(), d = call.d();
   const Costs costs(call, rows, columns);
   if (choose_stack(call, kEntryCycles + std::min(costs.across, costs.along) * columns / (plan.triangle ? 2 : 1), plan))
     return void(plan.transposed = plan.triangle = false);
@@ -149,12 +162,13 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
   plan.expand = may_expand && across, plan.expand_gradient = may_expand && has_products;
   choose_size(call, columns, plan);
 
-  for (const Region& region : squares_ ? *squares_ : std::span(&whole, 1)) plan.entry_work += work_in(region, d, plan);
+  const std::span regions = regions_.empty() ? std::span(&whole, 1) : regions_;
+  for (const Region& region : regions) plan.entry_work += work_in(region, d, plan);
   plan.work_per_poll =
       kWorkPerPoll * tile_work(1, d) / tile_work(1, d + kTermWork * call.term_count() + reduction.pair_work);
   // The reduction's own work, loading the points, and backward's three passes count too.
   const double reducing = plan.entry_work * reduction.pair_work / tile_work(1, d);
-  const double loading = kEntryWork + 6.0 * (rows + columns) * (d + 8);
+  const double loading = kEntryWork * double(regions.size()) + 6.0 * (whole.rows() + whole.columns()) * (d + 8);
   plan.entry_cost = (plan.entry_work * (across ? 1 : 2) + reducing + loading) * (call.backward() ? 3 : 1);
   if (!call.backward()) return void(plan.reduction_scratch = 5 * plan.width * reduction.pair_work * call.item_bytes);
   // A column is converted, packed, centred, summed and carried. A row needs less.
@@ -166,7 +180,16 @@ void Tiled::choose_tiles(const Call& call, Plan& plan) const {
 void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
   if (plan.layout == Layout::kStacked) return cut_in_runs(call, plan);
   const Region whole = whole_entry(call, plan);
-  const std::span regions = squares_ ? *squares_ : std::span(&whole, 1);
+  const bool completes = call.reduction_traits.is_by_query() && !call.backward();
+  std::vector<Region> filled;
+  for (const Region& given : regions_) {
+    const Region region = plan.transposed ? given.transposed() : given;
+    // A query that meets no row has a result too.
+    if (completes ? region.columns() > 0 : !region.is_empty()) filled.push_back(region);
+  }
+  // Shards take spans from the end, and the small ones then even out the large.
+  std::ranges::stable_sort(filled, {}, [](const Region& region) { return double(region.rows()) * region.columns(); });
+  const std::span regions = regions_.empty() ? std::span(&whole, 1) : filled;
   const int64_t rows = whole.rows(), columns = whole.columns(), grain = column_grain(call, plan);
   const bool across = plan.layout == Layout::kAcross;
   const bool may_cut_rows = call.reduction_traits.output != ReductionTraits::Output::kPerQuery || call.backward();
@@ -181,25 +204,32 @@ void Tiled::cut(const Call& call, const Claims& claims, Plan& plan) const {
     narrowed =
         std::min(narrowed, std::max<int64_t>(round_up(ceil_div(columns, 2 * plan.shards), grain), across ? 64 : 0));
   // A free cut has one panel if that is wide enough, and splits no panel's rows if there are enough of them.
-  const bool claims_rows = claims.rows == Claims::kAlways || (claims.rows && columns > narrowed);
-  const bool own_columns = claims.columns == Claims::kAlways ||
+  // Regions may leave out rows, whose sums must then be cleared. So none is written, and all that are large need
+  // owners.
+  const bool is_whole = regions_.empty();
+  const bool claims_rows = claims.rows == Claims::kAlways || (claims.rows && (columns > narrowed || !is_whole));
+  const bool own_columns = claims.columns == Claims::kAlways || (claims.columns && !is_whole) ||
                            (claims.columns && (claims_rows || 2 * ceil_div(columns, narrowed) < pieces));
   const bool own_rows = claims_rows || (claims.rows && own_columns);
 
   if (claims.together || (plan.triangle && (claims.rows || claims.columns))) {
     cut_in_tournament(regions, grain, plan);
   } else if (own_rows || own_columns) {
-    cut_in_blocks(whole, own_rows, own_columns, {across ? kContractRows : 1, grain}, plan);
+    cut_in_blocks(regions, own_rows, own_columns, {across ? kContractRows : 1, grain}, plan);
   } else {
     plan.width = int(narrowed);
     for (const Region& region : regions) {
+      if (region.rows() == 0) {
+        plan.spans.push_back({region});
+        continue;
+      }
       // Threads that store to different rows do not fault in the same pages.
       cut_freely(region, int64_t(std::ceil(pieces * (work_in(region, call.d(), plan) / plan.entry_work))), may_cut_rows,
                  is_store_bound(call), plan);
     }
   }
 
-  plan.rows_once = !plan.triangle, plan.columns_once = !plan.triangle;
+  plan.rows_once = plan.columns_once = is_whole && !plan.triangle;
   for (Span& span : plan.spans) {
     span.width = span.shard == Span::kAnyShard ? plan.width : equal_panels(span.columns(), plan.width, grain);
     plan.rows_once &= span.columns() == columns && span.width >= columns;

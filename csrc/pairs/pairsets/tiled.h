@@ -1,8 +1,6 @@
 // The pair sets that are made of rectangles, in which a tile is some rows against a panel of columns.
 #pragma once
 
-#include <optional>
-
 #include "pairs/pairsets/pairset.h"
 
 namespace pairkit {
@@ -18,9 +16,6 @@ class Tiled : public PairSet {
  protected:
   // Whether only the pairs with row <= column are walked.
   virtual bool is_triangle(const Call& call) const = 0;
-
-  // Squares on the diagonal, if the pairs lie within those. Otherwise they lie anywhere.
-  std::optional<std::vector<Region>> squares_;
 };
 
 }  // namespace pairkit

@@ -26,12 +26,12 @@ class Segments : public Triangle {
                 bounds.elements() == bounds.size(-2),
             "the bounds of segments must be one packed column of int64");
     call.include(bounds);
-    squares_.emplace();
     for (const int64_t* bound = bounds.as<int64_t>(); bound + 1 < bounds.as<int64_t>() + bounds.elements(); ++bound) {
       require(0 <= bound[0] && bound[0] <= bound[1] && bound[1] <= call.n(),
               "the bounds of segments must rise from 0 to n");
-      if (bound[0] < bound[1]) squares_->push_back({bound[0], bound[1], bound[0], bound[1]});
+      if (bound[0] < bound[1]) regions_.push_back({bound[0], bound[1], bound[0], bound[1]});
     }
+    if (regions_.empty()) regions_.push_back({});
   }
 };
 

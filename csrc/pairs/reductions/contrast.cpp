@@ -1,5 +1,5 @@
 // The sum behind every MMD: sum_ij a_i a_j (within_j if i and j are in one group, else -1) (k_ij - k(0)).
-// The terms nearly cancel, so they are weighed and summed in float64.
+// The terms nearly cancel, so they are weighed and summed in float64. Over sets, there is a sum for each.
 #include "pairs/operation.h"
 
 namespace pairkit {
@@ -16,12 +16,14 @@ class Contrast : public Reduction<T> {
   struct Record : ReductionRecord<T> {
     Array members;  // (n, 3): a Member for each point
     Totals<double> result, members_gradient;
+    std::span<const Region> sets;  // with a line of the result each
 
     Record(const Fields& fields, Call& call) : members(fields.tensor("members")) {
+      if (fields.name() == "contrasts") sets = std::span(call.pairs->regions()).first(call.pairs->regions().size() - 1);
       call.include(members, call.n(), 3);
       require(members.dtype == Dtype::kFloat64 && members.stride(-2) == 3 && members.stride(-1) == 1,
               "members must be packed float64");
-      call.expect_result(1, 1);
+      call.expect_result(std::max<int64_t>(std::ssize(sets), 1), 1);
       call.sum_result(result, Side::kNeither);
       call.sum_result_in_backward(result);
       call.sum_gradient(members_gradient, "members", members, Side::kBoth);
@@ -32,12 +34,13 @@ class Contrast : public Reduction<T> {
   Contrast(Record& record, const Call& call)
       : record_(record), call_(call), diagonal_share_(call.pairs->has_diagonal() ? 0.5 : 0) {}
 
-  void begin_panel(const Tile<T>&, Place at) override {
+  void begin_panel(const Tile<T>& tile, Place at) override {
     at_ = at;
+    line_ = std::ranges::upper_bound(record_.sets, tile.first_column, {}, &Region::row_end) - record_.sets.begin();
     members_ = reinterpret_cast<const Member*>(call_.batch.matrix(record_.members, at.entry).data);
     weighed_group_ = std::numeric_limits<double>::quiet_NaN();
     total_ = carry_ = Wide{};
-    if (call_.backward()) call_.batch.matrix(call_.upstream, at.entry).read(0, 0, 1, &upstream_);
+    if (call_.backward()) call_.batch.matrix(call_.upstream, at.entry).read(line_, 0, 1, &upstream_);
   }
 
   void consume(const Tile<T>& tile, T* values) override {
@@ -47,7 +50,7 @@ class Contrast : public Reduction<T> {
 
   void end_panel(const Tile<T>&, Place at) override {
     const double sum = sum_lanes(total_);
-    if (record_.result) record_.result.add(at, 0, &sum, 1);
+    if (record_.result) record_.result.add(at, line_, &sum, 1);
   }
 
   bool needs_values() const override { return record_.members_gradient || record_.result; }
@@ -115,6 +118,7 @@ class Contrast : public Reduction<T> {
   const Call& call_;
   const T diagonal_share_;
   Place at_{};
+  int64_t line_ = 0;
   const Member* members_ = nullptr;
   double upstream_ = 0, weighed_group_ = 0;
   Wide total_{}, carry_{};
@@ -126,5 +130,6 @@ class Contrast : public Reduction<T> {
 }  // namespace
 
 PK_REDUCTION(contrast, Contrast, "triangle", "segments");
+PK_REDUCTION(contrasts, Contrast, "set_triangles");
 
 }  // namespace pairkit

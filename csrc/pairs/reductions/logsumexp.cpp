@@ -139,6 +139,6 @@ class LogSumExp : public Reduction<T> {
 
 }  // namespace
 
-PK_REDUCTION(logsumexp, LogSumExp, "all");
+PK_REDUCTION(logsumexp, LogSumExp, "all", "sets");
 
 }  // namespace pairkit

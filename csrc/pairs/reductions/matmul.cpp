@@ -110,6 +110,6 @@ class Matmul : public Reduction<T> {
 
 }  // namespace
 
-PK_REDUCTION(matmul, Matmul, "all");
+PK_REDUCTION(matmul, Matmul, "all", "sets");
 
 }  // namespace pairkit

@@ -13,18 +13,18 @@ class Answers {
 
   void begin(const Task<T>& task) {
     task_ = &task;
-    result_ = call_.batch.matrix(call_.result, task.entry);
+    result_ = call_.batch.matrix(call_.result, task.entry).from(task.window.column_begin, 0);
   }
 
-  // From k rows in order, of which none has a copy.
+  // From k rows in order, of which none has a copy. Those that are missing are kMissing.
   template <class Row>
   PK_INLINE void write(int64_t query, Row row) const {
     do {
       int64_t* line = result_.row<int64_t>(query);
-      const int64_t itself = call_.one_set() ? query : -1;
+      const int64_t itself = call_.one_set() ? query : -1, first = task_->window.row_begin;
       for (int64_t to = 0, from = 0, end = k_ - call_.one_set(); to < end; ++to, ++from) {
         from += row(from) == itself;
-        line[to] = row(from);
+        line[to] = std::max<int64_t>(first + row(from), -1);
       }
     } while ((query = task_->queries->distinct.next_copy(query)));
   }
@@ -44,24 +44,33 @@ class Answers {
       }
       if (distinct.is_thinned() && end - tie > 1) keep_lowest(first);
     }
-    if (std::ssize(rows_) < k_) fill();
+    if (std::ssize(rows_) < k_) fill(query);
     write(query, [&](int64_t rank) { return rows_[rank]; });
   }
 
  private:
+  static constexpr int64_t kMissing = std::numeric_limits<int64_t>::min();
+
   void keep_lowest(int64_t first) {
     std::sort(rows_.begin() + first, rows_.end());
     rows_.resize(std::min(std::ssize(rows_), k_));
   }
 
   // The other rows are at NaN or beyond the query's limit, so the lowest come first.
-  void fill() {
+  void fill(int64_t query) {
+    const Distinct& distinct = task_->rows->distinct;
     taken_ = rows_;
     std::ranges::sort(taken_);
     auto next = taken_.begin();
-    for (int64_t row = 0; std::ssize(rows_) < k_; ++row) {
-      next != taken_.end() && *next == row ? void(++next) : rows_.push_back(row);
+    for (int64_t i = 0; i < distinct.unmasked_count() && std::ssize(rows_) < k_; ++i) {
+      const int64_t row = distinct.unmasked(i);
+      if (next != taken_.end() && *next == row) {
+        ++next;
+      } else if (task_->admits(query, row)) {
+        rows_.push_back(row);
+      }
     }
+    rows_.resize(k_, kMissing);
   }
 
   const Call& call_;

@@ -12,14 +12,15 @@ PK_INLINE uint64_t scrambled(uint64_t bits) {
 // A row's values as words of 8 bytes, with 0 for -0: a product with a mask leaves both.
 class RowWords {
  public:
-  RowWords(const Matrix& matrix, int64_t d)
-      : matrix_(matrix),
-        size_(item_size(matrix.dtype)),
+  RowWords(const Distinct::Rows& rows, int64_t d)
+      : matrix_(rows.points),
+        labels_(rows.labels),
+        size_(item_size(matrix_.dtype)),
         bytes_(d * size_),
-        signs_(size_ == 1 || matrix.dtype == Dtype::kInt64 ? 0
-               : size_ == 2                                ? 0x8000'8000'8000'8000
-               : size_ == 4                                ? 0x8000'0000'8000'0000
-                                                           : 1ull << 63) {}
+        signs_(size_ == 1 || matrix_.dtype == Dtype::kInt64 ? 0
+               : size_ == 2                                 ? 0x8000'8000'8000'8000
+               : size_ == 4                                 ? 0x8000'0000'8000'0000
+                                                            : 1ull << 63) {}
 
   PK_INLINE uint32_t hash(int64_t row) const {
     constexpr uint64_t kSalt = 0xa0761d6478bd642f;
@@ -36,10 +37,12 @@ class RowWords {
       total = sum_lanes(totals);
     }
     for (; at < bytes_; at += 8) total = std::rotl(total, 23) + (word(first, at) ^ kSalt) * 0x9e3779b97f4a7c15;
+    total += label(row) * kSalt;
     return uint32_t(scrambled(total ^ total >> 29));
   }
 
   PK_INLINE bool are_equal(int64_t a, int64_t b) const {
+    if (label(a) != label(b)) return false;
     const char *x = matrix_.at(a, 0), *y = matrix_.at(b, 0);
     if (matrix_.column_stride == 1 && bytes_ > 16 && std::memcmp(x, y, bytes_) == 0) return true;
     for (int64_t at = 0; at < bytes_; at += 8) {
@@ -49,6 +52,8 @@ class RowWords {
   }
 
  private:
+  PK_INLINE uint64_t label(int64_t row) const { return labels_.data ? *labels_.row<uint64_t>(row) : 0; }
+
   PK_INLINE uint64_t word(const char* row, int64_t at) const {
     uint64_t bits = 0;
     if (matrix_.column_stride == 1 && bytes_ >= 8) {
@@ -70,21 +75,34 @@ class RowWords {
 
   static constexpr int64_t kAhead = 4096;
 
-  const Matrix matrix_;
+  const Matrix matrix_, labels_;
   const int64_t size_, bytes_;
   const uint64_t signs_;
 };
 
 }  // namespace
 
-bool Distinct::has_copies(const Matrix& matrix, double copies) const {
+void Distinct::reset(int64_t count, int64_t d, const Matrix& mask) {
+  count_ = size_ = count, d_ = d, firsts_.clear(), next_.clear(), unmasked_.clear();
+  if (mask.data) {
+    size_ = 0;
+    for (int64_t row = 0; row < count; ++row) size_ += *mask.row<uint8_t>(row) != 0;
+  }
+  unmasked_count_ = size_;
+  if (size_ == count) return;
+  firsts_.resize(size_);
+  for (int64_t row = 0, place = 0; place < size_; ++row)
+    firsts_[place] = uint32_t(row), place += *mask.row<uint8_t>(row) != 0;
+}
+
+bool Distinct::has_copies(const Rows& rows, double copies) const {
   if (size_ > kMostNumbered || copies >= size_) return false;
   // Such a sample holds about 8 equal pairs. At even steps it would miss rows that repeat in a cycle.
   const int64_t count = int64_t(4 * std::sqrt(size_ / copies));
-  const RowWords words(matrix, d_);
+  const RowWords words(rows, d_);
   std::vector<uint64_t> sample(count);
   for (int64_t i = 0; i < count; ++i) {
-    const uint64_t row = scrambled(i + 1) % size_;
+    const uint64_t row = (*this)[scrambled(i + 1) % size_];
     sample[i] = uint64_t{words.hash(row)} << 32 | row;
   }
   std::sort(sample.begin(), sample.end());
@@ -95,18 +113,19 @@ bool Distinct::has_copies(const Matrix& matrix, double copies) const {
   return pairs >= 4;
 }
 
-void Distinct::trim(const Matrix& matrix, int64_t k, const Crew& all) {
+void Distinct::trim(const Rows& rows, int64_t k, const Crew& all) {
   const Crew crew = all.for_work(double(size_) * (5 + d_ / 4));
-  const RowWords words(matrix, d_);
+  const RowWords words(rows, d_);
   const int64_t piece = std::min(ceil_div(size_, crew.shards), std::max<int64_t>((1 << 26) / d_, 1 << 10));
   std::vector<int64_t> kept(ceil_div(size_, piece));
-  firsts_.resize(size_);
+  unmasked_ = std::exchange(firsts_, std::vector<uint32_t>(size_));
   crew.share(size_, piece, [&](int64_t begin, int64_t end) {
     struct Seen {
       uint32_t hash, row, copies;
     } table[2048] = {};
     int64_t count = 0;
-    for (int64_t row = begin; row < end; ++row) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = unmasked(i);
       const uint32_t hash = words.hash(row);
       Seen& seen = table[hash % std::size(table)];
       const bool is_copy = seen.hash == hash && seen.copies > 0 && words.are_equal(seen.row, row);
@@ -122,14 +141,15 @@ void Distinct::trim(const Matrix& matrix, int64_t k, const Crew& all) {
   }
 }
 
-void Distinct::thin(const Matrix& matrix, const Crew& all) {
+void Distinct::thin(const Rows& rows, const Crew& all) {
   const int64_t count = size_;
   const Crew crew = all.for_work(double(count) * (10 + d_ / 2));
-  const RowWords words(matrix, d_);
-  std::vector<uint32_t> hashes(count), next(count);
+  const RowWords words(rows, d_);
+  std::vector<uint32_t> hashes(count), next(count_);
+  unmasked_ = std::move(firsts_);
   std::vector<uint8_t> is_copy(count);
   crew.share(count, ceil_div(1 << 18, d_ + 16), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) hashes[row] = words.hash(row);
+    for (int64_t i = begin; i < end; ++i) hashes[i] = words.hash(unmasked(i));
   });
   // Each part has a range of hashes, and a table of its own with the earliest copy so far.
   crew.share(crew.shards, 1, [&](int64_t part, int64_t) {
@@ -137,19 +157,20 @@ void Distinct::thin(const Matrix& matrix, const Crew& all) {
     const size_t mask = std::bit_ceil(size_t(std::ranges::count_if(hashes, is_own)) * 3 / 2 + 1) - 1;
     constexpr uint32_t kFree = -1;
     std::vector<uint32_t> table(mask + 1, kFree);
-    for (int64_t row = count - 1; row >= 0; --row) {
-      if (row % 4096 == 4095) crew.team.advance(0);
-      if (!is_own(hashes[row])) continue;
-      size_t slot = hashes[row] & mask;
-      while (table[slot] != kFree && !(hashes[table[slot]] == hashes[row] && words.are_equal(table[slot], row))) {
-        slot = (slot + 1) & mask;
-      }
-      if (table[slot] != kFree) next[row] = table[slot], is_copy[table[slot]] = true;
-      table[slot] = uint32_t(row);
+    for (int64_t i = count - 1; i >= 0; --i) {
+      if (i % 4096 == 4095) crew.team.advance(0);
+      if (!is_own(hashes[i])) continue;
+      const auto equals = [&](int64_t later) {
+        return hashes[later] == hashes[i] && words.are_equal(unmasked(later), unmasked(i));
+      };
+      size_t slot = hashes[i] & mask;
+      while (table[slot] != kFree && !equals(table[slot])) slot = (slot + 1) & mask;
+      if (table[slot] != kFree) next[unmasked(i)] = uint32_t(unmasked(table[slot])), is_copy[table[slot]] = true;
+      table[slot] = uint32_t(i);
     }
   });
   size_ = 0;
-  for (int64_t row = 0; row < count; ++row) hashes[size_] = uint32_t(row), size_ += !is_copy[row];
+  for (int64_t i = 0; i < count; ++i) hashes[size_] = uint32_t(unmasked(i)), size_ += !is_copy[i];
   firsts_.assign(hashes.begin(), hashes.begin() + size_);
   next_ = std::move(next);
 }

@@ -44,7 +44,7 @@ class LeastTwo : public Finder<T> {
       if ((doubtful += count) > ++bands_met * columns / kDoubtfulShare + 1 && may_give_up_) return false;
       for (const int c : std::span(doubtful_, count)) {
         for (int r = 0; r < band.rows; ++r)
-          selection.add(c, -kInfinity<T>, kInfinity<T>, task.rows->distinct[band.first + r]);
+          selection.offer_one(c, -kInfinity<T>, kInfinity<T>, task.rows->distinct[band.first + r]);
       }
       walker_.report(tile_work(band.rows * columns, d_));
     }
@@ -73,8 +73,9 @@ class LeastTwo : public Finder<T> {
   // Centres and negates them. Returns false if one is too large, or holds NaN.
   bool load_rows(const Task<T>& task, Band band) {
     // A few rows are one band, which serves every panel.
-    if (loaded_entry_ == task.entry && loaded_.first == band.first && loaded_.rows == band.rows) return true;
-    loaded_entry_ = -1;
+    const std::array<int64_t, 4> place{task.entry, task.window.row_begin, band.first, band.rows};
+    if (loaded_ == place) return true;
+    loaded_ = {};
     const T *centre = task.rows->centre.point.data(), *scales = task.scales.data();
     T* to = rows_.reserve(band.rows * stride_);
     task.rows->distinct.load(task.x2, band.first, band.rows, points_);
@@ -88,7 +89,7 @@ class LeastTwo : public Finder<T> {
       if (!((row_norms_[r] = sum_lanes(squares)) < kLargestNorm)) return false;
       row_terms_[r] = row_norms_[r] * ((1 - error_) / 2);
     }
-    loaded_entry_ = task.entry, loaded_ = band;
+    loaded_ = place;
     return true;
   }
 
@@ -144,7 +145,7 @@ class LeastTwo : public Finder<T> {
         if (!(settled >> lane & 1)) {
           doubtful_[count++] = first + lane;
         } else if (passing >> lane & 1) {
-          selection.add(first + lane, lower[lane], upper[lane], task.rows->distinct[band.first + rows[lane]]);
+          selection.offer_one(first + lane, lower[lane], upper[lane], task.rows->distinct[band.first + rows[lane]]);
         }
       }
     }
@@ -156,8 +157,7 @@ class LeastTwo : public Finder<T> {
   const T error_, underflow_;
   Walker& walker_;
   Points<T> points_;
-  int64_t loaded_entry_ = -1;
-  Band loaded_;
+  std::array<int64_t, 4> loaded_{};
   Buffer<T> strips_, rows_;
   T column_norms_[kMaxSide], row_norms_[kHeight], row_terms_[kHeight];
   Tagged tags_[kHeight];

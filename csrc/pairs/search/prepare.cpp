@@ -1,4 +1,4 @@
-// Prepares both sets of a batch entry for a method.
+// Prepares the queries and the rows of a task for a method.
 #include "pairs/bits.h"
 #include "pairs/search/search.h"
 
@@ -13,11 +13,12 @@ constexpr double kFewQueries = 64;
 template <class T>
 class Preparation {
  public:
-  Preparation(const Call& call, const Search& search, int64_t panels, const Crew& crew, Task<T>& task)
+  Preparation(const Call& call, const Search& search, bool uses_store, int64_t panels, const Crew& crew, Task<T>& task)
       : call_(call),
         search_(search),
-        n_(double(call.n())),
-        m_(double(call.m())),
+        store_(uses_store ? search.store : nullptr),
+        n_(double(task.n())),
+        m_(double(task.m())),
         d_(call.d()),
         panels_(panels),
         reading_(call.measure_traits.reading),
@@ -26,20 +27,33 @@ class Preparation {
 
   void run() {
     if (call_.weights) read_weights();
-    const auto prepare_rows = [&] { return rows(); };
-    if (Store* store = search_.store) {
-      const int64_t weights = call_.weights ? call_.batch.offset(call_.weights, task_.entry) : 0;
-      // A stream needs nothing more than the scan.
-      const Method like = task_.method == Method::kStream ? Method::kScan : task_.method;
-      const Store::Key key{sizeof(T), int(like), call_.m(), d_, call_.batch.offset(call_.x2(), task_.entry), weights};
-      task_.rows = store->find<Prepared<T>>(key, prepare_rows);
-    } else {
-      task_.rows = prepare_rows();
-    }
-    task_.queries = call_.one_set() ? task_.rows : arranged(task_.x1, call_.n(), query_copies(), false);
+    if (store_) task_.rows = kept_rows();
+    // Kept copies are linked whatever their labels and their mask.
+    if (store_ && (task_.mask.data || task_.row_labels.data) && task_.rows->distinct.is_thinned()) store_ = nullptr;
+    if (!store_) task_.rows = rows();
+    task_.meets_masked = store_ && task_.mask.data;
+    task_.queries = are_rows_the_queries() ? task_.rows : queries();
   }
 
  private:
+  std::shared_ptr<const Prepared<T>> kept_rows() const {
+    const int64_t weights = call_.weights ? call_.batch.offset(call_.weights, task_.entry) : 0;
+    // A stream needs nothing more than the scan.
+    const Method like = task_.method == Method::kStream ? Method::kScan : task_.method;
+    const Store::Key key{sizeof(T), int(like), task_.m(), d_, task_.x2.data - call_.x2().data, weights};
+    return store_->find<Prepared<T>>(key, [&] { return rows(); });
+  }
+
+  // Equal queries with different radii have different answers.
+  bool share_answers() const { return !search_.harvest || task_.limits.row_stride == 0; }
+
+  bool are_rows_the_queries() const {
+    const Distinct& rows = task_.rows->distinct;
+    const Matrix &first = task_.query_labels, &second = task_.row_labels;
+    const bool are_alike = share_answers() && first.data == second.data && first.row_stride == second.row_stride;
+    return call_.one_set() && rows.unmasked_count() == task_.n() && (are_alike || !rows.is_thinned());
+  }
+
   // Extreme weights would take a bound out of range before the measure, so they leave only the scan.
   void read_weights() {
     T* weights = task_.weights.reserve(d_);
@@ -54,7 +68,7 @@ class Preparation {
   }
 
   // From how many copies of a row it pays to drop them: each query may have to measure them all.
-  double row_copies() const { return std::max(search_.store ? 0 : m_ / (16 * n_), 4.0); }
+  double row_copies() const { return std::max(store_ ? 0 : m_ / (16 * n_), 4.0); }
   // A query that is far away, as padding is, measures every row.
   double query_copies() const { return std::max(32 * n_ / m_, 2.0); }
 
@@ -65,38 +79,51 @@ class Preparation {
   }
   // The bytes that a search may take, beside its lists.
   double affordable() const {
-    return 0.28 * m_ * double(d_ * item_size(task_.x2.dtype)) + (16 << 20) / call_.batch.entries();
+    return 0.28 * m_ * double(d_ * item_size(task_.x2.dtype)) + (16 << 20) / tasks_of(call_);
   }
 
-  std::shared_ptr<Prepared<T>> arranged(const Matrix& matrix, int64_t count, double copies, bool trims) const {
-    auto set = std::make_shared<Prepared<T>>();
-    Distinct& distinct = set->distinct;
-    distinct.reset(count, d_);
+  enum class Copies { kKept, kTrimmed, kLinked };
+
+  void arrange(Prepared<T>& set, const Distinct::Rows& rows, Copies treatment, double copies) const {
     // Wide rows come from memory, and a few queries measure them again in less time than another pass takes.
-    const bool may_pay =
-        (search_.store ? m_ : n_) * m_ > kFewPairs && !(trims && n_ < 4 && d_ >= 64) && !ties_are_free();
-    if (may_pay && distinct.has_copies(matrix, copies)) {
-      trims ? distinct.trim(matrix, search_.k, crew_) : distinct.thin(matrix, crew_);
+    const bool trims = treatment == Copies::kTrimmed;
+    const bool may_pay = (store_ ? m_ : n_) * m_ > kFewPairs && !(trims && n_ < 4 && d_ >= 64) && !ties_are_free();
+    if (treatment != Copies::kKept && may_pay && set.distinct.has_copies(rows, copies)) {
+      trims ? set.distinct.trim(rows, search_.k, crew_) : set.distinct.thin(rows, crew_);
     }
-    if (task_.method == Method::kTree) set->tree.build(set->distinct, matrix, reading_, d_, task_.scales.data(), crew_);
+    if (task_.method == Method::kTree)
+      set.tree.build(set.distinct, rows.points, reading_, d_, task_.scales.data(), crew_);
+  }
+
+  std::shared_ptr<Prepared<T>> queries() const {
+    auto set = std::make_shared<Prepared<T>>();
+    set->distinct.reset(task_.n(), d_);
+    arrange(*set, {task_.x1, task_.query_labels}, share_answers() ? Copies::kLinked : Copies::kKept, query_copies());
     return set;
   }
 
+  // What is kept must serve any mask and any labels.
   std::shared_ptr<Prepared<T>> rows() const {
-    tally.prepared += call_.m();
+    tally.prepared += task_.m();
     // Linking the copies takes about 20 bytes a row, for which a tree leaves room.
     const bool is_too_large = task_.method != Method::kTree && 20 * m_ > std::max(affordable(), 8e6);
-    const bool trims = !search_.store && !call_.one_set() && (n_ <= kFewQueries || is_too_large);
-    const auto rows = arranged(task_.x2, call_.m(), row_copies(), trims);
+    const bool trims = !store_ && !call_.one_set() && (n_ <= kFewQueries || is_too_large);
+    const auto rows = std::make_shared<Prepared<T>>();
+    rows->distinct.reset(task_.m(), d_, store_ ? Matrix{} : task_.mask);
+    arrange(*rows, {task_.x2, store_ ? Matrix{} : task_.row_labels},
+            !trims                  ? Copies::kLinked
+            : search_.k < task_.m() ? Copies::kTrimmed
+                                    : Copies::kKept,
+            row_copies());
+    if (rows->distinct.size() == 0) return rows;
     if (task_.method == Method::kScreen || task_.method == Method::kLeastTwo) {
       rows->centre.choose(rows->distinct, task_.x2, reading_, d_);
     }
     if (task_.method == Method::kScreen) {
       // Otherwise each panel rounds the rows as it meets them.
-      if (search_.store || (panels_ > 2 && double(Digits::size(rows->distinct.size(), d_)) < affordable()))
-        round(*rows);
+      if (store_ || (panels_ > 2 && double(Digits::size(rows->distinct.size(), d_)) < affordable())) round(*rows);
     }
-    if (reading_ == Reading::kTruths && search_.store) pack(*rows);
+    if (reading_ == Reading::kTruths && store_) pack(*rows);
     return rows;
   }
 
@@ -114,14 +141,15 @@ class Preparation {
 
   void pack(Prepared<T>& rows) const {
     const int64_t bytes = packed_bytes(reading_, d_);
-    uint8_t* to = rows.bits.reserve(call_.m() * bytes);
-    crew_.for_work(m_ * double(bytes)).share(call_.m(), ceil_div(1 << 16, bytes), [&](int64_t begin, int64_t end) {
+    uint8_t* to = rows.bits.reserve(task_.m() * bytes);
+    crew_.for_work(m_ * double(bytes)).share(task_.m(), ceil_div(1 << 16, bytes), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) pack_bits(task_.x2.from(row, 0), reading_, d_, to + row * bytes);
     });
   }
 
   const Call& call_;
   const Search& search_;
+  Store* store_;
   const double n_, m_;
   const int64_t d_, panels_;
   const Reading reading_;
@@ -132,14 +160,21 @@ class Preparation {
 }  // namespace
 
 template <class T>
-void prepare_task(const Call& call, const Search& search, Method method, int64_t panels, int64_t entry,
+void prepare_task(const Call& call, const Search& search, const Approach& approach, int64_t panels, int64_t entry,
                   const Crew& crew, Task<T>& task) {
-  task.entry = entry, task.method = method, task.queries = task.rows = nullptr;
-  task.x1 = call.batch.matrix(call.x1, entry), task.x2 = call.batch.matrix(call.x2(), entry);
-  Preparation<T>(call, search, panels, crew, task).run();
+  const Region& window = task.window = approach.window;
+  const auto from = [&](const Array& array, int64_t row) {
+    return array ? call.batch.matrix(array, entry).from(row, 0) : Matrix{};
+  };
+  task.entry = entry, task.method = approach.method, task.queries = task.rows = nullptr;
+  task.x1 = from(call.x1, window.column_begin), task.x2 = from(call.x2(), window.row_begin);
+  task.limits = from(search.limits, window.column_begin), task.mask = from(search.mask, window.row_begin);
+  task.query_labels = from(search.query_labels, window.column_begin);
+  task.row_labels = from(search.row_labels, window.row_begin);
+  Preparation<T>(call, search, approach.uses_store, panels, crew, task).run();
 }
 
-template void prepare_task(const Call&, const Search&, Method, int64_t, int64_t, const Crew&, Task<float>&);
-template void prepare_task(const Call&, const Search&, Method, int64_t, int64_t, const Crew&, Task<double>&);
+template void prepare_task(const Call&, const Search&, const Approach&, int64_t, int64_t, const Crew&, Task<float>&);
+template void prepare_task(const Call&, const Search&, const Approach&, int64_t, int64_t, const Crew&, Task<double>&);
 
 }  // namespace pairkit

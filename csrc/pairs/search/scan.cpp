@@ -39,13 +39,15 @@ class Scan : public Finder<T> {
     if (traits_.is_product) find_lengths(tile_.y, tile_.columns, tile_.ld, column_lengths_);
     // A few queries wait for memory, which is fastest when it is read in order.
     const bool are_many = tile_.columns >= kLanes<T>, in_order = offers() == Offers::kInOrder;
-    if (in_order && are_many && traits_.norm > 0 && panel.rows() > 64 * (selection.k() + height_)) {
+    if (in_order && are_many && selection.k() > 0 && traits_.norm > 0 &&
+        panel.rows() > 64 * (selection.k() + height_)) {
       // Sorted rows could each be nearer than the last, so a sample lowers the gates first. Counts have too few values
       // for that.
       scan(rows, matrix, Bands(panel.row_begin, panel.row_end, height_, 1), panel.rows() / 32, selection);
       selection.restart();
     }
-    scan(rows, matrix, Bands(panel.row_begin, panel.row_end, height_, are_many && !in_order), panel.rows(), selection);
+    scan(rows, matrix, Bands(panel.row_begin, panel.row_end, height_, are_many && !in_order && selection.k() > 0),
+         panel.rows(), selection);
     tally.scanned += panel.rows() * panel.columns();
     return true;
   }
@@ -77,7 +79,7 @@ class Scan : public Finder<T> {
     sift(
         keys, tile_.rows, tile_.columns, tile_.ld, [&](int first) { return load(selection.gates() + first); },
         [&](int first, V least) {
-          if (selection.k() == 1) selection.narrow(first, least);
+          if (selection.wants_any_one()) selection.narrow(first, least);
         },
         [&](int first, int r, V line) { selection.offer(first, line, rows[tile_.first_row + r]); });
   }

@@ -3,10 +3,10 @@
 namespace pairkit {
 
 template <class T>
-Selection<T>::Selection(const Operation<T>& call, int64_t k, const Array& limits)
+Selection<T>::Selection(const Operation<T>& call, const Search& search)
     : call_(call),
-      k_(k),
-      limits_(limits),
+      k_(search.k),
+      harvest_(search.harvest),
       // Both values of both pairs may be off by 64 eps. A product's bounds hold for its rounded values.
       margin_(call.measure_traits.is_product
                   ? 1
@@ -16,14 +16,18 @@ Selection<T>::Selection(const Operation<T>& call, int64_t k, const Array& limits
           std::max(call.measure->key_of(T(2 * call.measure_traits.floor)), call.d() * std::numeric_limits<T>::min())),
       paired_width_(paired_width(call)),
       paired_(call, *call.measure),
-      answers_(call, k) {}
+      answers_(call, harvest_ ? 0 : k_),
+      catches_(call, search) {}
 
 template <class T>
 void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers, bool merges) {
   task_ = &task, first_ = first, count_ = count, offers_ = offers, merges_ = merges, measured_before_ = measured_;
-  paired_.load_entry(task.entry);
-  answers_.begin(task);
-  has_ladder_ = offers != Offers::kBounds && k_ <= Ladder<T>::kMostRungs && call_.m() <= kMostNumbered;
+  paired_.load_entry(task.entry, {task.window.column_begin, task.window.row_begin});
+  harvest_ ? catches_.begin(task) : answers_.begin(task);
+  catches_.note(-std::exchange(held_, 0));
+  filters_ = task.filters(), keeps_all_ = harvest_ && k_ >= task.m();
+  notes_uppers_ = !keeps_all_ && k_ <= Shortlist<T>::kMostSorted, fullest_ = keeps_all_ ? kBatch : 2 * k_ + kSpare;
+  has_ladder_ = !harvest_ && offers != Offers::kBounds && k_ <= Ladder<T>::kMostRungs && task.m() <= kMostNumbered;
   if (has_ladder_) ladder_.reset(count, int(k_));
   if (std::ssize(lists_) < count) lists_.resize(count);
   for (int c = 0; c < count; ++c) lists_[c].clear();
@@ -32,14 +36,19 @@ void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers,
 
   // A limit of NaN is none.
   const auto carry = [&](int c, T value) { gates_[c] = std::min(gates_[c], widened(call_.measure->key_of(value))); };
-  for (int c = 0; c < count && limits_; ++c) {
+  for (int c = 0; c < count && task.limits.data; ++c) {
     const int64_t query = task.query_at(first + c);
-    T value;
-    call_.batch.matrix(limits_, task.entry).read(query, 0, 1, &value);
-    // Its copies may have other limits.
-    if (!task.queries->distinct.next_copy(query)) carry(c, value);
+    task.limits.read(query, 0, 1, radii_ + c);
+    // Its copies may have other limits, but not other radii.
+    if (harvest_ || !task.queries->distinct.next_copy(query)) carry(c, radii_[c]);
   }
-  if (!merges) return;
+  if (task.query_labels.data) {
+    for (int c = 0; c < count + kLanes<float>; ++c) {
+      const int64_t label = c < count ? *task.query_labels.template row<int64_t>(task.query_at(first + c)) : 0;
+      labels_[0][c] = int32_t(label), labels_[1][c] = int32_t(label >> 32);
+    }
+  }
+  if (!merges || keeps_all_) return;
   const std::lock_guard lock(task.mutex);
   for (int c = 0; c < count; ++c) {
     if (const auto& best = task.merged[first + c]; std::ssize(best) == k_) carry(c, best.back().value);
@@ -64,6 +73,7 @@ void Selection<T>::spill(int first, unsigned lanes, const typename Ladder<T>::Ru
 
 template <class T>
 void Selection<T>::prune(int c) {
+  if (keeps_all_) return;
   if (k_ > kLongList) call_.team.advance(0);
   if (k_ > Shortlist<T>::kMostSorted)
     gates_[c] = std::min(gates_[c], gate_behind(lists_[c].select_upper(k_, scratch_)));
@@ -73,6 +83,7 @@ void Selection<T>::prune(int c) {
 template <class T>
 void Selection<T>::tidy(int c) {
   Shortlist<T>& list = lists_[c];
+  if (keeps_all_) return settle(c);
   prune(c);
   // Many of the rows that bounds let through drop out later, so those are worth keeping for a while.
   const bool are_loose = offers_ == Offers::kBounds;
@@ -96,9 +107,18 @@ template <class T>
 void Selection<T>::settle(int c) {
   Shortlist<T>& list = lists_[c];
   prune(c);
+  if (keeps_all_ && harvest_->only_counts()) count_sure(c);
   if (offers_ == Offers::kBounds && std::ssize(list.pending) > 3 * k_ / 2 + 4) measure_likeliest(c);
   measure(c, list.pending);
   list.pending.clear();
+}
+
+// Rows that are only counted need no value if their bounds tell.
+template <class T>
+void Selection<T>::count_sure(int c) {
+  const T key = call_.measure->key_of(radii_[c]);
+  catches_.note(std::erase_if(lists_[c].pending, [&](const auto& pair) { return widened(pair.upper) < key; }));
+  lists_[c].best = std::vector<Measured<T>>();
 }
 
 template <class T>
@@ -107,6 +127,8 @@ void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candida
   Shortlist<T>& list = lists_[c];
   const int64_t query = task_->query_at(first_ + c);
   const int64_t bytes = task_->x2.column_stride == 1 ? call_.d() * item_size(task_->x2.dtype) : 0;
+  const int64_t before = std::ssize(list.best);
+  const T radius = harvest_ ? radii_[c] : kInfinity<T>;
   for (auto rest = candidates; !rest.empty();) {
     const int count = int(std::min<size_t>(rest.size(), paired_width_));
     // Rows lie anywhere in memory, so the next ones are requested early.
@@ -115,12 +137,13 @@ void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candida
     }
     const T* values = paired_.evaluate(count, [&](int i) { return Pair{query, rest[i].row}; });
     for (int i = 0; i < count; ++i) {
-      if (values[i] == values[i]) list.best.push_back({values[i], rest[i].row});
+      if (values[i] <= radius) list.best.push_back({values[i], rest[i].row});
     }
     rest = rest.subspan(count);
     // No method reports this work.
     if ((measured_ += count) % (paired_width_ << 10) < count) call_.team.advance(0);
   }
+  if (keeps_all_) return held_ += std::ssize(list.best) - before, catches_.note(std::ssize(list.best) - before);
   gates_[c] = std::min(gates_[c], gate_behind(call_.measure->key_of(list.keep_best(k_, scratch_, spare_))));
 }
 
@@ -131,6 +154,11 @@ Backlog Selection<T>::backlog(int columns, int64_t apart) {
   for (int c = 0; c < columns; c += step) {
     prune(c);
     const auto& pending = lists_[c].pending;
+    if (keeps_all_) {
+      // Any method measures the rows that are within the radius.
+      pairs += std::ranges::count_if(pending, [&](const auto& pair) { return pair.upper > gates_[c]; });
+      continue;
+    }
     if (pending.empty()) continue;
     const auto& likeliest = *std::ranges::min_element(pending, {}, &Shortlist<T>::Candidate::upper);
     for (const auto& other : pending) {
@@ -140,7 +168,7 @@ Backlog Selection<T>::backlog(int columns, int64_t apart) {
     pairs += std::ssize(pending);
   }
   const double sampled = double(ceil_div(columns, step));
-  return {double(pairs) / sampled + double(measured_ - measured_before_) / columns, double(crowd) / sampled};
+  return {double(pairs) / sampled + double(measured_ - measured_before_ - held_) / columns, double(crowd) / sampled};
 }
 
 // Those whose rungs are all filled, and too far apart for measuring to change their order.
@@ -155,7 +183,7 @@ unsigned Selection<T>::clear_lanes(int first) const {
 template <class T>
 bool Selection<T>::write_unmeasured(int c, bool is_clear) {
   Shortlist<T>& list = lists_[c];
-  if (merges_ || !list.best.empty()) return false;
+  if (merges_ || harvest_ || !list.best.empty()) return false;
   if (list.pending.size() > size_t{!has_ladder_}) list.drop_above(limit(c));
   const int64_t query = task_->query_at(first_ + c);
   if (!has_ladder_) {
@@ -186,9 +214,19 @@ void Selection<T>::end() {
       if (rung.rows[lane] >= 0) list.pending.push_back({rung.keys[lane], rung.keys[lane], rung.rows[lane]});
     }
     settle(c);
-    if (!merges_) answers_.write_measured(task_->query_at(first_ + c), list.best);
+    if (!merges_) write(task_->query_at(first_ + c), list);
   }
   if (merges_) merge();
+  held_ = 0;
+}
+
+template <class T>
+void Selection<T>::write(int64_t query, Shortlist<T>& found) {
+  if (!harvest_) return answers_.write_measured(query, found.best);
+  if (keeps_all_) catches_.note(-std::ssize(found.best));
+  catches_.write(query, found);
+  // Or a panel's long lists would all be there twice.
+  if (std::ssize(found.best) > kLongList) found.best = std::vector<Measured<T>>();
 }
 
 // The order is total, so it does not matter which span comes first.
@@ -198,16 +236,19 @@ void Selection<T>::merge() {
   for (int c = 0; c < count_; ++c) {
     auto &best = task_->merged[first_ + c], &found = lists_[c].best;
     const auto middle = best.insert(best.end(), found.begin(), found.end());
+    if (keeps_all_) continue;
     std::inplace_merge(best.begin(), middle, best.end());
     best.resize(std::min(std::ssize(best), k_));
   }
 }
 
 template <class T>
-void Selection<T>::write_merged(Task<T>& task, int64_t begin, int64_t end) {
-  answers_.begin(task);
-  for (int64_t place = begin; place < end; ++place) {
-    answers_.write_measured(task.query_at(place), std::exchange(task.merged[place], {}));
+void Selection<T>::write_merged(Task<T>& task, int64_t first, int64_t end) {
+  begin(task, 0, 0, offers_, false);
+  Shortlist<T> found;
+  for (int64_t place = first; place < end; ++place) {
+    found.best = std::exchange(task.merged[place], {});
+    write(task.query_at(place), found);
   }
 }
 

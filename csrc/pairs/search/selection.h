@@ -1,4 +1,4 @@
-// Chooses the k nearest rows for a panel of queries, from whatever pairs a method offers.
+// Chooses the k nearest rows for a panel of queries, or those within their radii, from whatever pairs a method offers.
 //
 // A method knows a pair's key only roughly. It may skip any pair whose key lies above the query's gate. Pairs that are
 // too close to call are measured one by one, and ranked on that and their rows. So equal rows tie, and the answer does
@@ -7,6 +7,7 @@
 
 #include "pairs/paired.h"
 #include "pairs/search/answers.h"
+#include "pairs/search/catches.h"
 #include "pairs/search/ladder.h"
 
 namespace pairkit {
@@ -28,8 +29,7 @@ class Selection {
   using V = Vec<T>;
 
  public:
-  // `limits` are Python's, if it has any.
-  Selection(const Operation<T>& call, int64_t k, const Array& limits);
+  Selection(const Operation<T>& call, const Search& search);
   ~Selection() { tally.measured += measured_; }
 
   // For the queries at `count` places. If `merges`, other spans have some of their rows.
@@ -38,9 +38,12 @@ class Selection {
   void restart();
   // Writes the answers, or merges them in the task.
   void end();
-  void write_merged(Task<T>& task, int64_t begin, int64_t end);
+  void write_merged(Task<T>& task, int64_t first, int64_t end);
 
-  int64_t k() const { return k_; }
+  // How many rows it takes to lower a gate, or 0 if the gates stay as they are.
+  int64_t k() const { return keeps_all_ ? 0 : k_; }
+  // Whether any one row that is met would do.
+  bool wants_any_one() const { return k_ == 1 && !filters_; }
   // They are NaN past the last query, so that nothing passes there.
   const T* gates() const { return gates_; }
 
@@ -56,10 +59,14 @@ class Selection {
   // One row's estimates or exact keys.
   PK_INLINE void offer(int first, V keys, int64_t row) {
     V gates = load(gates_ + first);
-    const Bits<V> passes = keys <= gates;
+    Bits<V> passes = keys <= gates;
     unsigned listed = lane_mask(passes);
     if (!listed) return;
     if (!has_ladder_) return offer(first, listed, keys, keys, row);
+    if (filters_) {
+      if (!(listed &= admitted(first, row))) return;
+      passes = (Lane<Bits<V>>(listed) & 1 << lane_numbers<Bits<V>>()) != 0;
+    }
     const auto fallen = ladder_.insert(first, {passes ? keys : splat(kInfinity<T>), Lane<Bits<V>>(row) | ~passes});
     gates = lesser(gate_behind(ladder_.rungs(first)[k_ - 1].keys), gates);
     store(gates_ + first, gates);
@@ -69,6 +76,7 @@ class Selection {
   // One row's bounds, for the lanes that pass their gates. A lower bound of -inf says that nothing is known.
   template <class Bounds>
   PK_INLINE void offer(int first, unsigned lanes, Bounds lower, Bounds upper, int64_t row) {
+    if (filters_) lanes &= admitted(first, row);
     upper = lower == -kInfinity<Lane<Bounds>> ? -lower : upper;
     for (; lanes; lanes &= lanes - 1) {
       const int lane = std::countr_zero(lanes);
@@ -76,18 +84,30 @@ class Selection {
     }
   }
 
-  PK_INLINE void add(int c, T lower, T upper, int64_t row) {
-    Shortlist<T>& list = lists_[c];
-    if (k_ <= Shortlist<T>::kMostSorted && upper < gates_[c]) {
-      gates_[c] = std::min(gates_[c], gate_behind(list.note_upper(upper, k_)));
-    }
-    append(c, {lower, upper, row});
+  // The same for one pair.
+  PK_INLINE void offer_one(int c, T lower, T upper, int64_t row) {
+    if (!filters_ || admitted(c, row) & 1) add(c, lower, upper, row);
   }
 
   // Of the first queries. A crowd counts only the rows that lie at least `apart` rows from the likeliest.
   Backlog backlog(int columns, int64_t apart);
 
  private:
+  // The columns from `first` on, as many as a vector has floats, that the row's mask and label let it serve.
+  PK_INLINE unsigned admitted(int first, int64_t row) const {
+    if (task_->is_masked(row)) return 0;
+    if (!task_->row_labels.data) return ~0u;
+    const int64_t label = *task_->row_labels.template row<int64_t>(row);
+    return lane_mask((load(labels_[0] + first) != int32_t(label)) | (load(labels_[1] + first) != int32_t(label >> 32)));
+  }
+
+  PK_INLINE void add(int c, T lower, T upper, int64_t row) {
+    if (notes_uppers_ && upper < gates_[c]) {
+      gates_[c] = std::min(gates_[c], gate_behind(lists_[c].note_upper(upper, k_)));
+    }
+    append(c, {lower, upper, row});
+  }
+
   // In order, it is the number just below the k-th key, unless that is subnormal.
   template <class Key>
   PK_INLINE Key gate_behind(Key kth) const {
@@ -100,7 +120,7 @@ class Selection {
   PK_INLINE void append(int c, typename Shortlist<T>::Candidate candidate) {
     Shortlist<T>& list = lists_[c];
     list.pending.emplace_back(candidate.lower, candidate.upper, candidate.row);
-    if (std::ssize(list.pending) >= std::max(list.full_at, 2 * k_ + kSpare)) tidy(c);
+    if (std::ssize(list.pending) >= std::max(list.full_at, fullest_)) tidy(c);
   }
   void spill(int first, unsigned lanes, const typename Ladder<T>::Rung& fallen);
   void prune(int c);
@@ -111,31 +131,39 @@ class Selection {
   unsigned clear_lanes(int first) const;
   bool write_unmeasured(int c, bool is_clear);
   void merge();
+  void write(int64_t query, Shortlist<T>& found);
+  void count_sure(int c);
 
   static constexpr int64_t kSpare = 16;
+  // Within a radius, candidates are measured when they are so many.
+  static constexpr int64_t kBatch = 256;
   // Pruning or sorting a panel of longer lists would keep Ctrl-C waiting.
   static constexpr int64_t kLongList = 1024;
 
   const Operation<T>& call_;
   const int64_t k_;
-  const Array& limits_;
+  Harvest* const harvest_;
   const T margin_, floor_;
   const int paired_width_;
   Paired<T> paired_;
   Answers<T> answers_;
+  Catches<T> catches_;
   Buffer<T> scratch_;
   std::vector<Measured<T>> spare_;
   int64_t measured_ = 0;
 
   // Of the panel.
   Task<T>* task_ = nullptr;
-  int64_t first_ = 0, measured_before_ = 0;
+  int64_t first_ = 0, measured_before_ = 0, fullest_ = 0;
+  int64_t held_ = 0;  // pairs that it keeps all of, and has measured
   int count_ = 0;
   Offers offers_{};
-  bool merges_ = false, has_ladder_ = false;
+  bool merges_ = false, has_ladder_ = false, filters_ = false, keeps_all_ = false, notes_uppers_ = false;
   Ladder<T> ladder_;
   std::vector<Shortlist<T>> lists_;
   T gates_[kMaxSide + 2 * kStrip<float>];
+  T radii_[kMaxSide];
+  int32_t labels_[2][kMaxSide + 2 * kStrip<float>];  // the low halves, and the high
 };
 
 // Calls offer(first column, line, keys) for each vector of a plane in which a key passes gates(first column). Before

@@ -111,7 +111,7 @@ class Stream : public Finder<T> {
         const auto [lower, upper] = bounds(load(totals_[c] + r), load(squares_ + r), lengths[c]);
         for (unsigned lanes = lane_mask(lower <= selection.gates()[c]); lanes; lanes &= lanes - 1) {
           const int lane = std::countr_zero(lanes);
-          if (numbers[r + lane] >= 0) selection.add(c, lower[lane], upper[lane], numbers[r + lane]);
+          if (numbers[r + lane] >= 0) selection.offer_one(c, lower[lane], upper[lane], numbers[r + lane]);
         }
       }
     }

@@ -1,17 +1,40 @@
-// One batch entry of a search, and what is prepared for it.
+// What Python asks of a search; one set of one batch entry, and what is prepared for it.
 #pragma once
 
 #include <mutex>
 
 #include "pairs/operation.h"
 #include "pairs/search/digits.h"
-#include "pairs/search/shortlist.h"
+#include "pairs/search/harvest.h"
+#include "pairs/search/store.h"
 #include "pairs/search/tree.h"
 
 namespace pairkit {
 
 enum class Method { kScan, kScreen, kTree, kLeastTwo, kStream };
 inline constexpr const char* kMethodNames[] = {"scan", "screen", "tree", "least two", "stream"};
+
+struct Search {
+  int64_t k;                       // within one set, the query counts too
+  Array limits;                    // (n, 1), if there are any
+  Array mask;                      // (m, 1), if there is one
+  Array query_labels, row_labels;  // (n, 1) and (m, 1), if there are any
+  Store* store;                    // null unless the rows are kept
+  Harvest* harvest;                // if there is one, the limits are radii, and it takes the rows within them
+
+  // How many rows a query is taken to find. A radius does not tell.
+  int64_t usual_k() const { return harvest ? std::min<int64_t>(k, 16) : k; }
+};
+
+// How the queries of one set search its rows.
+struct Approach {
+  Region window;  // the rows, and the queries as columns
+  Method method;
+  // Kept rows include those that are masked, which are then turned away as they are offered. Otherwise they are not
+  // met.
+  bool uses_store;
+  double cost;  // in nanoseconds, roughly
+};
 
 // The work of all searches so far. Tests read it, as they may not read a clock.
 struct Tally {
@@ -33,8 +56,11 @@ struct Prepared {
 template <class T>
 struct Task {
   int64_t entry = -1;
+  Region window{};  // all else counts its queries and rows from the window's first
   Method method;
   Matrix x1, x2;
+  Matrix limits, mask, query_labels, row_labels;  // those that are absent have no data
+  bool meets_masked = false;
   Buffer<T> weights;
   // Each feature's factor in a norm, if there are weights. It has room for whole vectors.
   Buffer<T> scales;
@@ -43,6 +69,15 @@ struct Task {
   // Where spans share a query's rows: what they have found so far, in order, by the query's place.
   std::vector<std::vector<Measured<T>>> merged;
   std::mutex mutex;
+
+  int64_t n() const { return window.columns(); }
+  int64_t m() const { return window.rows(); }
+  bool is_masked(int64_t row) const { return meets_masked && !*mask.row<uint8_t>(row); }
+  // Whether a pair that is met may have to be turned away.
+  bool filters() const { return meets_masked || row_labels.data; }
+  bool admits(int64_t query, int64_t row) const {
+    return !is_masked(row) && !(row_labels.data && *query_labels.row<int64_t>(query) == *row_labels.row<int64_t>(row));
+  }
 
   // A tree has its own order.
   int64_t query_at(int64_t place) const {

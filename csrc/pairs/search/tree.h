@@ -35,13 +35,16 @@ class Tree {
   const uint32_t* numbers() const { return numbers_.data(); }
   // The least and the greatest of each feature, in turns.
   const T* box(const Node& node) const { return boxes_.data() + node.number * 2 * d_; }
+  // The same of the points from the start of a vector to the end of one, or to the last.
+  void find_box(int64_t begin, int64_t end, T* box) const;
+  // Of the points that hold no NaN.
+  int64_t count() const { return count_; }
 
  private:
   void gather(const Distinct& rows, const Matrix& matrix, Reading reading, const Crew& crew);
   void grow(const Node& node, Team& team);
   void divide(const Node& node);
   void order_leaf(int64_t begin);
-  void find_box(int64_t begin, int64_t end, T* box) const;
   void split(int64_t begin, int64_t middle, int64_t end, const T* box);
   T* column(int64_t k) { return coordinates_.data() + k * stride_; }
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from pairkit import _native
 from pairkit._backends.progress import listener
 from pairkit._backends.queries import as_one_set
+from pairkit._dispatch import modes
 from pairkit._pairs.operation import Gradients, Operation
 
 # Every instruction set has the same tables.
@@ -36,6 +37,15 @@ def forward(operation: Operation, result: Tensor) -> None:
     if operation.reduction.searches:
         operation, result = as_one_set(operation, result)
     _native.module.forward(operation, result, torch.get_num_threads(), listener.report)
+
+
+def list_pairs(operation: Operation, counts: Tensor, most: int) -> tuple[Tensor, Tensor] | None:
+    """Fills the counts of `Within`, and gives its indices and values, or None if there are more than `most`."""
+    operation, counts = as_one_set(operation, counts)
+    found = _native.module.list_pairs(
+        operation, counts, most, modes.allocate_on_cpu, torch.get_num_threads(), listener.report
+    )
+    return found and (found[0], found[1].to(operation.dtype))
 
 
 def new_store() -> object:

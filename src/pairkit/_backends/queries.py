@@ -5,14 +5,15 @@ from dataclasses import replace
 from torch import Tensor
 
 from pairkit._pairs.operation import Operation, Points
+from pairkit._pairs.pairsets import ALL
 
 
 def as_one_set(operation: Operation, found: Tensor) -> tuple[Operation, Tensor]:
     """Joins batches of queries that search the same points, and the contiguous tensor for what they find."""
-    if found.ndim == 2 or operation.x2 is None:
+    if found.ndim == 2 or operation.x2 is None or operation.pairs != ALL:
         return operation, found
     tensors = operation.tensors()
-    by_query = {name: tensors.pop(name) for name in ("x1", *operation.reduction.tensor_fields) if name in tensors}
+    by_query = {name: tensors.pop(name) for name in ("x1", *operation.reduction.by_query) if name in tensors}
     if any(tensor.shape[:-2].numel() != 1 for tensor in tensors.values()):
         return operation, found
     shared = {name: tensor.flatten(0, -2) for name, tensor in tensors.items()}

@@ -19,6 +19,7 @@ _is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function")
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
 def in_forward_mode() -> bool:
@@ -160,7 +161,7 @@ def takes_any_operator(tensor: Tensor) -> bool:
     )
 
 
-def hidden_from_dynamo(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def hidden_from_dynamo(function: _Callable) -> _Callable:
     """``torch.compiler.disable``, which would import Dynamo and slow each call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

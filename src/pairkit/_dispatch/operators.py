@@ -41,7 +41,9 @@ def define_task(schema: str, task_of: Callable[..., Task], check: Callable[[Any]
     _library.impl(name, lambda *arguments: returned(run_inside_operator(task_of(*arguments))), "Autograd")
 
 
-def define_on_host(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+def define_on_host(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any] | None = None
+) -> None:
     """For work that has no derivative, and reads values on the host, which a CUDA graph cannot record."""
 
     def each_in_turn(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
@@ -52,7 +54,7 @@ def define_on_host(schema: str, kernel: Callable[..., Tensor], fake: Callable[..
         calls = [[v if dim is None else v.select(dim, i) for v, dim in pairs] for i in range(info.batch_size)]
         return torch.stack([getattr(torch.ops.pairkit, name)(*call) for call in calls]), 0
 
-    name = _define(schema, torch.Tag.cudagraph_unsafe, kernel, fake, each_in_turn)
+    name = _define(schema, torch.Tag.cudagraph_unsafe, kernel, fake, vmap or each_in_turn)
 
 
 def define_alias(schema: str, translation: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
 from pairkit._engine.entry import Outline, Setting
 from pairkit._engine.request import run
-from pairkit._inputs.parameters import extremes
+from pairkit._inputs.parameters import Parameter, extremes
 from pairkit._inputs.points import check_storage
 from pairkit._kernels.lowering import check_batches, lower
 from pairkit._kernels.passes import Pass, add_passes
@@ -36,6 +36,15 @@ class PreparedKernel(Setting):
     @property
     def is_fixed(self) -> bool:
         return self._kept is not None
+
+    def check_unbatched(self) -> None:
+        """For the sets of a `Ragged`, which are no dimension that a parameter could follow."""
+        for summand in self.summands:
+            for parameter in (summand.lengthscale, summand.gamma, summand.shape[1], *summand.scales):
+                if _rank(parameter) > 2:
+                    raise ValueError(
+                        "kernel has a parameter with batch dimensions, but all the sets of a Ragged share one kernel"
+                    )
 
     def outline(self, width: int, pairs: PairSet, reduction: Reduction, dropped: int = 0) -> Outline | None:
         """For the native entry, if it is one pass over the points as they are."""
@@ -103,6 +112,12 @@ def prepare(summands: tuple[Summand, ...]) -> PreparedKernel:
 def _fixed(summands: tuple[Summand, ...]) -> PreparedKernel:
     """Its passes depend on the values of no tensor. Equal kernels share it, as a loop may make one for each call."""
     return PreparedKernel(summands, is_fixed=True)
+
+
+def _rank(parameter: Parameter) -> int:
+    if isinstance(parameter, Tensor):
+        return parameter.ndim
+    return 1 + _rank(parameter[0]) if isinstance(parameter, tuple) and parameter else 0
 
 
 def _largest_safe(summand: Summand) -> float:

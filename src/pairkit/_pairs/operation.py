@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -37,6 +37,19 @@ class Points:
         return self.data.shape[-1]
 
 
+class Partners(NamedTuple):
+    """The rows of x2 that some rows of x1 meet, as (rows, partners) each."""
+
+    indices: Tensor
+    counts: Tensor  # False where a row has no more, and its index is that of any row
+
+    def take(self, by_row: Tensor, missing: float) -> Tensor:
+        """(..., rows, partners, c), from a line of c for each row of x2."""
+        if by_row.shape[-2] == 0:
+            by_row = torch.nn.functional.pad(by_row, (0, 0, 0, 1))
+        return by_row[..., self.indices, :].masked_fill(~self.counts.unsqueeze(-1), missing)
+
+
 class PairSet(Record):
     """Which pairs there are."""
 
@@ -52,6 +65,22 @@ class PairSet(Record):
         """The values of some rows of x1, each against its partners."""
         raise NotImplementedError
 
+    def own_partners(self, begin: int, end: int) -> Partners | None:
+        """Those of `values`, for a reduction that reads more of a partner than its value. None for all of x2."""
+        return None
+
+    def transposed(self) -> "PairSet":
+        """The pairs (j, i)."""
+        raise NotImplementedError
+
+    def of_rows(self, rows: Tensor) -> "PairSet":
+        """Its pairs, for an x1 that holds only these rows, whose numbers rise."""
+        raise NotImplementedError
+
+    def meets_any(self, flags: Tensor, m: int) -> Tensor:
+        """For each of the m rows of x2, whether it meets one of the rows of x1 that are flagged in (..., n, 1)."""
+        return flags.any(-2, keepdim=True)
+
 
 class Reduction(Record):
     """What is done with the pairs' values."""
@@ -66,6 +95,8 @@ class Reduction(Record):
     is_scalar: ClassVar[bool] = False
     # Whether it looks up each row of x1 in x2, which a back end may prepare for that.
     searches: ClassVar[bool] = False
+    # Those of its tensors that have a line for each row of x1.
+    by_query: ClassVar[tuple[str, ...]] = ()
 
     @property
     def form(self) -> Form:

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Callable
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pairkit._dispatch.sizes import for_device
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.masking import shielded
-from pairkit._pairs.operation import Gradients, Operation, Points, Reduction
-from pairkit._pairs.pairsets import ALL, All, Listed, Rowwise, Segments, Triangle
+from pairkit._pairs.operation import Gradients, Operation, PairSet, Points, Reduction
+from pairkit._pairs.pairsets import ALL, All, Listed, Rowwise, Segments, Sets, SetTriangles, Triangle, gathered
 from pairkit._pairs.shapes import condensed_start
-from pairkit._pairs.sums import product, spread, summed
+from pairkit._pairs.sums import product, spread, summed, sums_by_owner
 from pairkit._pairs.terms import Form
 from pairkit._pairs.values import pair_values
-
-# Elements of x2 that the search for neighbors takes at a time.
-_BLOCK, _DEVICE_BLOCK = 2**20, 2**23
 
 
 class Dense(Reduction, name="dense"):
@@ -108,7 +105,7 @@ class Matmul(Reduction, name="matmul"):
     v: Tensor  # (..., m, c)
     centred: bool = False  # asks for k - k(0) in place of k
 
-    takes = (All,)
+    takes = (All, Sets)
 
     @property
     def form(self) -> Form:
@@ -118,7 +115,11 @@ class Matmul(Reduction, name="matmul"):
         return operation.x1.count, self.v.shape[-1]
 
     def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
-        return shielded(lambda rows: product(rows, widen(self.v)), operation.pairs.values(operation, begin, end))
+        values, own = operation.pairs.values(operation, begin, end), operation.pairs.own_partners(begin, end)
+        v = widen(self.v) if own is None else gathered(own, self.v)
+        if own is None:
+            return shielded(lambda rows: product(rows, v), values)
+        return shielded(lambda rows: product(rows.unsqueeze(-2), v).squeeze(-2), values)
 
     def pull_back(
         self, operation: Operation, upstream: Tensor, gradients: Gradients, compute: Callable[[Operation], Tensor]
@@ -132,15 +133,17 @@ class Matmul(Reduction, name="matmul"):
     ) -> Tensor:
         """Kᵀ @ upstream, to which a row whose upstream is 0 adds 0, whatever it holds."""
         turned, dtype = Matmul(upstream, self.centred), torch.promote_types(operation.dtype, torch.float32)
+        pairs, measure = operation.pairs.transposed(), operation.measure
 
         def times(rows: Points | None) -> Tensor:
-            return compute(Operation(operation.second, rows, ALL, operation.measure, operation.profile, turned, dtype))
+            return compute(Operation(operation.second, rows, pairs, measure, operation.profile, turned, dtype))
 
         # Masking costs a copy of the points, and the symmetry of one set.
         if upstream.is_cpu and math.isfinite((plain := times(operation.x2 and operation.x1)).sum()):
             return plain
         pulled = upstream.any(-1, keepdim=True)
-        return torch.where(pulled.any(-2, keepdim=True), times(Points(torch.where(pulled, operation.x1.data, 0))), 0)
+        is_reached = operation.pairs.meets_any(pulled, operation.second.count)
+        return torch.where(is_reached, times(Points(torch.where(pulled, operation.x1.data, 0))), 0)
 
 
 class LogSumExp(Reduction, name="logsumexp"):
@@ -151,7 +154,7 @@ class LogSumExp(Reduction, name="logsumexp"):
 
     bias: Tensor | None = None  # (..., m, 1)
 
-    takes = (All,)
+    takes = (All, Sets)
     needs_result = True
 
     @property
@@ -162,9 +165,11 @@ class LogSumExp(Reduction, name="logsumexp"):
         return operation.x1.count, 2
 
     def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
-        logs = operation.pairs.values(operation, begin, end)
+        logs, own = operation.pairs.values(operation, begin, end), operation.pairs.own_partners(begin, end)
+        if own is not None:
+            logs = torch.where(own.counts, logs, -torch.inf)
         if self.bias is not None:
-            bias = widen(self.bias).mT
+            bias = widen(self.bias).mT if own is None else gathered(own, self.bias).squeeze(-1)
             logs = torch.where(bias == -torch.inf, -torch.inf, logs + spread(bias, logs))
         peak = pad(logs.detach(), (0, 1), value=torch.finfo(logs.dtype).min).amax(-1, keepdim=True)
         is_empty = (logs == -torch.inf).all(-1, keepdim=True)
@@ -184,7 +189,7 @@ class Contrast(Reduction, name="contrast"):
 
     members: Tensor  # (..., n, 3), in the widest float: a, within (the same throughout a group) and the group
 
-    takes = (Triangle, Segments)
+    takes: ClassVar[tuple[type[PairSet], ...]] = (Triangle, Segments)
     axis = None
     is_scalar = True
 
@@ -205,30 +210,21 @@ class Contrast(Reduction, name="contrast"):
         return shielded(lambda k: summed((k * factors).flatten(-2), keepdim=True).unsqueeze(-1), counted)
 
 
-class Nearest(Reduction, name="nearest"):
-    """The int64 indices of the k nearest rows of x2, nearest first. It has no derivative.
+class Contrasts(Contrast, name="contrasts"):
+    """The same sum within each set, as a line for each."""
 
-    Ties go to the lower index, and NaN is last. Without x2, a row is not its own neighbor.
-    """
-
-    k: int
-    # (..., n, 1). A back end may give other rows, in any order, in place of those that are farther than this.
-    limits: Tensor | None = None
-
-    takes = (All,)
-    searches = True
+    takes = (SetTriangles,)
+    is_scalar = False
 
     def shape(self, operation: Operation) -> tuple[int, int]:
-        return operation.x1.count, self.k
+        return cast(Sets, operation.pairs).cuts.shape[-2] - 1, 1
 
     def formula(self, operation: Operation, begin: int, end: int) -> Tensor:
-        x, y, k = operation.x1.data[..., begin:end, :], operation.second.data, self.k
-        dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
-        # Even one row's differences from a large database would be several times its size.
-        blocks = y.split(max(for_device(y, _BLOCK, _DEVICE_BLOCK) // y.shape[-1], 1), -2)
-        distances = torch.cat([pair_values(operation, x, block).to(dtype) for block in blocks], -1)
-        order = distances.argsort(dim=-1, stable=True)
-        if operation.x2 is not None:
-            return order[..., :k]
-        itself = order[..., :k] == torch.arange(begin, end, device=x.device).unsqueeze(-1)
-        return torch.where(itself.cumsum(-1) > 0, order[..., 1 : k + 1], order[..., :k])
+        pairs = cast(SetTriangles, operation.pairs)
+        own, numbers = pairs.own_partners(begin, end), torch.arange(begin, end, device=self.members.device)
+        rows, (weights, within, groups) = self.members[..., begin:end, :], gathered(own, self.members).unbind(-1)
+        factors = spread(rows[..., :1], weights) * weights * torch.where(rows[..., 2:] == groups, within, -1)
+        values = pairs.values(operation, begin, end)
+        counted = torch.where(own.indices == numbers.unsqueeze(-1), values, 2 * values)
+        by_row = shielded(lambda k: summed(k * torch.where(own.counts, factors, 0), keepdim=True), counted)
+        return sums_by_owner(by_row, pairs.owners(begin, end), self.shape(operation)[0])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pairkit._dispatch.floats import widest
+from pairkit._dispatch.floats import float64_device, widest
 
 # The most terms that the device is given to add.
 _CHAIN = 8
@@ -25,6 +25,24 @@ def summed(terms: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
             terms = torch.cat([terms, terms.new_zeros(*terms.shape[:-1], groups * _CHAIN - size)], -1)
         terms = terms.unflatten(-1, (_CHAIN, groups)).sum(-2)
     return terms.movedim(-1, dim).sum(dim, keepdim)
+
+
+def sums_by_owner(terms: Tensor, owners: Tensor, count: int) -> Tensor:
+    """(..., count, c) from (..., rows, c), added in float64. The rows whose owner is `count` are left out."""
+    if terms.dtype is not torch.float64:
+        return _in_turn(terms, owners, count)
+    # Rounded to the last place of a number above all its owner's partial sums, the leading parts add up exactly.
+    fixed = terms.detach()
+    above = torch.nn.functional.pad(4 * _in_turn(fixed.abs(), owners, count), (0, 0, 0, 1)).index_select(-2, owners)
+    leading = ((fixed + above) - above).nan_to_num(0.0, 0.0, 0.0)
+    return _in_turn(leading, owners, count) + _in_turn(terms - leading, owners, count)
+
+
+def _in_turn(terms: Tensor, owners: Tensor, count: int) -> Tensor:
+    wide = terms.movedim(-2, 0).to(float64_device(terms)).double()
+    # Unlike index_add, this adds in a fixed order on CUDA too.
+    sums = wide.new_zeros(count + 1, *wide.shape[1:]).index_put((owners.to(wide.device),), wide, accumulate=True)
+    return sums[:-1].movedim(0, -2).to(terms.dtype).to(terms.device)
 
 
 def spread(tensor: Tensor, *others: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from pairkit._inputs.points import check_storage
 from pairkit._metrics.catalogue import Metric
 from pairkit._metrics.comparison import Compared, compared
 from pairkit._pairs.operation import Points
-from pairkit._search.nearest import search
+from pairkit._search.nearest import nearest
+from pairkit._search.scope import Scope
 
 _OWN_NAMES = ("points", "points")
 _SAMPLED = 32
@@ -41,9 +42,9 @@ class Kept:
     def points(self) -> Tensor:
         return self.tensors["points"]
 
-    def search(self, queries: ArrayLike | None, k: int, progress: bool) -> tuple[Tensor, Tensor]:
+    def scope(self, queries: ArrayLike | None) -> Scope:
         sides, searched = self._compared(queries, _OWN_NAMES if queries is None else ("queries", "points"))
-        return search(sides, k, with_itself=queries is None, progress=progress, searched=searched, names=_OWN_NAMES)
+        return Scope(sides, queries is None, searched, names=_OWN_NAMES)
 
     def check_unedited(self) -> None:
         for name, stamp in self._stamps.items():
@@ -58,7 +59,7 @@ class Kept:
             query = self.points[..., :1, :][(None,) * (rank - self.points.ndim)]
             sides, searched = self._compared(query, _OWN_NAMES)
             if searched is not None and searched.count:
-                search(sides, 1, with_itself=False, searched=searched)
+                nearest(Scope(sides, False, searched), 1)
 
     def _compared(self, queries: ArrayLike | None, names: tuple[str, str]) -> tuple[Compared, Points | None]:
         """The sides of a search, and its rows as a constant with their store, if they are kept."""

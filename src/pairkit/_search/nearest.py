@@ -2,41 +2,59 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pairkit._backends.progress import each
+from pairkit._dispatch import modes
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import as_integer
-from pairkit._metrics.comparison import Compared
-from pairkit._pairs.operation import Operation, Points
-from pairkit._pairs.pairsets import ALL, Listed
-from pairkit._pairs.reductions import DENSE, Nearest
+from pairkit._pairs.operation import Operation
+from pairkit._pairs.pairsets import Listed
+from pairkit._pairs.reductions import DENSE
+from pairkit._pairs.searches import Nearest
+from pairkit._pairs.shapes import batch_of
+from pairkit._search.scope import Scope
 
 
-def search(
-    sides: Compared,
-    k: int,
-    *,
-    with_itself: bool,
-    progress: bool = False,
-    searched: Points | None = None,
-    limits: Tensor | None = None,
-    names: tuple[str, str] = ("x1", "x2"),
-) -> tuple[Tensor, Tensor]:
-    """The distances and the indices. `searched` is a constant that equals the rows, and `limits` are `Nearest`'s."""
-    first, second, measure, dtype = sides
-    rows = first if second is None else second
-    nearest = Nearest(_count(k, rows.count, with_itself, names), limits)
-    searched = searched or Points(rows.data.detach())
-    queries, candidates = (searched, None) if with_itself else (Points(first.data.detach()), searched)
-    fixed = measure if measure.weights is None else measure.holding({"weights": measure.weights.detach()})
-    finding = Operation(queries, candidates, ALL, fixed, None, nearest, torch.int64)
-    (indices,) = each("knn", [finding], run) if progress else [run(finding)]
-    return run(Operation(first, second, Listed(indices), measure, None, DENSE, dtype)), indices
+def nearest(scope: Scope, k: int, progress: bool = False, limits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The distances and the indices. `limits` are `Nearest`'s."""
+    k, most = as_integer("k", k), scope.most_found
+    if scope.meeting is None and not scope.filters:
+        if not 1 <= k <= most:
+            candidates = f"other rows of {scope.names[0]}" if scope.with_itself else f"rows of {scope.names[1]}"
+            raise ValueError(f"k is {k}; it must be between 1 and the number of {candidates}, which is {most}")
+        indices = _found(scope, k, progress, limits)
+        return _measured(scope, indices), indices
+    if k < 1:
+        raise ValueError(f"k is {k}; it must be at least 1")
+    distances, indices = _of_those_admitted(scope, min(k, most), progress)
+    if k > most:
+        distances, indices = pad(distances, (0, k - most), value=torch.inf), pad(indices, (0, k - most), value=-1)
+    if (meeting := scope.meeting) is None:
+        return distances, indices
+    if (starts := meeting.starts_of_partners()) is not None:
+        indices = (indices - starts.unsqueeze(-1)).clamp(min=-1)
+    return meeting.first.unpack(distances, torch.inf), meeting.first.unpack(indices, -1)
 
 
-def _count(k: int, rows: int, with_itself: bool, names: tuple[str, str]) -> int:
-    k, most = as_integer("k", k), max(rows - int(with_itself), 0)
-    if not 1 <= k <= most:
-        candidates = f"other rows of {names[0]}" if with_itself else f"rows of {names[1]}"
-        raise ValueError(f"k is {k}; it must be between 1 and the number of {candidates}, which is {most}")
-    return k
+def _of_those_admitted(scope: Scope, k: int, progress: bool) -> tuple[Tensor, Tensor]:
+    queries = scope.sides[0].data
+    if k == 0:
+        shape = *batch_of([queries, scope.rows.data]), queries.shape[-2], 0
+        indices = queries.new_empty(shape, dtype=torch.int64)
+    else:
+        indices = _found(scope, k, progress, None)
+    if modes.is_nowhere(indices[..., -1:] < 0):
+        return _measured(scope, indices), indices
+    # Any row can stand in for a missing one, as its incoming gradient is 0.
+    return _measured(scope, indices.clamp(min=0)).masked_fill(indices < 0, torch.inf), indices
+
+
+def _found(scope: Scope, k: int, progress: bool, limits: Tensor | None) -> Tensor:
+    finding = scope.finding(Nearest(k, limits), torch.int64)
+    return each("knn", [finding], run)[0] if progress else run(finding)
+
+
+def _measured(scope: Scope, indices: Tensor) -> Tensor:
+    first, second, measure, dtype = scope.sides
+    return run(Operation(first, second, Listed(indices), measure, None, DENSE, dtype))

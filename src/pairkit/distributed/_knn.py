@@ -9,7 +9,8 @@ from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tenso
 from pairkit._inputs.points import as_bit_rows, as_points, computing_dtype
 from pairkit._metrics.catalogue import find_metric
 from pairkit._metrics.comparison import compared
-from pairkit._search.nearest import search
+from pairkit._search.nearest import nearest
+from pairkit._search.scope import Scope
 from pairkit.distributed._agreement import Described, agreeing, fingerprint
 from pairkit.distributed._ring import Shard
 from pairkit.neighbors import Neighbors
@@ -84,7 +85,7 @@ def knn(
         if (count := min(k, rows[source] - is_own)) > 0:
             (visitors,) = visiting
             sides = compared(found, queries, None if is_own else visitors, w, V, VI, searching=True)
-            distances, indices = search(sides, count, with_itself=is_own, limits=_limits(runs[0] + runs[1], k))
+            distances, indices = nearest(Scope(sides, is_own), count, limits=_limits(runs[0] + runs[1], k))
             run = runs[source > ring.rank]
             run[:] = [_merged([Neighbors(distances, indices.add_(sum(rows[:source]))), *run], k)]
 

@@ -15,8 +15,7 @@ from pairkit._dispatch.constants import constant
 from pairkit._dispatch.floats import float64_device
 from pairkit._inputs.layout import Layout
 from pairkit._pairs.arithmetic import widen
-from pairkit._pairs.reductions import compensated_sums
-from pairkit._pairs.sums import spread, summed
+from pairkit._pairs.sums import spread, summed, sums_by_owner
 
 
 def uniform_members(held: int, rows: int, sample: float, unbiased: bool, like: Tensor) -> Tensor:
@@ -80,7 +79,7 @@ def weighted_members_by_set(weights: Tensor, layout: Layout, sample: float, unbi
     owners = layout.owners().to(weights.device)
 
     def add(terms: Tensor) -> Tensor:
-        return compensated_sums(terms.unsqueeze(-1), owners, sets).squeeze(-1)
+        return sums_by_owner(terms.unsqueeze(-1), owners, sets).squeeze(-1)
 
     def highest(values: Tensor) -> Tensor:
         return values.new_zeros(sets + 1).scatter_reduce(0, owners, values, "amax")[:-1]

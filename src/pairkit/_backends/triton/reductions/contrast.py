@@ -19,7 +19,7 @@ from pairkit._backends.triton.totals import accumulate
 from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.pairsets import Sets
-from pairkit._pairs.reductions import Contrast, compensated_sums
+from pairkit._pairs.reductions import Contrast
 from pairkit._pairs.sums import sums_by_owner
 
 
@@ -100,9 +100,7 @@ def _totals(operation: Operation, batch: Batch) -> Tensor:
 
 
 def _owners(operation: Operation) -> Tensor:
-    """Each row's set, or the number of sets if it is in none."""
-    ends = cast(Sets, operation.pairs).cuts.flatten(0, -2)[1:, 0].contiguous()
-    return torch.bucketize(torch.arange(operation.x1.count, device=ends.device), ends, right=True)
+    return cast(Sets, operation.pairs).owners(0, operation.x1.count)
 
 
 def forward(operation: Operation, result: Tensor) -> None:
@@ -112,8 +110,7 @@ def forward(operation: Operation, result: Tensor) -> None:
 
 def forward_by_set(operation: Operation, result: Tensor) -> None:
     by_row = _totals(operation, Batch(result.shape[:-2])).sum((-4, -3, -1), dtype=torch.float64)
-    add = compensated_sums if computing_dtype(operation) is torch.float64 else sums_by_owner
-    result.copy_(add(by_row.unsqueeze(-1), _owners(operation), result.shape[-2]))
+    result.copy_(sums_by_owner(by_row.unsqueeze(-1), _owners(operation), result.shape[-2]))
 
 
 @triton.jit

@@ -1,0 +1,48 @@
+// Farthest point sampling of narrow points. They lie in a tree's order, under boxes that nest a vector at a time. Each
+// box knows its point that is farthest from those chosen, and a new choice skips the boxes that lie beyond that.
+#pragma once
+
+#include <span>
+
+#include "pairs/search/tree.h"
+
+namespace pairkit {
+
+template <class T>
+class Spread {
+ public:
+  // Fills `chosen`, which is no longer than the set and begins with the first choice. Returns the points that it met.
+  int64_t choose(const Matrix& points, int64_t count, int64_t d, const Crew& crew, std::span<int64_t> chosen);
+
+ private:
+  using V = Vec<T>;
+  static constexpr int kWays = kLanes<T>, kBucket = 2 * kLeaf;
+
+  // A box's feature k is at [(box / kWays * 2 d + 2 k + side) * kWays + box % kWays].
+  struct Level {
+    Buffer<T> boxes, farthest;
+    int64_t count;
+  };
+  struct Choice {
+    int64_t row, place;
+  };
+
+  void build_levels();
+  T restart(T scale);
+  T take(int64_t place);
+  T update(int level, int64_t group);
+  T update_bucket(int64_t bucket);
+  void find(int level, int64_t group, T farthest, Choice& best) const;
+  void add_rest(int64_t count, int64_t done, std::span<int64_t> chosen) const;
+
+  int64_t d_ = 0, padded_ = 0, met_ = 0;
+  int top_ = 0;
+  T scale_ = 1;
+  V newest_[kWidestTree];
+  Tree<T> tree_;
+  Buffer<T> nearest_;  // each point's squared distance from those chosen, or -1 if it cannot be chosen
+  std::vector<Level> levels_;
+  std::vector<int64_t> places_;  // of those chosen
+};
+
+}  // namespace pairkit

@@ -1,0 +1,128 @@
+"""Which pairs a search may find: all, or those that its sets, its mask and its labels leave."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.layout import Layout
+from pairkit._inputs.points import check_storage
+from pairkit._meeting import Meeting, is_ragged, meet
+from pairkit._metrics.catalogue import Metric
+from pairkit._metrics.comparison import Compared, compared
+from pairkit._pairs.arithmetic import widen
+from pairkit._pairs.operation import Operation, PairSet, Points
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.searches import Search
+from pairkit._pairs.shapes import batch_of, broadcast
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    sides: Compared
+    with_itself: bool
+    searched: Points | None = None  # a constant that equals the rows
+    meeting: Meeting | None = None
+    names: tuple[str, str] = ("x1", "x2")
+    filters: dict[str, Tensor] = field(default_factory=dict)  # the fields of `Search`
+
+    @property
+    def rows(self) -> Points:
+        return self.sides[1] or self.sides[0]
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether queries or indices count within entries of a batch."""
+        if (meeting := self.meeting) is None:
+            return max(self.sides[0].data.ndim, self.rows.data.ndim) > 2
+        return any([len(layout.row_shape) > 1 for layout in (meeting.first, meeting.second)])  # noqa: C419
+
+    @property
+    def most_found(self) -> int:
+        """By one query."""
+        rows = self.rows.count if self.meeting is None else self.meeting.second.longest
+        return max(rows - int(self.with_itself), 0)
+
+    def finding(self, search: Search, dtype: torch.dtype) -> Operation:
+        """It is a constant."""
+        first, _, measure, _ = self.sides
+        pairs: PairSet = ALL if self.meeting is None else self.meeting.pairs()
+        searched = self.searched or Points(self.rows.data.detach())
+        queries, rows = (searched, None) if self.with_itself else (Points(first.data.detach()), searched)
+        fixed = measure if measure.weights is None else measure.holding({"weights": measure.weights.detach()})
+        return Operation(queries, rows, pairs, fixed, None, search.holding(self.filters), dtype)
+
+    def narrow(self, mask: ArrayLike | None, exclude: ArrayLike | None) -> "Scope":
+        device = self.rows.data.device
+        if mask is not None:
+            mask = as_tensor("mask", mask, device)
+            if mask.dtype is not torch.bool and mask.numel():
+                raise TypeError(f"mask has dtype {mask.dtype}; it must be boolean, and true for the rows to search")
+            self.filters["mask"] = self.column("mask", mask.bool(), of_queries=False)
+        if exclude is not None:
+            first, second = _label_codes(*self._label_pair(exclude), device)
+            self.filters["query_labels"] = self.column("exclude", first, of_queries=True)
+            self.filters["row_labels"] = self.column("exclude", second, of_queries=False)
+        return self
+
+    def column(self, name: str, values: Tensor, of_queries: bool) -> Tensor:
+        """(..., count, 1), from one value for each query or each row."""
+        check_storage(values)
+        if self.meeting is not None:
+            layout: Layout = self.meeting.first if of_queries else self.meeting.second
+            return layout.pack(name, values)
+        first = self.sides[0]
+        count, batch = (first if of_queries else self.rows).count, batch_of([first.data, self.rows.data])
+        own = tuple(values.shape[:-1])
+        # Further dimensions are more likely a value for each pair than a batch of searches.
+        if values.shape[-1:] != (count,) or len(own) > len(batch) or broadcast([own, batch]) != batch:
+            accepted = f"({count},)" + (f", after dimensions that broadcast to the batch {batch}" if batch else "")
+            side = "query" if of_queries else "row that is searched"
+            raise ValueError(f"{name} has shape {tuple(values.shape)}; it must be {accepted}, one for each {side}")
+        return values.unsqueeze(-1)
+
+    def _label_pair(self, exclude: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+        # Within one set, a list is the labels themselves.
+        kinds = tuple if self.with_itself else (tuple, list)
+        if isinstance(exclude, kinds) and len(exclude) == 2 and not _is_label(exclude[0]):
+            return exclude[0], exclude[1]
+        if not self.with_itself:
+            raise TypeError("exclude must be a pair of label vectors: one for the queries, and one for the rows")
+        return exclude, exclude
+
+
+def scope_of(
+    metric: Metric, x1: ArrayLike, x2: ArrayLike | None, w: ArrayLike | None, V: ArrayLike | None, VI: ArrayLike | None
+) -> Scope:
+    if not is_ragged(x1, x2):
+        return Scope(compared(metric, x1, x2, w, V, VI, searching=True), x2 is None)
+    if metric.takes in ("V", "VI") and V is None and VI is None:
+        raise ValueError(f"metric {metric.name!r} would estimate {metric.takes} across the sets of a Ragged; pass it")
+    meeting = meet(x1, x2, may_share=True)
+    return Scope(compared(metric, meeting.x1, meeting.x2, w, V, VI, searching=True), x2 is None, meeting=meeting)
+
+
+def _is_label(value: ArrayLike) -> bool:
+    return isinstance(value, (str, bytes, int, float)) or getattr(value, "ndim", None) == 0
+
+
+def _label_codes(first: ArrayLike, second: ArrayLike, device: torch.device) -> tuple[Tensor, Tensor]:
+    """int64 tensors that are equal where the labels are."""
+    if not (isinstance(first, Tensor) or isinstance(second, Tensor) or torch.compiler.is_compiling()):
+        arrays = np.asarray(first), np.asarray(second)
+        if all([array.size and isinstance(array.flat[0], (str, bytes)) for array in arrays]):  # noqa: C419
+            codes = np.unique(np.concatenate([array.ravel().astype(str) for array in arrays]), return_inverse=True)[1]
+            first, second = [c.reshape(a.shape) for c, a in zip(np.split(codes, [arrays[0].size]), arrays, strict=True)]
+    left, right = [as_tensor("exclude", labels, device, exact=True).detach() for labels in (first, second)]
+    if not (left.is_floating_point() or right.is_floating_point()):
+        return left.long(), right.long()
+    # NaN equals nothing, so each side has a code of its own for it. No number has those bits.
+    return _float_codes(left, -1), _float_codes(right, -2)
+
+
+def _float_codes(labels: Tensor, of_nan: int) -> Tensor:
+    wide = widen(labels) + 0.0
+    bits = wide.view(torch.int64 if wide.dtype is torch.float64 else torch.int32)
+    return bits.long().masked_fill(wide.isnan(), of_nan)
