@@ -88,6 +88,28 @@ PK_INLINE V power_of_two(V x) {
   return whole_power_of_two(shifted) * polynomial(x - (shifted - kRounder<T>), Elementary<T>::exp2);
 }
 
+// sums += e^x for x <= 0, like power_of_two(). The steps of all the vectors take turns, or the processor would look too
+// few of them ahead.
+template <int Count, class V>
+PK_INLINE void add_exponentials(V (&x)[Count], V (&sums)[Count]) {
+  using T = Lane<V>;
+  constexpr auto& coefficients = Elementary<T>::exp2;
+  V shifted[Count], values[Count];
+  PK_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    x[i] = greater(splat(T(-Elementary<T>::bias * 0.6931471805599453)), x[i]);
+    shifted[i] = mul_add(x[i], splat(kLog2E<T>), splat(kRounder<T>));
+    x[i] = mul_add(x[i], splat(kLog2E<T>), kRounder<T> - shifted[i]), values[i] = splat(coefficients.back());
+  }
+  PK_UNROLL
+  for (int step = int(coefficients.size()) - 2; step >= 0; --step) {
+    PK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = in_register(mul_add(values[i], x[i], splat(coefficients[step])));
+  }
+  PK_UNROLL
+  for (int i = 0; i < Count; ++i) sums[i] = mul_add(whole_power_of_two(shifted[i]), values[i], sums[i]);
+}
+
 // e^x = scale * (1 + excess), which gives both e^x and e^x - 1 without cancellation. A result below the
 // normal range is 0, as subnormal arithmetic is slow. x must not exceed Elementary::exp_highest.
 template <class V>

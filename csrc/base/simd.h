@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -270,6 +271,35 @@ PK_INLINE unsigned lanes_not_above(V a, V b) {
   if constexpr (!kIsFloat<V>) return _mm512_cmp_pd_mask(a, b, _CMP_NGT_UQ);
 #else
   return lane_mask(~(a > b));
+#endif
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// For each choice of eight lanes, their numbers, a byte each.
+inline constexpr auto kChosenLanes = [] {
+  std::array<uint64_t, 256> table{};
+  for (unsigned lanes = 0; lanes < 256; ++lanes) {
+    for (int lane = 7; lane >= 0; --lane) table[lanes] = lanes >> lane & 1 ? table[lanes] << 8 | lane : table[lanes];
+  }
+  return table;
+}();
+#endif
+
+// Stores the lanes whose bits are set, one after another. It may write a whole vector.
+template <class T>
+PK_INLINE void store_chosen(T* to, Vec<T> v, unsigned lanes) {
+#if defined(__AVX512F__)
+  const auto bits = __m512i(v);
+  store(to,
+        Vec<T>(sizeof(T) == 4 ? _mm512_maskz_compress_epi32(lanes, bits) : _mm512_maskz_compress_epi64(lanes, bits)));
+#elif defined(__AVX2__)
+  // Each bit twice.
+  if constexpr (sizeof(T) == 8) lanes = (lanes | lanes << 2) & 0x33, lanes = 3 * ((lanes | lanes << 1) & 0x55);
+  const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kChosenLanes[lanes]));
+  store(to, Vec<T>(_mm256_permutevar8x32_epi32(__m256i(v), order)));
+#else
+  PK_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) *to = v[i], to += lanes >> i & 1;
 #endif
 }
 

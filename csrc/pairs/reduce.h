@@ -215,6 +215,24 @@ PK_INLINE void reduce_along(const C& core, const T* const* x, const T* const* y,
   for (int i = 0; i < Count; ++i) out[i] = C::sums ? totals[i] : fold_lanes(total[i], C::template combine<V>);
 }
 
+// The bits of reduce_along() for D features of a core of x - y, where lanes run across pairs and gap(k) is x - y.
+template <int D, class C, class Gap>
+PK_INLINE auto total_as_along(const C& core, Gap gap) {
+  using V = decltype(gap(0));
+  constexpr int kSums = std::min(D, kLanes<Lane<V>>);
+  V sums[kSums];
+  PK_UNROLL
+  for (int k = 0; k < D; ++k) {
+    sums[k % kSums] = k < kSums ? core.term(gap(k), V{}, V{}) : core.add_term(sums[k % kSums], gap(k), V{});
+  }
+  PK_UNROLL
+  for (int step = 1; step < kSums; step *= 2) {
+    PK_UNROLL
+    for (int k = 0; k + step < kSums; k += 2 * step) sums[k] += sums[k + step];
+  }
+  return sums[0];
+}
+
 // Fills the plane `out` in Layout::kAlong. Each point that is loaded serves several pairs.
 template <class C, class T>
 __attribute__((noinline)) void reduce_grid(const C core, const Tile<T>& tile, T* out) {

@@ -130,6 +130,13 @@ class Euclidean : public SquaredSum<T, Over<Squared>> {
     return weighted ? Measure<T>::boxed(new Euclidean<T, false>()) : Measure<T>::boxed(new SquaredSum<T>());
   }
   T key_of(T value) const override { return Root ? value * value : value; }
+  bool finish_keys(T* keys, int64_t count) const override {
+    for (T* at = keys; at < keys + count; at += kLanes<T>) {
+      const V value = Root ? quick_root(load(at)) : load(at);
+      store(at, V(Bits<V>(value) | is_suspect(value)));
+    }
+    return true;
+  }
 
   bool evaluate_into(Tile<T>& tile, const Lines<T>& to) override {
     Finish finish;

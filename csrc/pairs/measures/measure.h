@@ -43,6 +43,9 @@ class Measure {
   // unless they are the values.
   virtual MeasurePointer<T> key_measure(bool /*weighted*/) const { return nullptr; }
   virtual T key_of(T value) const { return value; }
+  // Turns whole vectors of keys that have the bits of Layout::kPaired into its values, or into NaN where it would take
+  // another way. Returns false, and leaves them, if this measure cannot.
+  virtual bool finish_keys(T* /*keys*/, int64_t /*count*/) const { return false; }
 
   // Fills the plane `value`.
   virtual void evaluate(Tile<T>& tile, T* value) = 0;

@@ -48,7 +48,8 @@ class Listed : public WalkedBy<Listed, ListedWalker> {
     if (claims.rows || claims.columns) return cut_in_blocks({&whole, 1}, claims.rows, claims.columns, {1, 1}, plan);
     if (call.backward()) {
       // Each shard clears and merges copies of its own, which must not outweigh its share of the pairs.
-      const int64_t repaid = 2 * whole.rows() * partners(call) / (whole.rows() + call.m());
+      const int64_t repaid =
+          2 * tile_work(whole.rows() * partners(call), call.d()) / ((whole.rows() + call.m()) * call.d());
       plan.shards = int(std::clamp<int64_t>(repaid, 1, plan.shards));
     }
     const bool by_rows = deals_evenly(whole.rows(), plan.shards);
@@ -116,8 +117,11 @@ class ListedWalker : public Walker {
     const Partials<T> to{x1 ? rows_.reserve(size) : nullptr, x2 ? columns_.zeroed(size) : nullptr,
                          weights ? weights_.zeroed(d + kLanes<T>) : nullptr};
     paired_.differentiate(pull, to);
+    // With one partner each, the rows of x1 follow each other.
+    const bool is_one_run = indices_.size(-1) == 1 && !picks.numbers;
+    if (to.rows && is_one_run) x1.add(at, pairs_[0].i * d, to.rows, picks.count * d);
     for (int c = 0; c < picks.count; ++c) {
-      if (to.rows) x1.add(at, pairs_[c].i * d, to.rows + c * d, d);
+      if (to.rows && !is_one_run) x1.add(at, pairs_[c].i * d, to.rows + c * d, d);
       if (to.columns) x2.add(at, pairs_[c].j * d, to.columns + c * d, d);
     }
     if (to.weights) weights.add(at, 0, to.weights, d);

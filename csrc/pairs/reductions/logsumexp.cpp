@@ -3,6 +3,7 @@
 // digits to give backward its weights. The maximum counts as a constant.
 #include "base/elementary.h"
 #include "pairs/operation.h"
+#include "pairs/reduce.h"
 
 namespace pairkit {
 namespace {
@@ -52,29 +53,10 @@ class LogSumExp : public Reduction<T> {
   }
 
   void consume(const Tile<T>& tile, T* values) override {
-    add_bias(tile, values);
-    const int size = tile.size(), ld = tile.ld;
-    for (int c = 0; c < ld; c += 2 * kLanes<T>) {
-      // Two vectors at a time, as each is one chain of dependent steps.
-      T earlier[2 * kLanes<T>], sums[2 * kLanes<T>];
-      std::copy_n(peaks_ + c, 2 * kLanes<T>, earlier);
-      V peak[2] = {load(earlier), load(earlier + kLanes<T>)}, sum[2] = {};
-      for (int i = c; i < size; i += ld) {
-        PK_UNROLL
-        for (int k = 0; k < 2; ++k) peak[k] = greater(load(values + i + k * kLanes<T>), peak[k]);
-      }
-      for (int i = c; i < size; i += ld) {
-        PK_UNROLL
-        for (int k = 0; k < 2; ++k) {
-          // An infinite term makes the result infinite through its peak alone.
-          const V term = load(values + i + k * kLanes<T>);
-          sum[k] += power_of_two(keep(term != kInfinity<T>, term - peak[k]) * kLog2E<T>);
-        }
-      }
-      PK_UNROLL
-      for (int k = 0; k < 2; ++k) store(peaks_ + c + k * kLanes<T>, peak[k]), store(sums + k * kLanes<T>, sum[k]);
-      for (int i = 0; i < 2 * kLanes<T>; i += kLanes<double>) add_sums(c + i, earlier + i, sums + i);
-    }
+    T bias[kMaxSide];
+    read_bias(tile, values, bias);
+    for_groups<2>(0, tile.ld / (2 * kLanes<T>),
+                  [&]<int Pairs>(int first) { add_columns<2 * Pairs>(tile, 2 * first * kLanes<T>, bias, values); });
   }
 
   void complete(const Tile<T>& tile, Place) override {
@@ -86,24 +68,74 @@ class LogSumExp : public Reduction<T> {
   bool needs_values() const override { return true; }
 
   void supply(const Tile<T>& tile, T* values, T* pull) override {
-    std::copy_n(values, tile.size(), pull);
-    add_bias(tile, pull);
+    T bias[kMaxSide];
+    read_bias(tile, pull, bias);
     double row_sums[kMaxSide];
     for (int r = 0; r < tile.rows; ++r) {
       T* line = pull + r * tile.ld;
+      const T* terms = bias[r] == -kInfinity<T> ? line : values + r * tile.ld;
       V sum{};
-      const auto weigh = [&](V term, V peak, V factor) {
-        const V weight = factor * if_pulled<true>(factor, power_of_two(lesser(V{}, term - peak) * kLog2E<T>));
-        sum += weight;
-        return weight;
-      };
-      map_planes(tile.ld, line, weigh, line, peaks_, factors_);
+      for (int c = 0; c < tile.ld; c += 2 * kLanes<T>) {
+        V below[2], shares[2] = {};
+        PK_UNROLL
+        for (int k = 0, at = c; k < 2; ++k, at += kLanes<T>)
+          below[k] = lesser(V{}, (load(terms + at) + bias[r]) - load(peaks_ + at));
+        add_exponentials(below, shares);
+        PK_UNROLL
+        for (int k = 0, at = c; k < 2; ++k, at += kLanes<T>) {
+          const V factor = load(factors_ + at), weight = factor * if_pulled<true>(factor, shares[k]);
+          store(line + at, weight), sum += weight;
+        }
+      }
       row_sums[r] = sum_lanes(sum);
     }
     if (bias_gradient_) bias_gradient_.add(at_, tile.first_row, row_sums, tile.rows);
   }
 
  private:
+  // Several vectors at a time, as each is one chain of dependent steps.
+  template <int Vectors>
+  __attribute__((noinline)) void add_columns(const Tile<T>& tile, int c, const T* bias, T* values) {
+    constexpr int lanes = kLanes<T>;
+    const int rows = tile.rows, ld = tile.ld;
+    T earlier[Vectors * lanes], sums[Vectors * lanes];
+    V peak[Vectors], sum[Vectors] = {};
+    PK_UNROLL
+    for (int k = 0; k < Vectors; ++k) store(earlier + k * lanes, peak[k] = load(peaks_ + c + k * lanes));
+    T* line = values + c;
+    for (int r = 0; r < rows; ++r, line += ld) {
+      PK_UNROLL
+      for (int k = 0; k < Vectors; ++k) {
+        const V term = load(line + k * lanes) + bias[r];
+        store(line + k * lanes, term), peak[k] = greater(term, peak[k]);
+      }
+    }
+    Bits<V> is_infinite{};
+    PK_UNROLL
+    for (int k = 0; k < Vectors; ++k) store(peaks_ + c + k * lanes, peak[k]), is_infinite |= peak[k] == kInfinity<T>;
+    if (lane_mask(is_infinite)) measure_from_infinity(rows, ld, values + c, peak);
+    for (line = values + c; line < values + rows * ld; line += ld) {
+      V below[Vectors];
+      PK_UNROLL
+      for (int k = 0; k < Vectors; ++k) below[k] = load(line + k * lanes) - peak[k];
+      add_exponentials(below, sum);
+    }
+    PK_UNROLL
+    for (int k = 0; k < Vectors; ++k) store(sums + k * lanes, sum[k]);
+    for (int i = 0; i < Vectors * lanes; i += kLanes<double>) add_sums(c + i, earlier + i, sums + i);
+  }
+
+  // An infinite term makes the result infinite through its peak alone. It subtracts the peaks, and leaves 0 for them.
+  template <int Vectors>
+  PK_INLINE static void measure_from_infinity(int rows, int ld, T* line, V (&peak)[Vectors]) {
+    PK_UNROLL
+    for (int k = 0; k < Vectors; ++k) {
+      for (T* at = line + k * kLanes<T>; at < line + rows * ld; at += ld)
+        store(at, keep(load(at) != kInfinity<T>, load(at) - peak[k]));
+      peak[k] = V{};
+    }
+  }
+
   // Brings one float64 vector of running sums from their earlier peaks to the present ones, and adds a tile's.
   PK_INLINE void add_sums(int c, const T* earlier, const T* sums) {
     Vec<double> total = load(sums_ + c), carry = load(carries_ + c);
@@ -116,15 +148,12 @@ class LogSumExp : public Reduction<T> {
     store(sums_ + c, total), store(carries_ + c, carry);
   }
 
-  void add_bias(const Tile<T>& tile, T* plane) const {
-    if (!bias_) return;
-    T bias[kMaxSide];
+  // A bias of -inf leaves out its point, even if that is NaN.
+  void read_bias(const Tile<T>& tile, T* plane, T* bias) const {
+    if (!bias_) return void(std::fill_n(bias, tile.rows, T(0)));
     call_.batch.matrix(bias_, at_.entry).transposed().read(0, tile.first_row, tile.rows, bias);
     for (int r = 0; r < tile.rows; ++r) {
-      T* line = plane + r * tile.ld;
-      // A bias of -inf leaves out its point, even if that is NaN.
-      if (bias[r] == -kInfinity<T>) std::fill_n(line, tile.ld, T(0));
-      map_planes(tile.ld, line, [shift = bias[r]](V v) { return v + shift; }, line);
+      if (bias[r] == -kInfinity<T>) std::fill_n(plane + r * tile.ld, tile.ld, T(0));
     }
   }
 

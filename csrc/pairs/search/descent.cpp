@@ -1,54 +1,10 @@
 // The search that walks a tree with a vector of nearby queries, and skips each box that lies beyond all their gates.
 // A box's bound is the key of its nearest corner or face, by the same formula as a point's.
 #include "pairs/search/finder.h"
+#include "pairs/search/norms.h"
 
 namespace pairkit {
 namespace {
-
-// A norm fills keys[i] for i < Count, from gap(i, k), the difference in feature k. It may leave a lower bound where
-// that is above the gates.
-template <class C, bool Scaled>
-struct NormOfCore {
-  static constexpr bool kScaled = Scaled;
-  explicit NormOfCore(double) {}
-
-  template <int Count, class V, class Gap>
-  PK_INLINE void operator()(int64_t d, Gap gap, V, V (&keys)[Count]) const {
-    PK_UNROLL
-    for (int i = 0; i < Count; ++i) keys[i] = V{};
-    int64_t k = 0;
-    do {
-      PK_UNROLL
-      for (int i = 0; i < Count; ++i) keys[i] = add_feature<false>(C{}, keys[i], gap(i, k), V{}, V{}, V{});
-    } while (++k < d);
-  }
-};
-
-// Any other p, relative to the largest difference. That is a lower bound too, and spares most of the powers.
-template <class T>
-struct NormOfPower {
-  using V = Vec<T>;
-  static constexpr bool kScaled = true;
-  Power<T> term, root;
-  explicit NormOfPower(double p) : term(p), root(1 / p) {}
-
-  template <int Count, class Gap>
-  PK_INLINE void operator()(int64_t d, Gap gap, V gates, V (&keys)[Count]) const {
-    NormOfCore<Largest, true>(0)(d, gap, gates, keys);
-    for (int i = 0; i < Count; ++i) {
-      if (!lane_mask(keys[i] <= gates)) continue;
-      V gaps[kWidestTree];
-      for (int64_t k = 0; k < d; ++k) gaps[k] = gap(i, k);
-      keys[i] = finish(d, gaps, keys[i]);
-    }
-  }
-
-  __attribute__((noinline)) V finish(int64_t d, const V* gaps, V largest) const {
-    V sum{};
-    for (int64_t k = 0; k < d; ++k) sum += term.of(magnitude(gaps[k]) / largest);
-    return ((largest > T(0)) & (largest < kInfinity<T>)) ? largest * root.of(sum) : largest;
-  }
-};
 
 template <class T, class Norm>
 class Descent : public Finder<T> {
@@ -93,7 +49,7 @@ class Descent : public Finder<T> {
     const T* boxes[] = {tree_->box(children[0]), tree_->box(children[1])};
     V bounds[2];
     const auto gap = [&](int i, int64_t k) __attribute__((always_inline)) {
-      return scaled(greater(greater(boxes[i][2 * k] - queries_[k], queries_[k] - boxes[i][2 * k + 1]), V{}), k);
+      return scaled(gap_to_box(queries_[k], splat(boxes[i][2 * k]), splat(boxes[i][2 * k + 1])), k);
     };
     norm_(d_, gap, gates(), bounds);
     const auto votes = [&](int i) { return std::popcount(lane_mask((bounds[i] < bounds[1 - i]) & lanes)); };
@@ -147,13 +103,8 @@ class Descent : public Finder<T> {
 
 template <class T>
 FinderPointer<T> make_descent(const Operation<T>& call, Walker& walker) {
-  const auto with = [&]<class Norm>() { return std::make_unique<Descent<T, Norm>>(call, walker); };
-  const double p = call.measure_traits.norm;
-  if (p == 2 && !call.weights) return with.template operator()<NormOfCore<Squared, false>>();
-  if (p == 2) return with.template operator()<NormOfCore<Squared, true>>();
-  if (p == 1) return with.template operator()<NormOfCore<Absolute, true>>();
-  if (p == kInfinity<double>) return with.template operator()<NormOfCore<Largest, false>>();
-  return with.template operator()<NormOfPower<T>>();
+  return with_norm<T>(
+      call, [&]<class Norm>() -> FinderPointer<T> { return std::make_unique<Descent<T, Norm>>(call, walker); });
 }
 
 template FinderPointer<float> make_descent(const Operation<float>&, Walker&);

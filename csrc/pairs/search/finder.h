@@ -26,6 +26,8 @@ FinderPointer<T> make_screen(const Operation<T>& call, Walker& walker, bool may_
 template <class T>
 FinderPointer<T> make_descent(const Operation<T>& call, Walker& walker);
 template <class T>
+FinderPointer<T> make_reach(const Operation<T>& call, const Search& search, Walker& walker);
+template <class T>
 FinderPointer<T> make_least_two(const Operation<T>& call, Walker& walker, bool may_give_up);
 template <class T>
 FinderPointer<T> make_stream(const Operation<T>& call, Walker& walker, bool may_give_up);

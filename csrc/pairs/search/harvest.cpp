@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "base/pages.h"
 #include "pairs/search/crew.h"
 
 namespace pairkit {
@@ -9,13 +10,12 @@ namespace {
 
 // Fewer pairs than this say little about the rest, and take little memory.
 constexpr int64_t kTellingPairs = 1 << 22;
-constexpr int64_t kLargestBlock = 1 << 21;
+constexpr int64_t kLargestBlock = 1 << 22, kLinesAhead = 8;
 
 template <class T>
-void copy_line(const std::byte* middle, int64_t count, int64_t* rows, T* values) {
-  const T* last = reinterpret_cast<const T*>(middle) - 1;
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) rows[i] = reinterpret_cast<const uint32_t*>(middle)[i], values[i] = last[-i];
+void copy_line(const std::byte* line, int64_t count, int64_t* rows, T* values) {
+  const auto* found = reinterpret_cast<const Harvest::Found<T>*>(line);
+  for (int64_t i = 0; i < count; ++i) rows[i] = found[i].row, values[i] = found[i].value;
 }
 
 }  // namespace
@@ -37,6 +37,7 @@ void Harvest::Writer::take_block(int64_t bytes) {
   left_ = std::max(bytes, (block_bytes_ = std::min(4 * block_bytes_, kLargestBlock)) - 64);
   Buffer<std::byte> block;
   next_ = block.reserve(left_);
+  ask_for_huge_pages(reinterpret_cast<uintptr_t>(next_), left_ + 64);
   const std::lock_guard lock(harvest_->mutex_);
   harvest_->blocks_.push_back(std::move(block));
 }
@@ -49,7 +50,10 @@ void Harvest::join(const int64_t* counts, int64_t* rows, char* values, Team& tea
   }
   Crew{team, team.threads()}.for_work(double(starts.back())).share(queries, piece, [&](int64_t begin, int64_t end) {
     for (int64_t query = begin, at = starts[begin / piece]; query < end; at += counts[query++]) {
-      if (counts[query] == 0) continue;
+      // The lines lie in the order in which they were found.
+      for (int64_t byte = 0;
+           query + kLinesAhead < end && byte < std::min<int64_t>(8 * counts[query + kLinesAhead], 512); byte += 64)
+        prefetch(reinterpret_cast<const char*>(lines_[query + kLinesAhead]), byte);
       value_bytes_ == 4 ? copy_line(lines_[query], counts[query], rows + at, reinterpret_cast<float*>(values) + at)
                         : copy_line(lines_[query], counts[query], rows + at, reinterpret_cast<double*>(values) + at);
     }

@@ -2,18 +2,23 @@
 #pragma once
 
 #include <mutex>
-#include <span>
+#include <utility>
 #include <vector>
 
 #include "base/buffer.h"
 #include "base/team.h"
-#include "pairs/search/shortlist.h"
+#include "pairs/ahead.h"
 
 namespace pairkit {
 
 class Harvest {
  public:
   struct TooMany {};
+  template <class T>
+  struct __attribute__((packed, aligned(4))) Found {
+    uint32_t row;
+    T value;
+  };
 
   // If it `may_count`, it keeps no more lines once they promise to pass `most` pairs, and only finds out if they do.
   Harvest(int64_t most, bool may_count) : most_(most), may_count_(may_count) {}
@@ -30,26 +35,19 @@ class Harvest {
    public:
     explicit Writer(Harvest* harvest) : harvest_(harvest) {}
 
-    // The rows are counted from `first_row`. Returns how many there are, as `left_out` may be among them.
+    // Room for a query's line. Queries are counted across the batch.
     template <class T>
-    int64_t write(int64_t query, std::span<const Measured<T>> found, int64_t first_row, int64_t left_out) {
-      const int64_t room = std::ssize(found);
-      if (room == 0) return 0;
-      const int64_t bytes = round_up(room * int64_t{sizeof(T) + sizeof(uint32_t)}, sizeof(T));
+    Found<T>* open(int64_t query, int64_t room) {
+      const int64_t bytes = room * int64_t{sizeof(Found<T>)};
       if (bytes > left_) take_block(bytes);
-      // The values run down from the middle and the rows up, so that neither needs the count.
-      std::byte* middle = harvest_->lines_[query] = next_ + room * sizeof(T);
-      next_ += bytes, left_ -= bytes;
-      int64_t count = 0;
-      for (const auto [value, row] : found) {
-        reinterpret_cast<T*>(middle)[-1 - count] = value;
-        reinterpret_cast<uint32_t*>(middle)[count] = uint32_t(first_row + row);
-        count += row != left_out;
-      }
-      return count;
+      left_ -= bytes;
+      for (int64_t byte = 0; byte < std::min(bytes, kAhead); byte += 64) prefetch(next_, kAhead + byte);
+      return reinterpret_cast<Found<T>*>(harvest_->lines_[query] = std::exchange(next_, next_ + bytes));
     }
 
    private:
+    static constexpr int64_t kAhead = 2048;
+
     void take_block(int64_t bytes);
 
     Harvest* harvest_;

@@ -212,7 +212,7 @@ class PrunedWalker : public Walker {
         own = make_screen(call_, *this, !forced_method);
         break;
       case Method::kTree:
-        own = make_descent(call_, *this);
+        own = pairs_.search.harvest ? make_reach(call_, pairs_.search, *this) : make_descent(call_, *this);
         break;
       case Method::kStream:
         own = make_stream(call_, *this, !forced_method);

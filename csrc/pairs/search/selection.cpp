@@ -207,7 +207,7 @@ void Selection<T>::end() {
   for (int c = 0; c < count_; ++c) {
     const int lane = c % kLanes<T>;
     if (has_ladder_ && lane == 0) clear = clear_lanes(c);
-    if (write_unmeasured(c, clear >> lane & 1)) continue;
+    if (gates_[c] != gates_[c] || write_unmeasured(c, clear >> lane & 1)) continue;
     Shortlist<T>& list = lists_[c];
     for (int j = 0; j < k_ && has_ladder_; ++j) {
       const auto& rung = ladder_.rungs(c)[j];

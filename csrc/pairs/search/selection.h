@@ -53,6 +53,9 @@ class Selection {
     return key * margin_ + floor_;
   }
 
+  // For a finder that writes a query's line itself. Returns the query's radius.
+  T close(int c) { return gates_[c] = std::numeric_limits<T>::quiet_NaN(), radii_[c]; }
+
   // Given that the keys of k rows are at most these, for the columns from `first` on.
   void narrow(int first, V keys) { store(gates_ + first, lesser(widened(keys), load(gates_ + first))); }
 

@@ -96,7 +96,7 @@ T Spread<T>::update(int level, int64_t group) {
   T* known = levels_[level].farthest.data() + group * kWays;
   V bounds{}, farthest = load(known);
   for (int64_t k = 0; k < d_; ++k, sides += 2 * kWays) {
-    const V gap = greater(greater(load(sides) - newest_[k], newest_[k] - load(sides + kWays)), V{}) * scale_;
+    const V gap = gap_to_box(newest_[k], load(sides), load(sides + kWays)) * scale_;
     bounds = mul_add(gap, gap, bounds);
   }
   for (unsigned lanes = lane_mask(bounds <= farthest); lanes; lanes &= lanes - 1) {

@@ -6,6 +6,7 @@
 #include "pairs/operation.h"
 #include "pairs/search/digits.h"
 #include "pairs/search/harvest.h"
+#include "pairs/search/shortlist.h"
 #include "pairs/search/store.h"
 #include "pairs/search/tree.h"
 

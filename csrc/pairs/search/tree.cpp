@@ -44,7 +44,7 @@ void Tree<T>::gather(const Distinct& rows, const Matrix& matrix, Reading reading
   // An odd number of leaves keeps the features out of each other's cache sets.
   stride_ = (ceil_div(size, kLeaf) | 1) * kLeaf;
   ask_for_huge_pages(reinterpret_cast<uintptr_t>(coordinates_.reserve(d * stride_)), d * stride_ * sizeof(T));
-  uint32_t* numbers = numbers_.reserve(stride_);
+  uint32_t* numbers = numbers_.reserve(stride_ + kLanes<uint32_t>);
   std::atomic<bool> has_nan{false};
   crew.share(size, 16 * kMaxSide, [&](int64_t begin, int64_t end) {
     Points<T> points(reading);

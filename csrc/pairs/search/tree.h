@@ -20,6 +20,12 @@ struct Node {
   Node right() const { return {number + 2 * (middle() - begin), middle(), end}; }
 };
 
+// In one feature. It is 0 where infinities leave it unknown.
+template <class V>
+PK_INLINE V gap_to_box(V point, V low, V high) {
+  return greater(greater(low - point, point - high), V{});
+}
+
 template <class T>
 class Tree {
  public:

@@ -41,7 +41,8 @@ class Layout:
 
     def owners(self) -> Tensor:
         """Each packed row's set, or the number of sets for padding."""
-        return torch.bucketize(torch.arange(self.count, device=self.offsets.device), self.offsets[1:], right=True)
+        sizes = self.offsets.diff(append=self.offsets.new_full((1,), self.count))
+        return torch.repeat_interleave(sizes, output_size=self.count)
 
     def pack(self, name: str, values: Tensor, columns: bool = False) -> Tensor:
         """(count, c) from a number for each row, or with `columns` from c of them. They may be shared by the sets."""
@@ -59,13 +60,12 @@ class Layout:
         if self.is_real is not None:
             packed = packed.masked_fill(~self.is_real, padding)
         if self.places is not None:
-            packed = packed.new_full((math.prod(self.row_shape), packed.shape[-1]), padding).index_copy(
-                0, self.places, packed
-            )
+            padded = packed.new_full((math.prod(self.row_shape), packed.shape[-1]), padding)
+            packed = padded.index_put_((self.places,), packed)
         return packed.reshape(*self.row_shape, packed.shape[-1])
 
     def sums(self, packed: Tensor) -> Tensor:
-        """Each set's sum of a (count,) tensor, as (sets,). It is taken in float64, and has the tensor's dtype."""
+        """Each set's sum of a (count,) tensor, as (sets,) in the widest float."""
         return sums_by_owner(packed.unsqueeze(-1), self.owners(), self.sets).squeeze(-1)
 
     def spread(self, by_set: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def summed(terms: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
 
 
 def sums_by_owner(terms: Tensor, owners: Tensor, count: int) -> Tensor:
-    """(..., count, c) from (..., rows, c), added in float64. The rows whose owner is `count` are left out."""
+    """(..., count, c) from (..., rows, c), in the widest float. The rows whose owner is `count` are left out."""
     if terms.dtype is not torch.float64:
         return _in_turn(terms, owners, count)
     # Rounded to the last place of a number above all its owner's partial sums, the leading parts add up exactly.
@@ -42,7 +42,7 @@ def _in_turn(terms: Tensor, owners: Tensor, count: int) -> Tensor:
     wide = terms.movedim(-2, 0).to(float64_device(terms)).double()
     # Unlike index_add, this adds in a fixed order on CUDA too.
     sums = wide.new_zeros(count + 1, *wide.shape[1:]).index_put((owners.to(wide.device),), wide, accumulate=True)
-    return sums[:-1].movedim(0, -2).to(terms.dtype).to(terms.device)
+    return sums[:-1].movedim(0, -2).to(widest(terms)).to(terms.device)
 
 
 def spread(tensor: Tensor, *others: Tensor) -> Tensor:

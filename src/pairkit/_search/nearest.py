@@ -33,7 +33,7 @@ def nearest(scope: Scope, k: int, progress: bool = False, limits: Tensor | None 
     if (meeting := scope.meeting) is None:
         return distances, indices
     if (starts := meeting.starts_of_partners()) is not None:
-        indices = (indices - starts.unsqueeze(-1)).clamp(min=-1)
+        indices = (indices - starts.unsqueeze(-1)).clamp_min_(-1)
     return meeting.first.unpack(distances, torch.inf), meeting.first.unpack(indices, -1)
 
 

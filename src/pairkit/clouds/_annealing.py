@@ -30,10 +30,13 @@ def blurs_down_to(blur: float, masses: Sequence[Mass]) -> list[float]:
 def anneal(transports: Sequence[Transport], blurs: Sequence[float], report: Callable[[float], None]) -> None:
     """GeomLoss's schedule: an averaged step at each blur, between a full one at the first and one at the last."""
     steps = [(blurs[0], False), *[(blur, True) for blur in blurs], (blurs[-1], False)]
+    # Equal clouds give exactly 0 if all three transports round alike.
+    first, second = [side.mass.mean(side.mass.cloud.points.sum(-1)) for side in transports[0].sides]
+    differ = not (first == second).any()
     for done, (blur, averages) in enumerate(steps, 1):
         for transport in transports:
             transport.set_blur(blur)
-            transport.step(averages)
+            transport.step(averages, halves=differ and done < len(steps))
         report(done / len(steps))
 
 

@@ -6,7 +6,6 @@ from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.layout import Layout
 from pairkit._meeting import Meeting
 from pairkit._metrics.catalogue import find_metric
-from pairkit._pairs.arithmetic import widen
 from pairkit._search.nearest import nearest
 from pairkit._search.scope import scope_of
 from pairkit.clouds._cloud import Cloud, as_clouds
@@ -34,7 +33,7 @@ def _mean_gap(queries: Cloud, rows: Cloud, metric: str) -> Tensor:
     scope = scope_of(find_metric(2.0, metric), queries.points, rows.points, None, None, None)
     if queries.layout is not None and rows.layout is not None:
         scope.meeting = Meeting(queries.points, rows.points, _packed(queries.layout), _packed(rows.layout))
-    return queries.sums(widen(nearest(scope, 1)[0].squeeze(-1))) / queries.sizes()
+    return queries.sums(nearest(scope, 1)[0].squeeze(-1)) / queries.sizes()
 
 
 def _packed(layout: Layout) -> Layout:

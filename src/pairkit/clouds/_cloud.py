@@ -9,6 +9,7 @@ from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.layout import Layout
 from pairkit._inputs.points import as_points, check_storage, computing_dtype
 from pairkit._meeting import is_ragged, meet, sets_between
+from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import PairSet
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.sums import summed
@@ -19,7 +20,8 @@ class Cloud(NamedTuple):
     layout: Layout | None
 
     def sums(self, by_row: Tensor) -> Tensor:
-        return summed(by_row) if self.layout is None else self.layout.sums(by_row).reshape(self.layout.shape)
+        """In the widest float."""
+        return summed(widen(by_row)) if self.layout is None else self.layout.sums(by_row).reshape(self.layout.shape)
 
     def spread(self, by_set: Tensor) -> Tensor:
         """Each row's own entry, or what broadcasts to that."""

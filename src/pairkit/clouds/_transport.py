@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from pairkit._dispatch.floats import widest
 from pairkit._engine.request import run
 from pairkit._kernels.prepared import PreparedKernel
-from pairkit._pairs.reductions import LogSumExp
+from pairkit._pairs.reductions import LogSumExp, Matmul
 from pairkit._pairs.shapes import batch_of
 from pairkit.clouds._cloud import Cloud
 from pairkit.kernels import RBF, Matern, prepared
@@ -24,6 +25,8 @@ _RESTART = 30
 _PATIENCE = 16
 # An error that stays within this many roundings of the potentials is noise.
 _ROUNDINGS = 16
+# Within this, a term that underflows in float32 is far below the last place of any other.
+_MOST_EXPONENT = 25
 
 
 class Outcome(NamedTuple):
@@ -60,16 +63,21 @@ class Side:
         self.points = mass.cloud.points.detach().expand(*batch, -1, -1).requires_grad_(mass.needs_gradient)
         self.potential = self.target = self._recorded = mass.shares.new_zeros(self.points.shape[:-1])
 
-    def aim(self, other: "Side", kernel: PreparedKernel, dtype: torch.dtype) -> None:
-        """One pass over the pairs."""
+    def aim(self, other: "Side", kernel: PreparedKernel, dtype: torch.dtype, halves: bool = False) -> None:
+        """One pass over the pairs. If it `halves` those of a mass with itself, it gives no gradient."""
         bias = torch.where(other.mass.counts, other.mass.logs + other.potential, -math.inf).unsqueeze(-1)
-        with torch.enable_grad():
+        with torch.set_grad_enabled(not halves):
             (only,) = kernel.passes(self.points.to(dtype), other.mass.cloud.points.to(dtype), {}, logarithm=True)
-            self._recorded = run(only.operation(self._pairs, LogSumExp(bias), widest(bias))).sum(-1)
+            if halves and other is self and bias.numel() and bias.abs().max() < _MOST_EXPONENT:
+                # A product takes only a triangle. Each row's own term keeps its sum from underflowing.
+                sums = run(replace(only, x2=None).operation(self._pairs, Matmul(bias.exp()), widest(bias)))
+                self.target = -sums.squeeze(-1).log()
+                return
+            self._recorded = torch.add(*run(only.operation(self._pairs, LogSumExp(bias), widest(bias))).unbind(-1))
         self.target = -self._recorded.detach()
 
     def average(self) -> None:
-        self.potential = (self.potential + self.target) / 2
+        self.potential = (self.potential + self.target).mul_(0.5)
 
     def overshoot(self, factor: float) -> None:
         """The dual objective falls exponentially above the target. With the logarithm, no factor below 1 lowers it."""
@@ -103,9 +111,9 @@ class Transport:
             side.potential, side.target = side.potential * factor, side.target * factor
         self._kernel = prepared(RBF(blur) if self._p == 2 else Matern(blur, nu=0.5))
 
-    def step(self, averages: bool) -> None:
+    def step(self, averages: bool, halves: bool) -> None:
         """Moves the sides at the same time: halfway to their targets, or all the way."""
-        self._aim()
+        self._aim(halves)
         for side in self.sides:
             if averages:
                 side.average()
@@ -132,9 +140,9 @@ class Transport:
             report(math.log(min(least, 1)) / math.log(min(tol, 0.5)))
         return Outcome(error)
 
-    def _aim(self) -> None:
+    def _aim(self, halves: bool = False) -> None:
         for side, other in zip(self.sides, self.sides[::-1], strict=True):
-            side.aim(other, self._kernel, self._dtype)
+            side.aim(other, self._kernel, self._dtype, halves)
 
     def _relax(self, overshoot: float) -> float:
         """Both sides end up aimed at the other's present potential, so the error is that of one plan."""
