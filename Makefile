@@ -46,7 +46,9 @@ NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_ac
 	distances/test_gradient_properties.py distances/test_condensed_gradients.py metrics/test_sklearn_metrics.py \
 	sampling/test_sampling_skewed.py native/test_plans.py native/test_ownership.py \
 	native/test_stacked.py engine/test_entry.py kernels/test_mmd.py \
-	neighbors/test_methods.py neighbors/test_index.py neighbors/test_products.py metrics/test_bits.py)
+	neighbors/test_methods.py neighbors/test_index.py neighbors/test_products.py metrics/test_bits.py \
+	neighbors/test_radius.py neighbors/test_filters.py neighbors/test_sets.py clouds/test_farthest.py \
+	ragged/test_ragged_kernels.py ragged/test_ragged_mmd.py)
 # Emulation is slow, and its long double oracle slower still.
 ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_accuracy.py::test_euclidean_gradient \
 	distances/test_accuracy.py::test_other_norms distances/test_accuracy.py::test_half_types \
@@ -55,7 +57,8 @@ ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_
 	native/test_stacked.py::test_any_shape native/test_stacked.py::test_tiny_matrices_are_stacked \
 	native/test_plans.py metrics/test_bits.py neighbors/test_methods.py::test_hard_data \
 	neighbors/test_methods.py::test_digits_at_their_limits neighbors/test_methods.py::test_any_shape_dtype_and_stride \
-	neighbors/test_methods.py::test_forcing_takes_effect_and_meets_the_oracle)
+	neighbors/test_methods.py::test_forcing_takes_effect_and_meets_the_oracle \
+	neighbors/test_radius.py::test_hard_data neighbors/test_filters.py::test_any_shape clouds/test_farthest.py::test_hard_data)
 
 sanitize:
 	SKBUILD_CMAKE_BUILD_TYPE=None CXXFLAGS="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
