@@ -263,6 +263,12 @@ PK_INLINE unsigned lane_mask(B mask) {
 #endif
 }
 
+// The other way.
+template <class V>
+PK_INLINE Bits<V> lanes_of(unsigned bits) {
+  return (Lane<Bits<V>>(bits) & 1 << lane_numbers<Bits<V>>()) != 0;
+}
+
 // lane_mask(~(a > b)), which GCC takes through a vector on AVX-512.
 template <class V>
 PK_INLINE unsigned lanes_not_above(V a, V b) {

@@ -1,5 +1,6 @@
 """The two sides of a call of which at least one is a `Ragged`, packed for the engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -25,23 +26,15 @@ class Meeting:
     def pairs(self) -> PairSet:
         return ALL if self.is_shared else sets_between(self.first, self.second)
 
-    def starts_of_partners(self) -> Tensor | None:
-        """For each row of x1, what an index among the packed rows of x2 exceeds the user's by, if anything."""
-        return None if self.is_shared or self.second.room is None else self.first.spread(self.second.offsets[:-1])
+    def as_users_count(self, indices: Tensor, for_each: Callable[[Tensor], Tensor]) -> Tensor:
+        """From indices among the packed rows of x2, or -1. `for_each` gives each its set's entry of a (sets,)."""
+        if self.is_shared or self.second.room is None:
+            return indices
+        return (indices - for_each(self.second.offsets[:-1])).clamp_min_(-1)
 
 
 def sets_between(first: Layout, second: Layout) -> Sets:
-    return Sets(torch.stack([first.offsets, second.offsets], -1), size_bound(first.longest), size_bound(second.longest))
-
-
-def size_bound(rows: int) -> int:
-    """A graph holds it as a constant, so there it is a power of two, which the next batch probably shares."""
-    if not torch.compiler.is_compiling():
-        return rows
-    bound = 1
-    while bound < rows:
-        bound *= 2
-    return bound
+    return Sets.of(torch.stack([first.offsets, second.offsets], -1), first.longest, second.longest)
 
 
 def is_ragged(x1: ArrayLike, x2: ArrayLike | None = None) -> bool:
@@ -51,7 +44,10 @@ def is_ragged(x1: ArrayLike, x2: ArrayLike | None = None) -> bool:
 def meet(
     x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str] = ("x1", "x2"), may_share: bool = False
 ) -> Meeting:
-    """Plain points are sets of one size, whose batch dimensions broadcast to the sets of the other side."""
+    """Plain points are sets of one size, whose batch dimensions broadcast to the sets of the other side.
+
+    If it `may_share`, one plain set as x2 is not copied, and what goes with its rows must be the same for all sets.
+    """
     ragged = x1 if isinstance(x1, Ragged) else x2
     assert isinstance(ragged, Ragged)
     first, packed = _side(names[0], x1, ragged, names[1])
@@ -59,8 +55,8 @@ def meet(
         return Meeting(packed, None if x2 is None else packed, first, first)
     if may_share and not isinstance(x2, Ragged):
         x2 = as_tensor(names[1], x2, packed.device, exact=True)
-        if x2.ndim == 2:
-            return Meeting(packed, x2, first, even_layout((), x2.shape[0], x2.device), True)
+        if 2 <= x2.ndim <= len(first.shape) + 2 and x2.shape[:-2].numel() == 1:
+            return Meeting(packed, x2.flatten(0, -2), first, even_layout((), x2.shape[-2], x2.device), True)
     second, other = _side(names[1], x2, ragged, names[0])
     return Meeting(packed, other, first, second)
 
@@ -78,7 +74,7 @@ def _side(name: str, given: ArrayLike, ragged: Ragged, other_name: str) -> tuple
     if own != shape and (isinstance(given, Ragged) or broadcast([own, shape]) != shape):
         raise ValueError(
             f"{name} has {_counted(own)} sets and {other_name} has {_counted(shape)}; set b meets only set b, so the "
-            "numbers of sets must be equal"
+            "numbers of sets must be equal. A batch vector cannot end with an empty set, but lengths can"
         )
     check_storage(points)
     return layout, layout.pack(name, points, columns=True)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._engine.request import run
-from pairkit._inputs.arguments import ArrayLike, as_integer, as_tensor
+from pairkit._inputs.arguments import LONGEST, ArrayLike, as_integer, as_tensor
 from pairkit._inputs.points import as_points
 from pairkit._meeting import is_ragged, meet
 from pairkit._pairs.measures import Euclidean
@@ -27,17 +27,16 @@ def farthest_points(x: ArrayLike, k: int, *, start: ArrayLike = 0) -> Tensor:
     """
     k, meeting = as_integer("k", k), meet(x, None, ("x", "")) if is_ragged(x) else None
     points = as_points(x if meeting is None else meeting.x1, None, ("x", ""))[0].detach()
-    if k < 0 or (meeting is None and k > points.shape[-2]):
-        most = f" and the number of rows, which is {points.shape[-2]}" if meeting is None else ""
-        raise ValueError(f"k is {k}; it must be {'between' if most else 'at least'} 0{most}")
+    if not 0 <= k <= (points.shape[-2] if meeting is None else LONGEST):
+        most = f"the number of rows, which is {points.shape[-2]}" if meeting is None else "2**40"
+        raise ValueError(f"k is {k}; it must be between 0 and {most}")
     if meeting is None:
         starts = _starts(start, tuple(points.shape[:-2]), points.shape[-2], points)
         return _chosen(points, ALL, k, starts[..., None, None]).squeeze(-2)
     layout = meeting.first
     starts = _starts(start, layout.shape, layout.lengths().view(layout.shape), points).reshape(-1, 1)
     chosen = _chosen(points, meeting.pairs(), min(k, layout.longest), starts)
-    if layout.room is not None:
-        chosen = (chosen - layout.offsets[:-1, None]).clamp(min=-1)
+    chosen = meeting.as_users_count(chosen, lambda starts: starts.unsqueeze(-1))
     return torch.nn.functional.pad(chosen, (0, k - chosen.shape[-1]), value=-1).view(*layout.shape, k)
 
 

@@ -66,6 +66,18 @@ class RadiusNeighbors(_RadiusFields):
         return torch.stack([self.indices, queries])
 
 
+class _BatchedRadiusNeighbors(RadiusNeighbors):
+    """Copies of a named tuple keep its class, but not its attributes. Pickles may name only public classes."""
+
+    _is_batched = True
+
+    def __repr__(self) -> str:
+        return repr(RadiusNeighbors(*self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RadiusNeighbors, tuple(self), {"_is_batched": True}
+
+
 def knn(
     x1: ArrayLike,
     x2: ArrayLike | None = None,
@@ -98,7 +110,7 @@ def knn(
     """
     if isinstance(x2, int):
         raise TypeError(f"x2 is {x2}; it must be points or None. To search within x1, write k={x2}")
-    return Neighbors(*nearest(scope_of(find_metric(p, metric), x1, x2, w, V, VI).narrow(mask, exclude), k, progress))
+    return Neighbors(*nearest(scope_of(find_metric(p, metric), x1, x2, w, V, VI, mask, exclude), k, progress))
 
 
 def radius(
@@ -128,17 +140,15 @@ def radius(
     RadiusNeighbors(distances=tensor([1., 2.]), indices=tensor([2, 0]), offsets=tensor([0, 2]))
     """
     found = find_metric(p, metric)
-    return _radius(scope_of(found, x1, x2, w, V, VI).narrow(mask, exclude), found, r, max_neighbors, sort, progress)
+    return _radius(scope_of(found, x1, x2, w, V, VI, mask, exclude), found, r, max_neighbors, sort, progress)
 
 
 def _radius(
     scope: Scope, metric: Metric, r: ArrayLike, max_neighbors: int | None, sort: bool, progress: bool
 ) -> RadiusNeighbors:
     radii = radii_of(r, scope, may_be_negative=not metric.never_negative)
-    result = RadiusNeighbors(*within(scope, radii, max_neighbors, sort, progress))
-    if scope.is_batched:
-        result._is_batched = True
-    return result
+    kind = _BatchedRadiusNeighbors if scope.is_batched else RadiusNeighbors
+    return kind(*within(scope, radii, max_neighbors, sort, progress))
 
 
 class Index:

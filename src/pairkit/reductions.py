@@ -19,6 +19,7 @@ from pairkit._pairs.reductions import LogSumExp, Matmul
 from pairkit._pairs.sums import summed
 from pairkit._pairs.terms import Profile
 from pairkit.kernels import Kernel, prepared
+from pairkit.ragged import Ragged
 
 
 def kernel_matmul(
@@ -36,16 +37,18 @@ def kernel_matmul(
     ready = prepared(kernel)
     if not is_ragged(x1, x2):
         return _product(ready, x1, x2, v, ALL, progress)
-    meeting = _met(ready, x1, x2)
-    v = as_tensor("v", v, meeting.x1.device)
-    columns = meeting.second.pack("v", v, columns=v.ndim > 1)
+    v = as_tensor("v", v, device_of(*[side.points for side in (x1, x2) if isinstance(side, Ragged)]))
+    meeting = _met(ready, x1, x2, v.ndim <= 2)
+    # Padded sets may have one number for each of their own rows.
+    is_vector = v.ndim == 1 or (isinstance(x1 if x2 is None else x2, Ragged) and v.shape == meeting.second.row_shape)
+    columns = meeting.second.pack("v", v, columns=not is_vector)
     product = meeting.first.unpack(_product(ready, meeting.x1, meeting.x2, columns, meeting.pairs(), progress), 0)
-    return product if v.ndim > 1 else product.squeeze(-1)
+    return product.squeeze(-1) if is_vector else product
 
 
-def _met(kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None) -> Meeting:
+def _met(kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None, may_share: bool) -> Meeting:
     kernel.check_unbatched()
-    return meet(x1, x2, may_share=True)
+    return meet(x1, x2, may_share=may_share)
 
 
 def _product(
@@ -73,15 +76,15 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
             f"kernel is {kernel!r}; a logarithm needs RBF, Matern, RationalQuadratic, Laplacian or a sum of them"
         )
     if not is_ragged(x1, x2):
-        return log_sum_over(ALL, x1, x2, ready, bias)
-    meeting = _met(ready, x1, x2)
+        return _log_sum_over(ALL, x1, x2, ready, bias)
+    meeting = _met(ready, x1, x2, getattr(bias, "ndim", 1) == 1)
     if bias is not None:
         bias = meeting.second.pack("bias", as_tensor("bias", bias, meeting.x1.device)).squeeze(-1)
-    logs = log_sum_over(meeting.pairs(), meeting.x1, meeting.x2, ready, bias)
+    logs = _log_sum_over(meeting.pairs(), meeting.x1, meeting.x2, ready, bias)
     return meeting.first.unpack(logs.unsqueeze(-1), -math.inf).squeeze(-1)
 
 
-def log_sum_over(
+def _log_sum_over(
     pairs: PairSet, x1: ArrayLike, x2: ArrayLike | None, kernel: PreparedKernel, bias: ArrayLike | None
 ) -> Tensor:
     x1, x2, dtype = as_points(x1, x2, device=device_of(bias))

@@ -25,7 +25,7 @@ COMPANIONS = [
     (pairsets.WITH_DIAGONAL, reductions.Contrast(None)),
     (pairsets.ABOVE_DIAGONAL, reductions.CONDENSED),
     (pairsets.ALL, reductions.LogSumExp()),
-    (pairsets.SetTriangles(None, 1, 1, diagonal=True), reductions.Contrasts(None)),
+    (pairsets.SetTriangles(None, None, None, diagonal=True), reductions.Contrasts(None)),
 ]
 
 

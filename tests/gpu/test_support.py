@@ -66,8 +66,10 @@ TRIANGLE = replace(DISTANCES, pairs=ABOVE_DIAGONAL, reduction=CONDENSED)
 SIMILARITY = replace(DISTANCES, pairs=Rowwise(), measure=measures.Similarity(0.0))
 BITS = replace(SEARCH, x1=Points(X.data.bool()), measure=measures.BitHamming())
 SEGMENTS = Segments(True, torch.tensor([[0], [4]]))
-SETS = Sets(torch.tensor([[0, 0], [4, 4]]), 4, 4)
-CONTRASTS = replace(KERNEL, pairs=SetTriangles(SETS.cuts, 4, 4, True), reduction=Contrasts(torch.ones(4, 3)))
+SETS = Sets.of(torch.tensor([[0, 0], [4, 4]]), 4, 4)
+CONTRASTS = replace(
+    KERNEL, pairs=SetTriangles.of(SETS.cuts, 4, 4, diagonal=True), reduction=Contrasts(torch.ones(4, 3))
+)
 FARTHEST = replace(SEARCH, reduction=Farthest(2, torch.zeros(1, 1, dtype=torch.int64)))
 
 # An operation that it takes, and one change after which it must not.

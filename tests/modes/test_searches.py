@@ -59,14 +59,22 @@ def test_export_serves_other_lengths(call):
     assert_same_with_gradients(program, call, points(), torch.tensor([1, 5, 6]))
 
 
-def test_batches_of_like_sizes_share_a_graph():
+def test_batches_of_any_sizes_share_a_graph():
     torch.compiler.reset()
     compiled = torch.compile(lambda sets: pk.knn(sets, k=2), backend="aot_eager", dynamic=True, fullgraph=True)
-    batches = [torch.repeat_interleave(torch.tensor(sizes)) for sizes in ([9, 4, 7, 1], [3, 12, 5, 5, 2], [16, 8, 8])]
+    batches = [torch.repeat_interleave(torch.tensor(sizes)) for sizes in ([9, 4, 7, 1], [3, 12, 5, 5, 2], [70, 8, 8])]
     for number, batch in enumerate(batches):
         sets = pk.Ragged(torch.randn(len(batch), 3), batch=batch)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_close(compiled(sets), pk.knn(sets, k=2))
+
+
+def test_export_serves_other_padding():
+    module = type("Call", (torch.nn.Module,), {"forward": lambda self, x, lengths: of_sets(x, lengths)})()
+    sizes = {1: torch.export.Dim.AUTO}, None
+    program = torch.export.export(module, (points().detach(), LENGTHS), dynamic_shapes=sizes).module()
+    x, lengths = torch.randn(3, 40, 2, dtype=torch.float64), torch.tensor([40, 2, 17])
+    assert_close(program(x, lengths), of_sets(x, lengths))
 
 
 def test_a_graph_refuses_lengths_out_of_range():

@@ -19,7 +19,7 @@ SIZES = {
 def over_sets(sizes, d):
     cuts = torch.tensor([(0, 0), *sizes]).cumsum(0)
     (n, m), longest = cuts[-1].tolist(), torch.tensor(sizes).amax(0).tolist()
-    return cases.operation((n, d), (m, d), Sets(cuts, *longest), LogSumExp(), profile=cases.gaussian(d))
+    return cases.operation((n, d), (m, d), Sets.of(cuts, *longest), LogSumExp(), profile=cases.gaussian(d))
 
 
 def pairs_in(span):

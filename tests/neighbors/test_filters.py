@@ -170,3 +170,26 @@ def test_an_index_prepares_nothing_for_a_filter(d):
     y = torch.rand(40_000, d)
     index, filters = pk.Index(y), filters_of(1, 40_000, 0.9, 5)
     assert work_of(lambda: index.knn(y[:1], 5, **filters))["prepared"] == 0
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
+def test_copies_with_other_labels_are_not_measured_one_by_one(metric):
+    x, labels = sample("padded with 0", 4000, 0, 3)[0], torch.arange(4000) // 2
+    assert work_of(lambda: pk.knn(x, k=4, exclude=labels, metric=metric))["measured"] < 10 * len(x)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "chebyshev", "cosine"])
+@pytest.mark.parametrize("k", [1, 3, 50])
+def test_copies_that_tie_with_other_rows(isa, force_search, metric, k):
+    x, y = torch.randint(1, 4, (2, 300, 3)).float()
+    assert_methods_agree(force_search, x + 0.5, y, k, filters_of(300, 300, None, 2), metric=metric)
+    assert_methods_agree(force_search, y, None, k, filters_of(0, 300, 0.8, 2, one_set=True), metric=metric)
+
+
+def test_a_tree_skips_boxes_that_the_filters_empty(isa, force_search):
+    x = torch.rand(20_000, 3)
+    side, index = x[:, 0] > 0.5, pk.Index(x)
+    force_search("tree")
+    assert work_of(lambda: pk.knn(x, exclude=side))["in_leaves"] < 1000 * len(x)
+    assert work_of(lambda: index.knn(mask=side))["in_leaves"] < 1000 * len(x)
+    assert_methods_agree(force_search, x[:1500], None, 3, {"mask": x[:1500, 1] > 0.3, "exclude": side[:1500]})

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import pairkit as pk
 from pairkit._engine import listing
 from pairkit._metrics.catalogue import METRICS
+from pairkit._search import edges
 
 
 def own_radii(ranked, most):
@@ -243,3 +244,49 @@ def test_a_tree_and_a_screen_skip_most_rows(isa):
     work = work_of(lambda: pk.radius(x, y, r=13))
     assert work["screened" if has_screen() else "scanned"] == len(x) * len(y)
     assert 0 < work["measured"] < len(x) * len(y) / 50
+
+
+def capped():
+    x, y = torch.rand(512, 16), torch.rand(50_000, 16)
+    pk.radius(x[:9], y[:2000], r=1)
+    return lambda: pk.radius(x, y, r=10, max_neighbors=5000)
+
+
+def with_gradients():
+    x = torch.rand(100_000, 3, requires_grad=True)
+    pk.radius(x[:2000], r=0.1).distances.sum().backward()
+    return lambda: pk.radius(x, r=0.054).distances.sum().backward()
+
+
+def test_memory_with_gradients():
+    assert peak_mib(with_gradients) < 2 * 12 * 6_000_000 / 2**20 + 32
+
+
+def test_a_cap_of_thousands_takes_32_mib_more_for_each_thread():
+    assert peak_mib(capped) < 2 * 12 * 512 * 5000 / 2**20 + 32 + 2 * 32
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_backward_in_parts_of_inputs_that_depend_on_each_other(backend, monkeypatch, dtype):
+    x = torch.randn(40, 2).to(dtype).requires_grad_()
+    found = pk.radius(x, x[:30], r=2.0)
+    monkeypatch.setattr(edges, "_PART", 50)
+    rows, queries = found.edge_index()
+    wide = x.detach().double().requires_grad_()
+    expected = torch.autograd.grad((wide[queries] - wide[rows]).norm(dim=-1).sum(), wide)[0]
+    found.distances.mul_(1).sum().backward()
+    assert (x.grad - expected).abs().max() <= 4 * oracle.eps(dtype) * expected.abs().max()
+
+
+def test_copies_of_a_batched_result_know_that():
+    found = pk.radius(torch.rand(2, 3, 2), r=1)
+    assert repr(found).startswith("RadiusNeighbors(")
+    for same in (found._replace(distances=None), torch.utils._pytree.tree_map(torch.clone, found)):
+        with pytest.raises(ValueError, match="for 2-D points"):
+            same.edge_index()
+
+
+def test_a_batched_index_searches_itself():
+    x = torch.rand(2, 5, 3)
+    assert_same(pk.Index(x).radius(r=0.5), pk.radius(x, r=0.5))
+    assert_same(pk.Index(x).knn(), pk.knn(x))

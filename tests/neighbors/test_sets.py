@@ -221,3 +221,11 @@ def test_sets_are_one_native_call_that_meets_no_other_set(native_calls):
 def test_each_set_has_its_own_method():
     work = work_of(lambda: pk.knn(flat(torch.rand(20_030, 3).split([30, 20_000])), k=4))
     assert work["scanned"] == 30**2 and 0 < work["in_leaves"] < 400 * 20_000
+
+
+@pytest.mark.parametrize("shape", [(50,), (1, 50)])
+def test_one_plain_set_is_not_copied_unless_each_set_masks_it(shape):
+    sets, y = flat(torch.randn(9, 2).split([4, 5])), torch.randn(*shape, 2)
+    assert work_of(lambda: pk.knn(sets, y))["prepared"] == 50
+    mask = torch.rand(2, 50) < 0.5
+    assert_same(pk.knn(sets, y, 3, mask=mask), pk.knn(sets, y.expand(2, 50, 2), 3, mask=mask))

@@ -288,3 +288,18 @@ def on_a_device(device):
 
 def test_a_device_without_float64(monkeypatch):
     without_float64(on_a_device, monkeypatch)
+
+
+@pytest.mark.parametrize("sets", [3, 4])
+def test_a_number_for_each_padded_row(sets):
+    x, v = pk.Ragged(torch.rand(sets, 3, 2), lengths=[3, 2, 1, 0][:sets]), torch.rand(sets, 3)
+    assert torch.equal(
+        pk.kernel_matmul(x, None, v, pk.RBF()), pk.kernel_matmul(x, None, v[..., None], pk.RBF())[..., 0]
+    )
+
+
+def test_each_set_may_weigh_one_plain_set_in_its_own_way():
+    x, y, v = pk.Ragged(torch.rand(2, 3, 2), lengths=[3, 3]), torch.rand(5, 2), torch.rand(2, 5, 1)
+    expected = pk.RBF()(x.points, y) @ v
+    torch.testing.assert_close(pk.kernel_matmul(x, y, v, pk.RBF()), expected)
+    torch.testing.assert_close(pk.kernel_logsumexp(x, y, pk.RBF(), bias=v[..., 0].log()).exp(), expected[..., 0])

@@ -26,6 +26,8 @@ std::unique_ptr<ReductionRecord<T>> read_search(const Fields& fields, Call& call
   require(!search.mask || search.mask.dtype == Dtype::kByte, "a mask is boolean");
   require(!(search.mask || search.harvest) || call.m() <= kMostNumbered,
           "a search with a mask or a radius takes fewer than 2**31 rows; pass them in parts");
+  int64_t longest = call.pairs->regions().empty() ? call.m() : 0;
+  for (const Region& set : call.pairs->regions()) longest = std::max(longest, set.columns());
   call.pairs = make_pruned<T>(call, search);
 
   auto record = std::make_unique<ReductionRecord<T>>();
@@ -33,7 +35,7 @@ std::unique_ptr<ReductionRecord<T>> read_search(const Fields& fields, Call& call
   const bool splits = call.n() < 64 || call.m() > 1024 * (search.usual_k() + 8);
   record->traits = {.output = splits ? ReductionTraits::Output::kMerged : ReductionTraits::Output::kPerQuery,
                     .transposed = true,
-                    .column_bytes = 3 * search.usual_k() * int64_t{sizeof(typename Shortlist<T>::Candidate)}};
+                    .column_bytes = 3 * search.held_k(longest) * int64_t{sizeof(typename Shortlist<T>::Candidate)}};
   return record;
 }
 

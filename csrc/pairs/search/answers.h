@@ -38,7 +38,7 @@ class Answers {
       for (; end != best.end() && end->value == tie->value; ++end) {
         int64_t row = end->row, left = room - (end - tie);
         if (left > 0) rows_.push_back(row);
-        while (--left > 0 && (row = distinct.next_copy(row))) rows_.push_back(row);
+        while (--left > 0 && (row = task_->filter.next_copy(query, row))) rows_.push_back(row);
         // The copies of rows that tie take turns.
         if (distinct.is_thinned() && end != tie && std::ssize(rows_) > k_ + room) keep_lowest(first);
       }
@@ -66,7 +66,7 @@ class Answers {
       const int64_t row = distinct.unmasked(i);
       if (next != taken_.end() && *next == row) {
         ++next;
-      } else if (task_->admits(query, row)) {
+      } else if (task_->filter.admits(query, row)) {
         rows_.push_back(row);
       }
     }

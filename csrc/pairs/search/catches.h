@@ -37,7 +37,7 @@ class Catches {
   // It reorders them.
   void write(int64_t query, Shortlist<T>& found) {
     auto& pairs = found.best;
-    if (task_->rows->distinct.is_thinned()) add_copies(pairs);
+    if (task_->rows->distinct.is_thinned()) add_copies(query, pairs);
     if (!is_kept(query, std::ssize(pairs))) return;
     const bool is_full = fills(std::ssize(pairs));
     if (harvest_->sorts() || is_full) found.keep_best(k_, scratch_, spare_);
@@ -50,7 +50,8 @@ class Catches {
   void write(int64_t query, const Line<T>& line) {
     if (task_->rows->distinct.is_thinned() || harvest_->sorts() || fills(line.count)) {
       listed_.best.resize(line.count);
-      for (int64_t i = 0; i < line.count; ++i) listed_.best[i] = {line.values[i], line.rows[i]};
+      for (int64_t i = 0; i < line.count; ++i)
+        listed_.best[i] = {line.values[i], task_->filter.first_copy(query, line.rows[i])};
       return write(query, listed_);
     }
     if (is_kept(query, line.count)) write_copies(query, line, false);
@@ -63,10 +64,10 @@ class Catches {
 
   bool fills(int64_t count) const { return count >= k_ && k_ < task_->m(); }
 
-  void add_copies(std::vector<Measured<T>>& pairs) const {
+  void add_copies(int64_t query, std::vector<Measured<T>>& pairs) const {
     for (int64_t i = 0, distinct = std::ssize(pairs); i < distinct; ++i) {
       Measured<T> pair = pairs[i];
-      for (int64_t left = k_ - 1; left > 0 && (pair.row = task_->rows->distinct.next_copy(pair.row)); --left)
+      for (int64_t left = k_ - 1; left > 0 && (pair.row = task_->filter.next_copy(query, pair.row)); --left)
         pairs.push_back(pair);
     }
   }

@@ -105,14 +105,14 @@ class Costs {
   const double n_, m_, d_, k_, lane_, halvings_;
 };
 
-// From a sample of the first batch entry.
+// From a sample.
 double unmasked_share(const Call& call, const Search& search, const Region& window) {
   if (!search.mask) return 1;
-  const Matrix mask = call.batch.matrix(search.mask, 0).from(window.row_begin, 0);
   const int64_t samples = std::min<int64_t>(window.rows(), 509);
   double found = 0.5;
   for (int64_t i = 0; i < samples; ++i) {
     const int64_t begin = i * window.rows() / samples, end = (i + 1) * window.rows() / samples;
+    const Matrix mask = call.batch.matrix(search.mask, i % call.batch.entries()).from(window.row_begin, 0);
     found += *mask.row<uint8_t>(begin + i * 40'503 % (end - begin)) != 0;
   }
   return std::min(found / double(samples), 1.0);

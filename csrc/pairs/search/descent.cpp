@@ -19,7 +19,7 @@ class Descent : public Finder<T> {
   Offers offers() const override { return Offers::kEstimates; }
 
   bool find(const Task<T>& task, const Region& panel, Selection<T>& selection) override {
-    tree_ = &task.rows->tree, selection_ = &selection, leaves_ = 0;
+    tree_ = &task.rows->tree, filter_ = &task.filter, selection_ = &selection, leaves_ = 0;
     for (int64_t k = 0; k < d_; ++k) scales_[k] = task.scales.data() ? task.scales.data()[k] : 1;
     for (first_ = 0; first_ < panel.columns() && tree_->root().leaves() > 0; first_ += kLanes<T>) {
       for (int64_t k = 0; k < d_; ++k) queries_[k] = load(task.queries->tree.feature(k) + panel.column_begin + first_);
@@ -38,7 +38,9 @@ class Descent : public Finder<T> {
   PK_INLINE V scaled(V gap, int64_t k) const { return Norm::kScaled ? gap * scales_[k] : gap; }
 
   PK_INLINE void visit(const Node& node, V bounds) {
-    const Bits<V> lanes = bounds <= gates();
+    Bits<V> lanes = bounds <= gates();
+    if (const uint32_t row = filter_->standing_for(node); row != Filter::kVarious)
+      lanes &= lanes_of<V>(selection_->admitted(first_, row));
     if (!lane_mask(lanes)) return;
     node.leaves() == 1 ? visit_leaf(node.begin * kLeaf, lanes)
                        : visit_children(node.number, node.begin, node.end, lanes);
@@ -92,6 +94,7 @@ class Descent : public Finder<T> {
   Walker& walker_;
   Team& team_;
   const Tree<T>* tree_ = nullptr;
+  const Filter* filter_ = nullptr;
   Selection<T>* selection_ = nullptr;
   int first_ = 0;  // the vector's first column
   int64_t leaves_ = 0;

@@ -27,7 +27,8 @@ void Harvest::open(int64_t queries, int value_bytes, bool sorts) {
 
 void Harvest::note(int64_t pairs, const Team& team) {
   const int64_t total = pairs_ += pairs;
-  if (total > most_) throw TooMany{};
+  // On the way, a query may hold itself too.
+  if (total > most_ + std::ssize(lines_)) throw TooMany{};
   if (may_count_ && total > std::min(kTellingPairs, most_ / 16) && double(total) > team.share_done() * double(most_))
     only_counts_ = true;
 }

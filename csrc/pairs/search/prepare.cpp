@@ -10,6 +10,11 @@ constexpr double kFewPairs = 1 << 13;
 // Up to this many queries, linking all the copies of rows would take several times as long as the search.
 constexpr double kFewQueries = 64;
 
+// From a row on. It has no data if the array is absent.
+Matrix part_of(const Array& array, const Call& call, int64_t entry, int64_t row) {
+  return array ? call.batch.matrix(array, entry).from(row, 0) : Matrix{};
+}
+
 template <class T>
 class Preparation {
  public:
@@ -22,16 +27,21 @@ class Preparation {
         d_(call.d()),
         panels_(panels),
         reading_(call.measure_traits.reading),
+        mask_(part_of(search.mask, call, task.entry, task.window.row_begin)),
+        query_labels_(part_of(search.query_labels, call, task.entry, task.window.column_begin)),
+        row_labels_(part_of(search.row_labels, call, task.entry, task.window.row_begin)),
         crew_(crew),
         task_(task) {}
 
   void run() {
     if (call_.weights) read_weights();
     if (store_) task_.rows = kept_rows();
-    // Kept copies are linked whatever their labels and their mask.
-    if (store_ && (task_.mask.data || task_.row_labels.data) && task_.rows->distinct.is_thinned()) store_ = nullptr;
+    // Kept copies are linked whatever their mask.
+    if (store_ && mask_.data && task_.rows->distinct.is_thinned()) store_ = nullptr;
     if (!store_) task_.rows = rows();
-    task_.meets_masked = store_ && task_.mask.data;
+    task_.filter.reset(store_ ? mask_ : Matrix{}, query_labels_, row_labels_, task_.rows->distinct, task_.m());
+    // That reads every row, which takes as long as a few hundred times fewer queries do.
+    if (task_.filter && task_.method == Method::kTree && 256 * n_ > m_) task_.filter.summarise(task_.rows->tree);
     task_.queries = are_rows_the_queries() ? task_.rows : queries();
   }
 
@@ -49,8 +59,7 @@ class Preparation {
 
   bool are_rows_the_queries() const {
     const Distinct& rows = task_.rows->distinct;
-    const Matrix &first = task_.query_labels, &second = task_.row_labels;
-    const bool are_alike = share_answers() && first.data == second.data && first.row_stride == second.row_stride;
+    const bool are_alike = share_answers() && !query_labels_.data;
     return call_.one_set() && rows.unmasked_count() == task_.n() && (are_alike || !rows.is_thinned());
   }
 
@@ -98,19 +107,20 @@ class Preparation {
   std::shared_ptr<Prepared<T>> queries() const {
     auto set = std::make_shared<Prepared<T>>();
     set->distinct.reset(task_.n(), d_);
-    arrange(*set, {task_.x1, task_.query_labels}, share_answers() ? Copies::kLinked : Copies::kKept, query_copies());
+    arrange(*set, {task_.x1, query_labels_}, share_answers() ? Copies::kLinked : Copies::kKept, query_copies());
     return set;
   }
 
-  // What is kept must serve any mask and any labels.
+  // What is kept must serve any mask.
   std::shared_ptr<Prepared<T>> rows() const {
     tally.prepared += task_.m();
     // Linking the copies takes about 20 bytes a row, for which a tree leaves room.
     const bool is_too_large = task_.method != Method::kTree && 20 * m_ > std::max(affordable(), 8e6);
     const bool trims = !store_ && !call_.one_set() && (n_ <= kFewQueries || is_too_large);
     const auto rows = std::make_shared<Prepared<T>>();
-    rows->distinct.reset(task_.m(), d_, store_ ? Matrix{} : task_.mask);
-    arrange(*rows, {task_.x2, store_ ? Matrix{} : task_.row_labels},
+    rows->distinct.reset(task_.m(), d_, store_ ? Matrix{} : mask_);
+    // The filter finds a linked copy that suits a query, but a copy that is dropped must be no loss to any.
+    arrange(*rows, {task_.x2, trims ? row_labels_ : Matrix{}},
             !trims                  ? Copies::kLinked
             : search_.k < task_.m() ? Copies::kTrimmed
                                     : Copies::kKept,
@@ -153,6 +163,7 @@ class Preparation {
   const double n_, m_;
   const int64_t d_, panels_;
   const Reading reading_;
+  const Matrix mask_, query_labels_, row_labels_;
   const Crew& crew_;
   Task<T>& task_;
 };
@@ -163,14 +174,10 @@ template <class T>
 void prepare_task(const Call& call, const Search& search, const Approach& approach, int64_t panels, int64_t entry,
                   const Crew& crew, Task<T>& task) {
   const Region& window = task.window = approach.window;
-  const auto from = [&](const Array& array, int64_t row) {
-    return array ? call.batch.matrix(array, entry).from(row, 0) : Matrix{};
-  };
   task.entry = entry, task.method = approach.method, task.queries = task.rows = nullptr;
-  task.x1 = from(call.x1, window.column_begin), task.x2 = from(call.x2(), window.row_begin);
-  task.limits = from(search.limits, window.column_begin), task.mask = from(search.mask, window.row_begin);
-  task.query_labels = from(search.query_labels, window.column_begin);
-  task.row_labels = from(search.row_labels, window.row_begin);
+  task.x1 = part_of(call.x1, call, entry, window.column_begin),
+  task.x2 = part_of(call.x2(), call, entry, window.row_begin);
+  task.limits = part_of(search.limits, call, entry, window.column_begin);
   Preparation<T>(call, search, approach.uses_store, panels, crew, task).run();
 }
 

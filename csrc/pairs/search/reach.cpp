@@ -154,7 +154,7 @@ class Reach : public Finder<T> {
 
   // From keys to values.
   void finish(int64_t query, T radius, Line<T>& line) {
-    if (task_->filters()) keep_if(line, [&](int64_t i) { return task_->admits(query, line.rows[i]); });
+    if (task_->filter) keep_if(line, [&](int64_t i) { return task_->filter.admits_a_copy(query, line.rows[i]); });
     store(line.values + line.count, splat(T(1)));
     const bool is_finished = D > 0 && call_.measure->finish_keys(line.values, line.count);
     const int64_t itself = call_.one_set() ? query : -1;

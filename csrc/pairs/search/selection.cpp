@@ -25,7 +25,9 @@ void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers,
   paired_.load_entry(task.entry, {task.window.column_begin, task.window.row_begin});
   harvest_ ? catches_.begin(task) : answers_.begin(task);
   catches_.note(-std::exchange(held_, 0));
-  filters_ = task.filters(), keeps_all_ = harvest_ && k_ >= task.m();
+  // A copy may be found in place of its row, and so out of order.
+  if (offers == Offers::kInOrder && task.filter.has_mixed_rows()) offers_ = Offers::kEstimates;
+  filters_ = bool(task.filter), keeps_all_ = harvest_ && k_ >= task.m();
   notes_uppers_ = !keeps_all_ && k_ <= Shortlist<T>::kMostSorted, fullest_ = keeps_all_ ? kBatch : 2 * k_ + kSpare;
   has_ladder_ = !harvest_ && offers != Offers::kBounds && k_ <= Ladder<T>::kMostRungs && task.m() <= kMostNumbered;
   if (has_ladder_) ladder_.reset(count, int(k_));
@@ -42,9 +44,9 @@ void Selection<T>::begin(Task<T>& task, int64_t first, int count, Offers offers,
     // Its copies may have other limits, but not other radii.
     if (harvest_ || !task.queries->distinct.next_copy(query)) carry(c, radii_[c]);
   }
-  if (task.query_labels.data) {
+  if (task.filter.has_labels()) {
     for (int c = 0; c < count + kLanes<float>; ++c) {
-      const int64_t label = c < count ? *task.query_labels.template row<int64_t>(task.query_at(first + c)) : 0;
+      const int64_t label = c < count ? task.filter.query_label(task.query_at(first + c)) : 0;
       labels_[0][c] = int32_t(label), labels_[1][c] = int32_t(label >> 32);
     }
   }
@@ -137,7 +139,7 @@ void Selection<T>::measure(int c, std::span<const typename Shortlist<T>::Candida
     }
     const T* values = paired_.evaluate(count, [&](int i) { return Pair{query, rest[i].row}; });
     for (int i = 0; i < count; ++i) {
-      if (values[i] <= radius) list.best.push_back({values[i], rest[i].row});
+      if (values[i] <= radius) list.best.push_back({values[i], task_->filter.first_copy(query, rest[i].row)});
     }
     rest = rest.subspan(count);
     // No method reports this work.
@@ -188,7 +190,7 @@ bool Selection<T>::write_unmeasured(int c, bool is_clear) {
   const int64_t query = task_->query_at(first_ + c);
   if (!has_ladder_) {
     if (k_ > 1 || list.pending.size() != 1 || !(list.pending[0].upper < kInfinity<T>)) return false;
-    return answers_.write(query, [&](int64_t) { return list.pending[0].row; }), true;
+    return answers_.write(query, [&](int64_t) { return task_->filter.first_copy(query, list.pending[0].row); }), true;
   }
   if (!is_clear || !list.pending.empty()) return false;
   const auto row = [rungs = ladder_.rungs(c), lane = c % kLanes<T>](int64_t j) -> int64_t {

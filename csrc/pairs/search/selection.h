@@ -59,6 +59,15 @@ class Selection {
   // Given that the keys of k rows are at most these, for the columns from `first` on.
   void narrow(int first, V keys) { store(gates_ + first, lesser(widened(keys), load(gates_ + first))); }
 
+  // The columns from `first` on, as many as a vector has floats, that the row's mask and label let it serve.
+  PK_INLINE unsigned admitted(int first, int64_t row) const {
+    const Filter& filter = task_->filter;
+    if (filter.is_masked(row)) return 0;
+    if (filter.suits_any_label(row)) return ~0u;
+    const int64_t label = filter.label(row);
+    return lane_mask((load(labels_[0] + first) != int32_t(label)) | (load(labels_[1] + first) != int32_t(label >> 32)));
+  }
+
   // One row's estimates or exact keys.
   PK_INLINE void offer(int first, V keys, int64_t row) {
     V gates = load(gates_ + first);
@@ -68,7 +77,7 @@ class Selection {
     if (!has_ladder_) return offer(first, listed, keys, keys, row);
     if (filters_) {
       if (!(listed &= admitted(first, row))) return;
-      passes = (Lane<Bits<V>>(listed) & 1 << lane_numbers<Bits<V>>()) != 0;
+      passes = lanes_of<V>(listed);
     }
     const auto fallen = ladder_.insert(first, {passes ? keys : splat(kInfinity<T>), Lane<Bits<V>>(row) | ~passes});
     gates = lesser(gate_behind(ladder_.rungs(first)[k_ - 1].keys), gates);
@@ -96,14 +105,6 @@ class Selection {
   Backlog backlog(int columns, int64_t apart);
 
  private:
-  // The columns from `first` on, as many as a vector has floats, that the row's mask and label let it serve.
-  PK_INLINE unsigned admitted(int first, int64_t row) const {
-    if (task_->is_masked(row)) return 0;
-    if (!task_->row_labels.data) return ~0u;
-    const int64_t label = *task_->row_labels.template row<int64_t>(row);
-    return lane_mask((load(labels_[0] + first) != int32_t(label)) | (load(labels_[1] + first) != int32_t(label >> 32)));
-  }
-
   PK_INLINE void add(int c, T lower, T upper, int64_t row) {
     if (notes_uppers_ && upper < gates_[c]) {
       gates_[c] = std::min(gates_[c], gate_behind(lists_[c].note_upper(upper, k_)));

@@ -23,22 +23,21 @@ int64_t Spread<T>::choose(const Matrix& points, int64_t count, int64_t d, const 
   rows.reset(count, d_ = d);
   tree_.build(rows, points, Reading::kValues, d, nullptr, crew);
   build_levels();
-  const uint32_t* numbers = tree_.numbers();
-  places_.assign(1, std::find(numbers, numbers + count, chosen[0]) - numbers);
+  Row* numbers = rows_.zeroed(round_up(count, kLeaf));
+  uint32_t* places = places_.reserve(count);
+  for (int64_t place = 0; place < count; ++place) places[numbers[place] = tree_.numbers()[place]] = uint32_t(place);
   met_ = 0;
   int scale = 1;
-  T farthest = restart(kScales<T>[scale]);
-  if (farthest == kInfinity<T>) farthest = restart(kScales<T>[--scale]);
-  for (int64_t polled = 0; places_.size() < chosen.size();) {
-    while (farthest < kLeastFarthest<T> && scale < 2) farthest = restart(kScales<T>[++scale]);
-    if (farthest <= 0) break;
-    Choice best{count, 0};
-    find(top_, 0, farthest, best);
-    chosen[places_.size()] = best.row;
-    farthest = take(places_.emplace_back(best.place));
+  size_t done = 1;
+  Choice next = restart(kScales<T>[scale], chosen.first(done));
+  if (next.square == kInfinity<T>) next = restart(kScales<T>[--scale], chosen.first(done));
+  for (int64_t polled = 0; done < chosen.size();) {
+    while (next.square < kLeastFarthest<T> && scale < 2) next = restart(kScales<T>[++scale], chosen.first(done));
+    if (next.square <= 0) break;
+    next = take(chosen[done++] = next.row);
     if (met_ > polled + (1 << 18)) polled = met_, crew.team.advance(0);
   }
-  if (places_.size() < chosen.size()) add_rest(count, std::ssize(places_), chosen);
+  if (done < chosen.size()) add_rest(count, done, chosen);
   return met_;
 }
 
@@ -51,7 +50,7 @@ void Spread<T>::build_levels() {
     level.count = top_ == 0 ? ceil_div(padded_, kBucket) : ceil_div(levels_[top_ - 1].count, kWays);
     const int64_t room = round_up(std::max<int64_t>(level.count, 1), kWays);
     T* boxes = level.boxes.reserve(room * 2 * d_);
-    level.farthest.reserve(room);
+    level.farthest.reserve(room), level.rows.zeroed(room);
     for (int64_t i = 0; i < room; ++i) {
       // The spare ones repeat the last.
       const int64_t source = std::min(i, level.count - 1);
@@ -67,23 +66,31 @@ void Spread<T>::build_levels() {
   }
 }
 
-// Measures from those chosen again. Like take(), it returns the square of the farthest distance.
+// Measures from those chosen again.
 template <class T>
-T Spread<T>::restart(T scale) {
+auto Spread<T>::restart(T scale, std::span<const int64_t> chosen) -> Choice {
   scale_ = scale;
   std::fill_n(std::fill_n(nearest_.reserve(padded_), tree_.count(), kInfinity<T>), padded_ - tree_.count(), T(-1));
   for (int level = 0; level <= top_; ++level) {
     const int64_t count = levels_[level].count, room = round_up(std::max<int64_t>(count, 1), kWays);
     std::fill_n(std::fill_n(levels_[level].farthest.data(), count, kInfinity<T>), room - count, T(-1));
   }
-  T farthest = 0;
-  for (const int64_t place : places_) farthest = take(place);
-  return farthest;
+  Choice next{};
+  for (const int64_t row : chosen) next = take(row);
+  return next;
+}
+
+template <class T>
+PK_INLINE auto Spread<T>::best_of(V squares, Rows rows) -> Choice {
+  const T farthest = greatest_lane(squares);
+  const Rows tied = squares == farthest ? rows : splat(std::numeric_limits<Row>::max());
+  return {farthest, fold_lanes(tied, [](Rows a, Rows b) { return lesser(a, b); })};
 }
 
 // A point that holds NaN is NaN throughout, and comes near nothing.
 template <class T>
-T Spread<T>::take(int64_t place) {
+auto Spread<T>::take(int64_t row) -> Choice {
+  const int64_t place = places_.data()[row];
   if (place < padded_) nearest_.data()[place] = -1;
   for (int64_t k = 0; k < d_; ++k) newest_[k] = splat(tree_.feature(k)[place]);
   return update(top_, 0);
@@ -91,27 +98,31 @@ T Spread<T>::take(int64_t place) {
 
 // A box's bound has the formula of a point's distance, so rounding keeps it at or below that.
 template <class T>
-T Spread<T>::update(int level, int64_t group) {
+auto Spread<T>::update(int level, int64_t group) -> Choice {
   const T* sides = levels_[level].boxes.data() + group * 2 * d_ * kWays;
   T* known = levels_[level].farthest.data() + group * kWays;
+  Row* known_rows = levels_[level].rows.data() + group * kWays;
   V bounds{}, farthest = load(known);
+  Rows rows = load(known_rows);
   for (int64_t k = 0; k < d_; ++k, sides += 2 * kWays) {
     const V gap = gap_to_box(newest_[k], load(sides), load(sides + kWays)) * scale_;
     bounds = mul_add(gap, gap, bounds);
   }
   for (unsigned lanes = lane_mask(bounds <= farthest); lanes; lanes &= lanes - 1) {
     const int lane = std::countr_zero(lanes);
-    const T own = level == 0 ? update_bucket(group * kWays + lane) : update(level - 1, group * kWays + lane);
-    farthest = lane_numbers<Bits<V>>() == lane ? splat(own) : farthest;
+    const Choice own = level == 0 ? update_bucket(group * kWays + lane) : update(level - 1, group * kWays + lane);
+    const Rows is_own = lane_numbers<Rows>() == lane;
+    farthest = is_own ? splat(own.square) : farthest, rows = is_own ? splat(own.row) : rows;
   }
-  store(known, farthest);
-  return greatest_lane(farthest);
+  store(known, farthest), store(known_rows, rows);
+  return best_of(farthest, rows);
 }
 
 template <class T>
-PK_INLINE T Spread<T>::update_bucket(int64_t bucket) {
+PK_INLINE auto Spread<T>::update_bucket(int64_t bucket) -> Choice {
   constexpr int kVectors = kLeaf / kWays;
   V farthest = splat(T(-1));
+  Rows rows{};
   for (int64_t at = bucket * kBucket, end = std::min(at + kBucket, padded_); at < end; at += kLeaf) {
     V squares[kVectors] = {};
     for (int64_t k = 0; k < d_; ++k) {
@@ -125,24 +136,13 @@ PK_INLINE T Spread<T>::update_bucket(int64_t bucket) {
     for (int v = 0; v < kVectors; ++v) {
       T* known = nearest_.data() + at + v * kWays;
       const V nearest = lesser(squares[v], load(known));
+      const Rows own = load(rows_.data() + at + v * kWays);
+      rows = ((nearest > farthest) | ((nearest == farthest) & (own < rows))) ? own : rows;
       store(known, nearest), farthest = greater(nearest, farthest);
     }
   }
   met_ += kBucket;
-  return greatest_lane(farthest);
-}
-
-// The lowest row among those that are so far away. At level -1 the group is a vector of points.
-template <class T>
-void Spread<T>::find(int level, int64_t group, T farthest, Choice& best) const {
-  const T* known = (level < 0 ? nearest_ : levels_[level].farthest).data() + group * kWays;
-  for (unsigned lanes = lane_mask(load(known) == farthest); lanes; lanes &= lanes - 1) {
-    const int64_t i = group * kWays + std::countr_zero(lanes);
-    if (level < 0 && tree_.numbers()[i] < best.row) best = {tree_.numbers()[i], i};
-    if (level > 0) find(level - 1, i, farthest, best);
-    for (int64_t at = i * kBucket; level == 0 && at < std::min((i + 1) * kBucket, padded_); at += kWays)
-      find(-1, at / kWays, farthest, best);
-  }
+  return best_of(farthest, rows);
 }
 
 // What is left are copies of those chosen, and then the rows that hold NaN.

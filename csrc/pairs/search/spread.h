@@ -16,23 +16,28 @@ class Spread {
 
  private:
   using V = Vec<T>;
+  using Rows = Bits<V>;
+  using Row = Lane<Rows>;
   static constexpr int kWays = kLanes<T>, kBucket = 2 * kLeaf;
 
   // A box's feature k is at [(box / kWays * 2 d + 2 k + side) * kWays + box % kWays].
   struct Level {
     Buffer<T> boxes, farthest;
+    Buffer<Row> rows;
     int64_t count;
   };
+  // The square of the farthest distance, and the lowest row that is so far.
   struct Choice {
-    int64_t row, place;
+    T square;
+    Row row;
   };
 
   void build_levels();
-  T restart(T scale);
-  T take(int64_t place);
-  T update(int level, int64_t group);
-  T update_bucket(int64_t bucket);
-  void find(int level, int64_t group, T farthest, Choice& best) const;
+  Choice restart(T scale, std::span<const int64_t> chosen);
+  Choice take(int64_t row);
+  Choice update(int level, int64_t group);
+  Choice update_bucket(int64_t bucket);
+  static Choice best_of(V squares, Rows rows);
   void add_rest(int64_t count, int64_t done, std::span<int64_t> chosen) const;
 
   int64_t d_ = 0, padded_ = 0, met_ = 0;
@@ -42,7 +47,8 @@ class Spread {
   Tree<T> tree_;
   Buffer<T> nearest_;  // each point's squared distance from those chosen, or -1 if it cannot be chosen
   std::vector<Level> levels_;
-  std::vector<int64_t> places_;  // of those chosen
+  Buffer<Row> rows_;
+  Buffer<uint32_t> places_;  // of each row
 };
 
 }  // namespace pairkit

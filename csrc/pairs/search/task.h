@@ -5,6 +5,7 @@
 
 #include "pairs/operation.h"
 #include "pairs/search/digits.h"
+#include "pairs/search/filter.h"
 #include "pairs/search/harvest.h"
 #include "pairs/search/shortlist.h"
 #include "pairs/search/store.h"
@@ -25,6 +26,8 @@ struct Search {
 
   // How many rows a query is taken to find. A radius does not tell.
   int64_t usual_k() const { return harvest ? std::min<int64_t>(k, 16) : k; }
+  // How many it may hold candidates for. Those that are all kept are results, and the harvest watches them.
+  int64_t held_k(int64_t m) const { return harvest && k >= m ? usual_k() : k; }
 };
 
 // How the queries of one set search its rows.
@@ -60,8 +63,8 @@ struct Task {
   Region window{};  // all else counts its queries and rows from the window's first
   Method method;
   Matrix x1, x2;
-  Matrix limits, mask, query_labels, row_labels;  // those that are absent have no data
-  bool meets_masked = false;
+  Matrix limits;  // it has no data if there are none
+  Filter filter;
   Buffer<T> weights;
   // Each feature's factor in a norm, if there are weights. It has room for whole vectors.
   Buffer<T> scales;
@@ -73,12 +76,6 @@ struct Task {
 
   int64_t n() const { return window.columns(); }
   int64_t m() const { return window.rows(); }
-  bool is_masked(int64_t row) const { return meets_masked && !*mask.row<uint8_t>(row); }
-  // Whether a pair that is met may have to be turned away.
-  bool filters() const { return meets_masked || row_labels.data; }
-  bool admits(int64_t query, int64_t row) const {
-    return !is_masked(row) && !(row_labels.data && *query_labels.row<int64_t>(query) == *row_labels.row<int64_t>(row));
-  }
 
   // A tree has its own order.
   int64_t query_at(int64_t place) const {

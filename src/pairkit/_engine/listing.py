@@ -1,7 +1,6 @@
 """Runs a search whose result has a size that depends on the data: natively, or else by searches for the nearest."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,22 +13,16 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.operators import define_on_host
 from pairkit._dispatch.router import route_of
 from pairkit._engine.flattening import flattened, unflattened
-from pairkit._engine.request import Request
-from pairkit._inputs.points import computing_dtype
-from pairkit._pairs.operation import Operation, Points
-from pairkit._pairs.pairsets import Listed
-from pairkit._pairs.reductions import DENSE
-from pairkit._pairs.searches import Nearest, Within
-
-# The first search asks for so many rows, and each further one for so many times as many.
-_FIRST, _GROWTH = 32, 4
-# The pairs that one search may give.
-_BLOCK = 2**23
+from pairkit._engine.widening import by_nearest
+from pairkit._pairs.operation import Operation
+from pairkit._pairs.searches import Within
 
 
 def list_pairs(operation: Operation) -> tuple[Tensor, Tensor, Tensor]:
     """For `Within`: each query's count (..., n, 1), and the flat indices and values. They are constants."""
     named, backend = operation.tensors(), _backends.forced()
+    if operation.x1.data.is_meta:
+        raise ValueError("the size of radius's result depends on the data, which meta tensors do not have")
     if route_of(list(named.values()), differentiable=False) == "direct":
         return _execute(operation, backend)
     settings = " ".join(list(named)), operation.dtype, backend
@@ -41,17 +34,15 @@ def _execute(operation: Operation, backend: str) -> tuple[Tensor, Tensor, Tensor
     counts, pair_bytes = _new_counts(operation).zero_(), 8 + operation.dtype.itemsize
     # Building the result takes about as much again.
     most = _memory(counts.device) // (2 * pair_bytes)
-    within, partners = (
-        cast(Within, operation.reduction),
-        min(operation.pairs.partners(operation), operation.second.count),
-    )
+    within = cast(Within, operation.reduction)
+    partners = min(operation.pairs.partners(operation), operation.second.count)
     if (each := min(within.most, partners - (operation.x2 is None))) <= 0 or not counts.numel():
         return counts, counts.new_empty(0), counts.new_empty(0, dtype=operation.dtype)
     operation = replace(operation, reduction=replace(within, most=each))
     if _backends.serving(operation, backend, counts) is cpu:
         found = cpu.list_pairs(operation, counts, most)
     else:
-        found = _by_nearest(operation, backend, counts, most)
+        found = by_nearest(operation, backend, counts, most)
     if found is None:
         raise MemoryError(
             f"more than {most:,} pairs lie within r, and would take over half of the memory of {counts.device}; lower "
@@ -68,60 +59,6 @@ def _memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _by_nearest(operation: Operation, backend: str, counts: Tensor, most_pairs: int) -> tuple[Tensor, Tensor] | None:
-    """A query whose last neighbor is still within its radius asks again, for more."""
-    within, (*_, n, _) = cast(Within, operation.reduction), counts.shape
-    by_entry, enough = counts.view(-1, n), within.most + (operation.x2 is None)
-    waiting, k, parts = torch.arange(n, device=counts.device), _FIRST, []
-    while waiting.numel():
-        k, unfinished = min(k, enough), []
-        for queries, indices, distances, inside in _searches(operation, backend, waiting, k):
-            again = inside[..., -1].any(0) & (k < enough)
-            if operation.x2 is None:
-                inside &= indices != queries.unsqueeze(-1)
-            inside &= inside.cumsum(-1) <= within.most
-            by_entry[:, queries] = inside.sum(-1)
-            if counts.sum() > most_pairs:
-                return None
-            if not within.sort:
-                indices, order = indices.sort(-1)
-                distances, inside = distances.gather(-1, order), inside.gather(-1, order)
-            inside &= ~again.unsqueeze(-1)
-            parts.append((queries[~again], indices[inside], distances[inside].to(operation.dtype)))
-            unfinished.append(queries[again])
-        waiting, k = torch.cat(unfinished), k * _GROWTH
-    return _in_order(parts, by_entry)
-
-
-def _searches(operation: Operation, backend: str, waiting: Tensor, k: int) -> Iterator[tuple[Tensor, ...]]:
-    """Some queries at a time, and as (entries, queries, k) their nearest, the distances and which are within."""
-    within, rows = cast(Within, operation.reduction), Points(operation.second.data)
-    named, dtype = operation.tensors(), computing_dtype(operation.x1.data, rows.data)
-    for queries in waiting.split(max(_BLOCK // (k * torch.Size(operation.batch()).numel()), 1)):
-        own = named | {name: named[name][..., queries, :] for name in ("x1", *within.by_query) if name in named}
-        search = Nearest(k, own["radii"]).holding(own)
-        pairs = operation.pairs.of_rows(queries)
-        finding = Operation(Points(own["x1"]), rows, pairs, operation.measure, None, search, torch.int64)
-        (indices,) = Request(finding, backend).execute()
-        measuring = replace(finding, pairs=Listed(indices.clamp(min=0)), reduction=DENSE, dtype=dtype)
-        (distances,) = Request(measuring, backend).execute()
-        inside = (indices >= 0) & (distances <= own["radii"])
-        yield queries, *[tensor.reshape(-1, *tensor.shape[-2:]) for tensor in (indices, distances, inside)]
-
-
-def _in_order(parts: list[tuple[Tensor, Tensor, Tensor]], counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Each part is some queries and what they found, entry by entry."""
-    ends, total = counts.flatten().cumsum(0).view_as(counts), int(counts.sum())
-    indices, distances = parts[0][1].new_empty(total), parts[0][2].new_empty(total)
-    while parts:
-        queries, found, measured = parts.pop()
-        own = counts[:, queries].flatten()
-        shifts = (ends[:, queries].flatten() - own.cumsum(0)).repeat_interleave(own, output_size=found.shape[0])
-        places = shifts.add_(torch.arange(found.shape[0], device=found.device))
-        indices[places], distances[places] = found, measured
-    return indices, distances
 
 
 @modes.hidden_from_dynamo

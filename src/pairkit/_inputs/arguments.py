@@ -16,7 +16,7 @@ from pairkit._inputs.conversion import convert
 ArrayLike: TypeAlias = Any
 
 # Only an expanded tensor gets past these, and a call would overflow its sizes or never end.
-_LONGEST, _MOST_ELEMENTS = 2**40, 2**48
+LONGEST, _MOST_ELEMENTS = 2**40, 2**48
 
 
 def device_of(*values: ArrayLike) -> torch.device | None:
@@ -47,13 +47,13 @@ def as_tensor(
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
     # Comparing a symbolic size would bound it.
-    if not (opaque or is_compiling()) and type(count := tensor.numel()) is int and count > _LONGEST:
+    if not (opaque or is_compiling()) and type(count := tensor.numel()) is int and count > LONGEST:
         check_size(name, tensor)
     return tensor
 
 
 def check_size(name: str, tensor: Tensor) -> None:
-    if not tensor.is_meta and (tensor.numel() > _MOST_ELEMENTS or max(tensor.shape) > _LONGEST):
+    if not tensor.is_meta and (tensor.numel() > _MOST_ELEMENTS or max(tensor.shape) > LONGEST):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; at most 2**40 entries along a dimension and 2**48 in all are "
             "accepted, so pass it in parts or without expanding it"

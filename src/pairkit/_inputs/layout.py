@@ -49,7 +49,7 @@ class Layout:
         matrix, wanted = values if columns else values.unsqueeze(-1), self.row_shape
         given = tuple(matrix.shape[:-1])
         if given[-1:] != wanted[-1:] or broadcast([given, wanted]) != wanted:
-            accepted = ", ".join([*map(str, wanted), *["c"] * columns])
+            accepted = ", ".join([*map(str, wanted), *["c"] * columns]) + "," * (len(wanted) + columns == 1)
             raise ValueError(f"{name} has shape {tuple(values.shape)}; for these sets it must be ({accepted})")
         flat = matrix.expand(*wanted, -1).flatten(0, -2)
         packed = flat if self.places is None else flat.index_select(0, self.places)

@@ -1,5 +1,7 @@
 """Which pairs (i, j) of x1 and x2 an operation is over."""
 
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
@@ -45,9 +47,21 @@ class Sets(PairSet, name="sets"):
     # (sets + 1, 2) int64, rising from 0: where each set starts in x1, and in x2. Rows past the last are in no set.
     # It has no batch, and without x2 its columns are equal.
     cuts: Tensor
-    # No set of that side has more rows.
-    longest_first: int
-    longest_second: int
+    # (rows, 0): no set of that side has more rows. A graph would fix a number, but leaves a size free.
+    first_room: Tensor
+    second_room: Tensor
+
+    @classmethod
+    def of(cls, cuts: Tensor, longest_first: int, longest_second: int, **others: Any) -> Self:
+        return cls(cuts, cuts.new_empty(longest_first, 0), cuts.new_empty(longest_second, 0), **others)
+
+    @property
+    def longest_first(self) -> int:
+        return self.first_room.shape[-2]
+
+    @property
+    def longest_second(self) -> int:
+        return self.second_room.shape[-2]
 
     def partners(self, operation: Operation) -> int:
         return self.longest_second
@@ -75,7 +89,7 @@ class Sets(PairSet, name="sets"):
         return torch.where(own.counts, values, 0)
 
     def transposed(self) -> "Sets":
-        return Sets(self.cuts.flip(-1), self.longest_second, self.longest_first)
+        return Sets(self.cuts.flip(-1), self.second_room, self.first_room)
 
     def of_rows(self, rows: Tensor) -> PairSet:
         own, other = self.cuts.unbind(-1)

@@ -43,7 +43,7 @@ class Kept:
         return self.tensors["points"]
 
     def scope(self, queries: ArrayLike | None) -> Scope:
-        sides, searched = self._compared(queries, _OWN_NAMES if queries is None else ("queries", "points"))
+        sides, searched = self._compared(queries, ("points", "") if queries is None else ("queries", "points"))
         return Scope(sides, queries is None, searched, names=_OWN_NAMES)
 
     def check_unedited(self) -> None:

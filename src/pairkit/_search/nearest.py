@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from pairkit._backends.progress import each
 from pairkit._dispatch import modes
 from pairkit._engine.request import run
-from pairkit._inputs.arguments import as_integer
+from pairkit._inputs.arguments import LONGEST, as_integer
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.pairsets import Listed
 from pairkit._pairs.reductions import DENSE
@@ -25,25 +25,24 @@ def nearest(scope: Scope, k: int, progress: bool = False, limits: Tensor | None 
             raise ValueError(f"k is {k}; it must be between 1 and the number of {candidates}, which is {most}")
         indices = _found(scope, k, progress, limits)
         return _measured(scope, indices), indices
-    if k < 1:
-        raise ValueError(f"k is {k}; it must be at least 1")
-    distances, indices = _of_those_admitted(scope, min(k, most), progress)
+    if not 1 <= k <= LONGEST:
+        raise ValueError(f"k is {k}; it must be between 1 and 2**40")
+    distances, indices = _of_those_admitted(scope, min(k, most), progress, limits)
     if k > most:
         distances, indices = pad(distances, (0, k - most), value=torch.inf), pad(indices, (0, k - most), value=-1)
     if (meeting := scope.meeting) is None:
         return distances, indices
-    if (starts := meeting.starts_of_partners()) is not None:
-        indices = (indices - starts.unsqueeze(-1)).clamp_min_(-1)
+    indices = meeting.as_users_count(indices, lambda starts: meeting.first.spread(starts).unsqueeze(-1))
     return meeting.first.unpack(distances, torch.inf), meeting.first.unpack(indices, -1)
 
 
-def _of_those_admitted(scope: Scope, k: int, progress: bool) -> tuple[Tensor, Tensor]:
+def _of_those_admitted(scope: Scope, k: int, progress: bool, limits: Tensor | None) -> tuple[Tensor, Tensor]:
     queries = scope.sides[0].data
     if k == 0:
         shape = *batch_of([queries, scope.rows.data]), queries.shape[-2], 0
         indices = queries.new_empty(shape, dtype=torch.int64)
     else:
-        indices = _found(scope, k, progress, None)
+        indices = _found(scope, k, progress, limits)
     if modes.is_nowhere(indices[..., -1:] < 0):
         return _measured(scope, indices), indices
     # Any row can stand in for a missing one, as its incoming gradient is 0.

@@ -84,8 +84,8 @@ class Scope:
         return values.unsqueeze(-1)
 
     def _label_pair(self, exclude: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-        # Within one set, a list is the labels themselves.
-        kinds = tuple if self.with_itself else (tuple, list)
+        # Within one set of a batch, a list may be the labels of two entries.
+        kinds = tuple if self.with_itself and self.is_batched else (tuple, list)
         if isinstance(exclude, kinds) and len(exclude) == 2 and not _is_label(exclude[0]):
             return exclude[0], exclude[1]
         if not self.with_itself:
@@ -94,14 +94,23 @@ class Scope:
 
 
 def scope_of(
-    metric: Metric, x1: ArrayLike, x2: ArrayLike | None, w: ArrayLike | None, V: ArrayLike | None, VI: ArrayLike | None
+    metric: Metric,
+    x1: ArrayLike,
+    x2: ArrayLike | None,
+    w: ArrayLike | None,
+    V: ArrayLike | None,
+    VI: ArrayLike | None,
+    mask: ArrayLike | None = None,
+    exclude: ArrayLike | None = None,
 ) -> Scope:
     if not is_ragged(x1, x2):
-        return Scope(compared(metric, x1, x2, w, V, VI, searching=True), x2 is None)
+        return Scope(compared(metric, x1, x2, w, V, VI, searching=True), x2 is None).narrow(mask, exclude)
     if metric.takes in ("V", "VI") and V is None and VI is None:
         raise ValueError(f"metric {metric.name!r} would estimate {metric.takes} across the sets of a Ragged; pass it")
-    meeting = meet(x1, x2, may_share=True)
-    return Scope(compared(metric, meeting.x1, meeting.x2, w, V, VI, searching=True), x2 is None, meeting=meeting)
+    by_row = mask, exclude[-1] if isinstance(exclude, (tuple, list)) and exclude else None
+    meeting = meet(x1, x2, may_share=all([getattr(values, "ndim", 1) == 1 for values in by_row]))  # noqa: C419
+    sides = compared(metric, meeting.x1, meeting.x2, w, V, VI, searching=True)
+    return Scope(sides, x2 is None, meeting=meeting).narrow(mask, exclude)
 
 
 def _is_label(value: ArrayLike) -> bool:

@@ -1,6 +1,5 @@
 """Which pairs a kernel visits, as in _pairs/pairsets.py. A pair set is walked either in tiles or pair by pair."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ class Coverage(NamedTuple):
 
 def _segments(pairs: Segments) -> Coverage:
     # Only the device knows how long they are.
-    sets = Sets(pairs.bounds.reshape(-1, 1).expand(-1, 2), sys.maxsize, sys.maxsize)
+    sets = Sets.of(pairs.bounds.reshape(-1, 1).expand(-1, 2), 2**40, 2**40)
     return Coverage(unordered=True, diagonal=pairs.diagonal, sets=sets)
 
 
