@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array, csr_matrix
 from sklearn import get_config
@@ -13,7 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from pairkit._inputs.arguments import as_integer, as_number
+from pairkit._inputs.arguments import as_integer, as_number, as_tensor
 from pairkit._metrics.catalogue import METRICS, Metric, find_metric
 from pairkit.neighbors import Index, RadiusNeighbors
 
@@ -22,8 +23,12 @@ __all__ = ["KNeighborsTransformer", "RadiusNeighborsTransformer"]
 _Array: TypeAlias = NDArray[Any]
 _Graph: TypeAlias = csr_matrix | csr_array
 
-# "p" and "infinity" are the names in scikit-learn's trees.
-_RENAMED = {"infinity": "chebyshev", **dict.fromkeys(("p", *METRICS["minkowski"].aliases), "minkowski")}
+# "p" and "infinity" are the names in scikit-learn's trees, whose "sokalmichener" has the formula of "rogerstanimoto".
+_RENAMED = {
+    "infinity": "chebyshev",
+    "sokalmichener": "rogerstanimoto",
+    **dict.fromkeys(("p", *METRICS["minkowski"].aliases), "minkowski"),
+}
 _NORM_NAMES = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 # For any other metric, scikit-learn gives float64 whatever the points' dtype.
 _GIVE_FLOAT32 = ("cosine", "nan_euclidean")
@@ -37,6 +42,17 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Prepares a copy of ``X`` (m, d) for searches. A read-only memory map is not copied."""
+        before = dict(self.__dict__)
+        try:
+            self._fit(X)
+        except BaseException:
+            # Even validate_data sets attributes, which must not be left beside the last fit's index.
+            self.__dict__.clear()
+            self.__dict__.update(before)
+            raise
+        return self
+
+    def _fit(self, X: ArrayLike) -> None:
         _is_distance(self.mode)
         self._check_reach()
         name, parameters = _name_of(self.metric), dict(self.metric_params or {})
@@ -44,15 +60,17 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if name != "minkowski":
             p = 2.0  # scikit-learn ignores it there
         self._metric = find_metric(p, name)
+        missing = parameters.pop("missing_values", math.nan) if name == "nan_euclidean" else math.nan
+        self._missing = as_number("missing_values", missing)
         arrays = _arrays(self._metric, parameters)
         # Any other read-only array may be the view of one that is written to, as a data frame's is.
         is_fixed = isinstance(X, np.memmap) and X.mode == "r"
         points = self._points(X, reset=True, copy=not is_fixed)
         if self._metric.name == "cosine" and arrays:
             # Checked without the added column, so that an error names the caller's shapes.
-            Index(points[:1, :-1], metric=name, w=arrays["w"])
+            Index(points[:1, :-1], metric=name, w=_on_cpu("w", arrays["w"]))
             arrays["w"] = np.append(arrays["w"], 1)
-        self._index = Index(points, p=p, metric=name, **arrays)
+        self._index = Index(points, p=p, metric=name, **{key: _on_cpu(key, array) for key, array in arrays.items()})
         self.n_samples_fit_ = self._n_features_out = len(points)
         self.effective_metric_, self.effective_metric_params_ = self.metric, dict(self.metric_params or {})
         if self.metric == "minkowski":
@@ -60,13 +78,12 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 self.effective_metric_, self.effective_metric_params_ = _NORM_NAMES[p], {}
             else:
                 self.effective_metric_params_ = {"p": p, "w": parameters.get("w")}
-        return self
 
     def _check_reach(self) -> None:
         """Checks ``n_neighbors`` or ``radius``."""
         raise NotImplementedError
 
-    def _points(self, X: ArrayLike, reset: bool, copy: bool = False) -> _Array:
+    def _points(self, X: ArrayLike, reset: bool, copy: bool = False) -> Tensor:
         # A ratio of counts often equals the radius, and must then round as that does.
         floats = [np.float64] if self._metric.of_booleans else [np.float64, np.float32]
         is_cosine = self._metric.name == "cosine"
@@ -79,10 +96,12 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             copy=copy and not is_cosine,
             ensure_all_finite="allow-nan" if self._metric.name == "nan_euclidean" else True,
         )
+        if not math.isnan(self._missing):
+            points = np.where(points == self._missing, np.nan, points)
         # In scikit-learn a zero row is at a right angle to the others, so it gets a direction of its own.
-        return np.column_stack([points, ~points.any(axis=1)]) if is_cosine else points
+        return _on_cpu("X", np.column_stack([points, ~points.any(axis=1)]) if is_cosine else points)
 
-    def _queries(self, X: ArrayLike | None) -> _Array | None:
+    def _queries(self, X: ArrayLike | None) -> Tensor | None:
         check_is_fitted(self)
         return None if X is None else self._points(X, reset=False)
 
@@ -108,7 +127,8 @@ class KNeighborsTransformer(_Transformer):
 
     In ``mode="distance"`` a row has ``n_neighbors + 1`` distances, nearest first, since a fitted row finds itself. In
     ``"connectivity"`` it has ``n_neighbors`` ones. ``metric`` and ``p`` are as in :func:`pairkit.cdist`, and
-    ``metric_params`` holds ``w``, ``V`` or ``VI``. ``algorithm``, ``leaf_size`` and ``n_jobs`` change nothing.
+    ``metric_params`` holds ``w``, ``V``, ``VI`` or ``missing_values``. ``algorithm``, ``leaf_size`` and ``n_jobs``
+    change nothing.
 
     >>> from pairkit.sklearn import KNeighborsTransformer
     >>> KNeighborsTransformer(n_neighbors=1).fit_transform([[0.0], [1.0], [3.0]]).toarray()
@@ -240,7 +260,12 @@ class RadiusNeighborsTransformer(_Transformer):
         if radii.ndim == 0:
             # A number would be rounded to float32 points' dtype, and then admit distances above it.
             radii = np.full(self.n_samples_fit_ if queries is None else len(queries), radii)
-        return self._index.radius(queries, r=radii, sort=sort)
+        return self._index.radius(queries, r=_on_cpu("radius", radii), sort=sort)
+
+
+def _on_cpu(name: str, array: _Array) -> Tensor:
+    """An array would go to torch's default device."""
+    return as_tensor(name, array, torch.device("cpu"))
 
 
 def _is_distance(mode: str) -> bool:

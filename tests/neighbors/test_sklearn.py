@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import sklearn
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import neighbors
 from sklearn.base import clone
@@ -172,6 +173,51 @@ def test_a_zero_row_is_at_a_right_angle_under_cosine(weights):
     assert graph.indices[:3].tolist() == [0, 2, 1]
 
 
+def test_cosine_of_booleans_differs_only_between_zero_rows():
+    points = POINTS[:20] > 0.6
+    is_zero = ~points.any(axis=1)
+    ours = KNeighborsTransformer(n_neighbors=19, metric="cosine")
+    expected = theirs(ours).fit(points).transform(points.copy()).toarray()
+    assert is_zero.any()
+    assert_allclose(ours.fit_transform(points).toarray(), expected - np.outer(is_zero, is_zero), atol=1e-12)
+
+
+def test_the_metric_p_is_minkowski():
+    found, expected = (KNeighborsTransformer(metric=name, p=3).fit_transform(POINTS) for name in ("p", "minkowski"))
+    assert_same_graph(found, expected)
+
+
+def test_sokalmichener():
+    found, expected = (
+        KNeighborsTransformer(metric=name).fit_transform(POINTS > 0.5) for name in ("sokalmichener", "rogerstanimoto")
+    )
+    assert_same_graph(found, expected)
+
+
+def test_missing_values():
+    points, queries = (np.where(rows < 0.1, 0, rows) for rows in (POINTS, QUERIES))
+    ours = KNeighborsTransformer(metric="nan_euclidean", metric_params={"missing_values": 0})
+    assert_same_graph(ours.fit(points).transform(queries), theirs(ours).fit(points).transform(queries))
+
+
+@each_class
+def test_a_failed_fit_leaves_the_last_one(kind):
+    ours = kind().fit(POINTS)
+    expected = ours.transform(QUERIES)
+    for parameters, points in [(None, POINTS * np.nan), ({"w": WEIGHTS}, POINTS[:, :3])]:
+        with pytest.raises(ValueError):
+            ours.set_params(metric="cosine", metric_params=parameters).fit(points)
+        assert_same_graph(ours.transform(QUERIES), expected)
+
+
+@each_class
+@pytest.mark.parametrize("settings", [{}, {"metric": "cosine", "metric_params": {"w": WEIGHTS}}], ids=["plain", "w"])
+def test_the_default_device_does_not_matter(kind, settings):
+    with torch.device("meta"):
+        found = kind(**settings).fit(POINTS).transform(QUERIES)
+    assert_same_graph(found, kind(**settings).fit(POINTS).transform(QUERIES))
+
+
 @pytest.mark.skipif("sparse_interface" not in sklearn.get_config(), reason="this scikit-learn gives only matrices")
 @each_class
 @pytest.mark.parametrize("interface", ["spmatrix", "sparray"])
@@ -255,7 +301,7 @@ def test_frames_and_clones(kind):
     [
         ({"metric": "precomputed"}, "use the class in sklearn.neighbors"),
         ({"metric": np.dot}, "use the class in sklearn.neighbors"),
-        ({"metric": "sokalmichener"}, "the known metrics are"),
+        ({"metric": "kulsinski"}, "the known metrics are"),
         ({"metric": "seuclidean"}, "needs metric_params, such as {'V'"),
         ({"metric": "mahalanobis"}, "needs metric_params, such as {'VI'"),
         ({"metric_params": {"V": WEIGHTS}}, "metric_params has V, but .* takes only w"),
