@@ -177,6 +177,48 @@ def test_it_warns_at_the_line_that_called():
     assert [warning.filename for warning in caught] == [__file__] and value.isfinite()
 
 
+def test_the_warning_gives_the_error_of_a_plain_step():
+    x, y = 10 * torch.randn(100, 3), 10 * torch.randn(99, 3)
+    with pytest.warns(UserWarning, match=r"error is 0\.0[01]"):
+        pk.sinkhorn_divergence(x, y, max_iterations=200)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_clouds_of_a_thousand_blurs_converge(seed, set_threads):
+    set_threads(1)
+    torch.manual_seed(seed)
+    x, y = 10 * torch.randn(100, 3), 10 * torch.randn(99, 3)
+    assert abs(pk.sinkhorn_divergence(x, y) - ot.emd2([], [], costs(x, y, 2).numpy())) < 0.05**2 * math.log(100)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize("far", [1e7, 1e18])
+def test_a_far_set_does_not_spoil_the_annealing_of_another(far, is_ragged):
+    x, y = torch.rand(2, 50, 3), torch.rand(40, 3, requires_grad=True)
+    x[1, 0, 0] = far
+    x.requires_grad_()
+    found = pk.sinkhorn_divergence(pk.Ragged(x, lengths=[50, 50]) if is_ragged else x, y, tol=None)[0]
+    # The same blurs, from where they are still far above the first set.
+    diameter = far / 2 ** math.floor(math.log2(far / 1e4))
+    expected = annealed(x[0], y, torch.ones(50).double(), torch.ones(40).double(), 0.05, 2, diameter)
+    agree(with_gradients(found, (x, y)), with_gradients(expected, (x, y)), 1e-6)
+
+
+@pytest.mark.parametrize("moved", [(1,), (1, 0, 0)], ids=["offset", "outlier"])
+def test_annealing_in_float32_is_that_in_float64(moved):
+    x, y = torch.rand(2, 2, 40, 3)
+    x[moved] = x[moved].round() + 5e6
+    y[moved] = y[moved].round() + 5e6
+    agree(pk.sinkhorn_divergence(x, y, tol=None), pk.sinkhorn_divergence(x.double(), y.double(), tol=None), 1e-6)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-3])
+def test_small_sets_keep_their_digits_in_a_large_box(tol):
+    x, y = 1e-4 * torch.rand(50, 3), 1e-4 * torch.rand(40, 3)
+    found = pk.sinkhorn_divergence(torch.stack([x, x + 1]), torch.stack([y, y + 1]), tol=tol)[0]
+    assert_close(found, pk.sinkhorn_divergence(x, y, tol=tol), rtol=1e-3, atol=0)
+
+
 def test_float32_points_reach_a_tolerance_below_their_rounding():
     x, y = torch.rand(7, 2, requires_grad=True), torch.rand(5, 2) + 100
     # A shift leaves the plan as it is, and adds to each row's gradient its share of the shift.
@@ -249,6 +291,13 @@ def test_an_empty_set_gives_nan_and_no_gradient(n, m, tol):
     values = ours(*inputs, tol=tol)
     assert values.shape == (2,) and values.isnan().all()
     assert not any(gradient.any() for gradient in torch.autograd.grad(values.sum(), inputs))
+
+
+def test_an_empty_set_keeps_an_incoming_nan_from_the_others():
+    x, y = torch.rand(3, 8, 3, requires_grad=True), torch.rand(6, 3, requires_grad=True)
+    values = pk.sinkhorn_divergence(pk.Ragged(x, lengths=[8, 0, 5]), y)
+    found = torch.autograd.grad(values.sqrt().nanmean(), (x, y), retain_graph=True)
+    assert_close(found, torch.autograd.grad(values[::2].sqrt().mean(), (x, y)))
 
 
 def test_no_sets_and_sets_with_no_weight():
@@ -358,6 +407,30 @@ def test_vmap_is_a_loop(loss):
     expected = with_gradients(values, [xs])
     agree(with_gradients(func.vmap(loss, (1, None, None, None))(xs, *rest), [xs]), expected, 1e-14)
     agree(func.vmap(func.grad(loss), (1, None, None, None), 1)(xs, *rest)[:, 0], expected[1][:, 0], 1e-14)
+
+
+class _Loss(torch.nn.Module):
+    def forward(self, x, y):
+        return pk.sinkhorn_divergence(x, y)
+
+
+WITHOUT_VALUES = {
+    "export": lambda x, y: torch.export.export(_Loss(), (x, y)),
+    "functionalize": func.functionalize(_Loss()),
+    "meta": lambda x, y: _Loss()(x.to("meta"), y.to("meta")),
+}
+
+
+@pytest.mark.parametrize("mode", WITHOUT_VALUES)
+def test_a_mode_without_values_is_named(mode):
+    with pytest.raises(RuntimeError, match=f"sinkhorn_divergence cannot run .*{mode}"):
+        WITHOUT_VALUES[mode](torch.rand(4, 2), torch.rand(3, 2))
+
+
+def test_a_sample_of_vmap_warns():
+    x, y = torch.randn(2, 30, 2), torch.randn(20, 2)
+    with pytest.warns(UserWarning, match="did not converge"):
+        func.vmap(func.grad(lambda one: pk.sinkhorn_divergence(one, y, max_iterations=2)))(x)
 
 
 def test_without_gradients(native_calls):

@@ -27,6 +27,13 @@ def test_loss(name):
     agree(outcome(LOSSES[name], there(*inputs, grad=True)), expected)
 
 
+def test_a_far_set_does_not_spoil_the_annealing_of_another():
+    x, y = torch.rand(2, 20, 3), torch.rand(15, 3)
+    x[1, 0, 0] = 1e7
+    found = pk.sinkhorn_divergence(*there(x, y), tol=None)[0].cpu()
+    assert abs(found - pk.sinkhorn_divergence(x, y, tol=None)[0]) < 1e-5
+
+
 def test_sinkhorn_says_when_float32_cannot_reach_the_tolerance():
     x, y = torch.rand(30, 2), torch.rand(20, 2) + 0.5
     with pytest.warns(UserWarning, match="rounding in torch.float32"):

@@ -356,6 +356,14 @@ def test_an_exported_program_takes_other_lengths(name):
     assert_agree(lambda *tensors: program(*tensors, torch.tensor([3, 0, 4]), torch.tensor([2, 3, 3])), loop, inputs)
 
 
+def test_the_default_kernel_under_functionalize():
+    def loss(x, y):
+        return pk.mmd2(pk.Ragged(x, lengths=[40, 0, 3]), y)
+
+    x, y = torch.rand(3, 40, 2), torch.rand(5, 2)
+    torch.testing.assert_close(torch.func.functionalize(loss)(x, y), loss(x, y), equal_nan=True)
+
+
 @given_or_default
 def test_meta(name):
     _, _, inputs = case(*sides(("padded", "padded"), [3, 0, 4], [2, 3, 0]))

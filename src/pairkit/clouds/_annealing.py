@@ -1,28 +1,24 @@
 """Solves the three transports of a Sinkhorn divergence, as the blur falls from the clouds' diameter."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 
-import torch
-
-from pairkit._pairs.arithmetic import widen
-from pairkit.clouds._transport import Mass, Outcome, Transport
+from pairkit.clouds._convergence import Outcome, iterate
+from pairkit.clouds._extent import diameters_of
+from pairkit.clouds._transport import Transport
 
 # What a larger blur leaves unsolved takes far longer at the next, so it too is held to a multiple of the tolerance.
 _SLACK, _FINEST = 4, 1e-3
+# Where the clouds span more blurs than this, the last would not make up for any slack.
+_MOST_WITH_SLACK = 512
+# Each halving of the blur doubles what rounding has left in the potentials. So until the blur is within this many
+# times a set's own diameter, the set starts afresh at each step.
+_FAR = 1024
 
 
-def blurs_down_to(blur: float, masses: Sequence[Mass]) -> list[float]:
-    """Each is half the one before, from the diagonal of the box around all the sets."""
-    lows, highs = [], []
-    for mass in masses:
-        points, counts = mass.cloud.points, mass.counts.unsqueeze(-1)
-        if (kept := counts & points.isfinite()).numel():
-            lows.append(torch.where(kept, points, math.inf).flatten(0, -2).amin(0))
-            highs.append(torch.where(kept, points, -math.inf).flatten(0, -2).amax(0))
-    sides = (widen(torch.stack(highs).amax(0)) - widen(torch.stack(lows).amin(0))).clamp(min=0).tolist() if lows else []
-    diameter = min(math.hypot(*sides), sys.float_info.max) or blur
+def blurs_down_to(blur: float, diameter: float) -> list[float]:
+    """Each is half the one before."""
+    diameter = diameter or blur
     halvings = math.ceil(math.log2(diameter) - math.log2(blur))
     return [diameter, *[math.ldexp(diameter, -count) for count in range(halvings)], blur]
 
@@ -36,7 +32,9 @@ def anneal(transports: Sequence[Transport], blurs: Sequence[float], report: Call
     for done, (blur, averages) in enumerate(steps, 1):
         for transport in transports:
             transport.set_blur(blur)
-            transport.step(averages, halves=differ and done < len(steps))
+            masses = [side.mass for side in transport.sides]
+            afresh = diameters_of(masses) < blur / _FAR if blur > _FAR * blurs[-1] else None
+            transport.step(averages, halves=differ and done < len(steps), afresh=afresh)
         report(done / len(steps))
 
 
@@ -44,10 +42,11 @@ def converge(
     transports: Sequence[Transport], blurs: Sequence[float], tol: float, most: int, report: Callable[[float], None]
 ) -> Outcome:
     """The worst at the last blur. Only the first transport is annealed: that of a mass to itself has no need."""
-    coarse = [(transports[0], blur, max(_SLACK * tol, _FINEST), 1 + most // 4) for blur in blurs[1:-1]]
+    slack = _SLACK if blurs[0] <= _MOST_WITH_SLACK * blurs[-1] else 1
+    coarse = [(transports[0], blur, max(slack * tol, _FINEST), 1 + most // 2) for blur in blurs[1:-1]]
     stages = coarse + [(transport, blurs[-1], tol, most) for transport in transports]
     outcomes: list[Outcome] = []
     for transport, blur, wanted, steps in stages:
         transport.set_blur(blur)
-        outcomes.append(transport.converge(wanted, steps, lambda share: report((len(outcomes) + share) / len(stages))))
+        outcomes.append(iterate(transport, wanted, steps, lambda share: report((len(outcomes) + share) / len(stages))))
     return max(outcomes[len(coarse) :])

@@ -16,7 +16,8 @@ def chamfer_distance(x: ArrayLike, y: ArrayLike, *, squared: bool = True) -> Ten
     """``meanᵢ minⱼ ‖xᵢ - yⱼ‖² + meanⱼ minᵢ ‖xᵢ - yⱼ‖²`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
 
     ``squared=False`` takes the distances themselves. Either side may be a :class:`Ragged`, which gives one value a set.
-    An empty set gives NaN. It takes O(n + m) memory, forward and backward.
+    An empty set gives NaN. It takes O(n + m) memory for each pair of sets, forward and backward: plain points
+    that meet a :class:`Ragged` are copied for each of its sets.
 
     >>> pk.chamfer_distance(torch.tensor([[0.0], [3.0]]), torch.tensor([[1.0]]))
     tensor(3.5000)

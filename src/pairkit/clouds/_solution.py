@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,19 @@ from pairkit._dispatch.floats import widest
 from pairkit._inputs.layout import Layout
 from pairkit.clouds._annealing import anneal, blurs_down_to, converge
 from pairkit.clouds._cloud import Cloud
-from pairkit.clouds._transport import Mass, Outcome, Side, Transport
+from pairkit.clouds._convergence import Outcome
+from pairkit.clouds._extent import Extent, extent_of
+from pairkit.clouds._transport import Mass, Side, Transport
+
+# The most blurs that the sets may span, for annealing alone to be left in float32.
+_MOST_BLURS = 4096
+NEEDS_VALUES = (
+    "sinkhorn_divergence cannot run under torch.export or functionalize, or on meta tensors, as its steps depend on "
+    "the points' values. Call it outside them, or use mmd2 or chamfer_distance"
+)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, frozen=True, slots=True)
 class Problem:
     blur: float
     p: int
@@ -26,19 +35,24 @@ class Problem:
     title: str  # of a progress bar
     layouts: tuple[Layout | None, Layout | None]
     needed: list[int]  # the places of the inputs whose gradients are wanted
-    worst: Outcome = field(default_factory=Outcome)  # set by solving
 
 
-def solve(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def solve(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Outcome, list[Tensor]]:
     """From x, y and their weights: the values, which of them NaN has spoilt, and each set's gradients, or else 0."""
     # A transform unwraps only the tensors among the arguments.
     offsets = [None if layout is None else layout.offsets for layout in problem.layouts]
-    return _Solution.apply(problem, *[tensor.detach() for tensor in inputs], *offsets)
+    try:
+        worst, *results = _Solution.apply(problem, *[tensor.detach() for tensor in inputs], *offsets)
+    except RuntimeError as error:
+        if "Functionalize" in str(error):
+            raise RuntimeError(NEEDS_VALUES) from error
+        raise
+    return worst, results
 
 
 class _Solution(torch.autograd.Function):
     @staticmethod
-    def forward(problem: Problem, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(problem: Problem, *tensors: Any) -> tuple[Outcome | Tensor, ...]:
         masses = []
         for side, layout in enumerate(problem.layouts):
             points, weights, offsets = tensors[side::2]
@@ -51,29 +65,30 @@ class _Solution(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.mark_non_differentiable(*output)
+        ctx.mark_non_differentiable(*output[1:])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[tuple[Tensor, ...], int]:
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[tuple[Outcome | Tensor, ...], tuple[int | None, ...]]:
         """One sample at a time, as the sets of a batch would share their blurs."""
         mapped = list(zip(inputs, in_dims, strict=True))
         samples = [
             _Solution.apply(*[given if dim is None else given.select(dim, at) for given, dim in mapped])
             for at in range(info.batch_size)
         ]
-        return tuple([torch.stack(outputs) for outputs in zip(*samples, strict=True)]), 0
+        outcomes, *results = zip(*samples, strict=True)
+        return (max(outcomes), *map(torch.stack, results)), (None, *[0] * len(results))
 
 
-def _solved(problem: Problem, masses: list[Mass]) -> tuple[Tensor, ...]:
-    blurs, points = blurs_down_to(problem.blur, masses), masses[0].cloud.points
-    # A blur beyond the clouds' diameter leaves their shape in the kernel's last digits.
-    dtype = widest(points) if problem.blur > blurs[0] else points.dtype
-    transports = [Transport(problem.p, dtype, *ends) for ends in (masses, masses[:1], masses[1:])]
+def _solved(problem: Problem, masses: list[Mass]) -> tuple[Outcome | Tensor, ...]:
+    extent, points, worst = extent_of(masses), masses[0].cloud.points, Outcome()
+    blurs = blurs_down_to(problem.blur, extent.whole)
+    dtype = widest(points) if _needs_digits(problem, extent) else points.dtype
+    transports = [Transport(problem.p, min(blurs), dtype, *ends) for ends in (masses, masses[:1], masses[1:])]
     with reporting(problem.title) as report:
         if problem.tol is None:
             anneal(transports, blurs, report)
         else:
-            problem.worst = max(problem.worst, converge(transports, blurs, problem.tol, problem.most, report))
+            worst = converge(transports, blurs, problem.tol, problem.most, report)
     sides = [(cross, own.sides[0]) for cross, own in zip(transports[0].sides, transports[1:], strict=True)]
     # ε is applied as two factors, as the square of a blur may be out of range.
     blur, rest = problem.blur, problem.blur ** (problem.p - 1)
@@ -85,7 +100,13 @@ def _solved(problem: Problem, masses: list[Mass]) -> tuple[Tensor, ...]:
         (_of_points if place < 2 else _of_weights)(*sides[place % 2], ~value.isnan(), blur) * rest
         for place in problem.needed
     ]
-    return value, value.isnan() & ~is_empty, *gradients
+    return worst, value, value.isnan() & ~is_empty, *gradients
+
+
+def _needs_digits(problem: Problem, extent: Extent) -> bool:
+    # A blur beyond a pair of sets' diameter leaves their shape in the kernel's last digits. So do the first blurs for
+    # all the rows beside a far one, and annealing alone never mends that.
+    return problem.blur > extent.least or (problem.tol is None and extent.whole > _MOST_BLURS * problem.blur)
 
 
 def _of_points(cross: Side, own: Side, has_value: Tensor, factor: float) -> Tensor:

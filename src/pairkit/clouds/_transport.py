@@ -1,9 +1,8 @@
 """Entropic transport between two weighted clouds, or from one to itself. Potentials are in units of ε."""
 
+import copy
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,22 +15,8 @@ from pairkit._pairs.shapes import batch_of
 from pairkit.clouds._cloud import Cloud
 from pairkit.kernels import RBF, Matern, prepared
 
-# Step k overshoots by k / (k + this). As with Nesterov's momentum, that needs no estimate of the rate.
-_RAMP = 4
-# The overshoot starts again once the error has fallen so many times, or it would outgrow what the problem needs.
-_RESTART = 30
-# So it does if the error has not fallen in this many steps, and then in twice as many: that of an outlier, whose
-# potential drifts for long, is mostly the overshoot itself.
-_PATIENCE = 16
-# An error that stays within this many roundings of the potentials is noise.
-_ROUNDINGS = 16
 # Within this, a term that underflows in float32 is far below the last place of any other.
 _MOST_EXPONENT = 25
-
-
-class Outcome(NamedTuple):
-    error: float = 0.0  # of the marginals, in the worst set
-    is_noise: bool = False  # whether rounding keeps it from falling
 
 
 class Mass:
@@ -76,8 +61,11 @@ class Side:
             self._recorded = torch.add(*run(only.operation(self._pairs, LogSumExp(bias), widest(bias))).unbind(-1))
         self.target = -self._recorded.detach()
 
-    def average(self) -> None:
-        self.potential = (self.potential + self.target).mul_(0.5)
+    def midway(self) -> Tensor:
+        return (self.potential + self.target).mul_(0.5)
+
+    def replace(self, sets: Tensor, potential: Tensor | float) -> None:
+        self.potential = torch.where(self.mass.cloud.spread(sets), potential, self.potential)
 
     def overshoot(self, factor: float) -> None:
         """The dual objective falls exponentially above the target. With the logarithm, no factor below 1 lowers it."""
@@ -101,54 +89,43 @@ class Side:
 class Transport:
     """Of one mass to itself, it has one side."""
 
-    def __init__(self, p: int, dtype: torch.dtype, *masses: Mass) -> None:
+    def __init__(self, p: int, blur: float, dtype: torch.dtype, *masses: Mass) -> None:
         self.sides = [Side(mass, other) for mass, other in zip(masses, masses[::-1], strict=True)]
-        self._p, self._blur, self._dtype = p, 0.0, dtype
+        self._p, self._blur, self._dtype, self._kernel = p, blur, dtype, _gibbs(p, blur)
 
     def set_blur(self, blur: float) -> None:
-        factor, self._blur = (self._blur / blur) ** self._p, blur
+        factor, self._blur, self._kernel = (self._blur / blur) ** self._p, blur, _gibbs(self._p, blur)
         for side in self.sides:
             side.potential, side.target = side.potential * factor, side.target * factor
-        self._kernel = prepared(RBF(blur) if self._p == 2 else Matern(blur, nu=0.5))
 
-    def step(self, averages: bool, halves: bool) -> None:
-        """Moves the sides at the same time: halfway to their targets, or all the way."""
+    def widen(self) -> bool:
+        """Goes on in the widest float, and tells whether that is a change."""
+        before, self._dtype = self._dtype, widest(self.sides[0].points)
+        return before is not self._dtype
+
+    def step(self, averages: bool, halves: bool, afresh: Tensor | None) -> None:
+        """Moves the sides at once: halfway to their targets, or all the way, as do sets that start `afresh`."""
+        if afresh is not None:
+            for side in self.sides:
+                side.replace(afresh, 0.0)
         self._aim(halves)
         for side in self.sides:
-            if averages:
-                side.average()
-            else:
-                side.potential = side.target
+            side.potential = side.midway() if averages else side.target
+            if afresh is not None:
+                side.replace(afresh, side.target)
 
-    def converge(self, tol: float, most: int, report: Callable[[float], None]) -> Outcome:
-        """It goes on in the widest float if rounding stops it in float32."""
-        least = at_restart = math.inf
-        ramp, stalled, patience = 0, 0, _PATIENCE
-        for _ in range(most):
-            error = self._relax(ramp / (ramp + _RAMP))
-            least, stalled = (error, 0) if error < least else (least, stalled + 1)
-            ramp, at_restart = (1, error) if error * _RESTART < at_restart else (ramp + 1, at_restart)
-            if error < tol or stalled >= patience:
-                # Rounded steps may come to rest anywhere within their rounding, and then show no error.
-                if max(error, rounding := self._rounding()) < tol:
-                    break
-                if least < _ROUNDINGS * rounding:
-                    if self._dtype is (wide := widest(self.sides[0].points)):
-                        return Outcome(max(error, rounding), is_noise=True)
-                    self._dtype, least = wide, math.inf
-                ramp, stalled, patience = 0, 0, 2 * patience
-            report(math.log(min(least, 1)) / math.log(min(tol, 0.5)))
-        return Outcome(error)
+    def probe(self, tol: float) -> float:
+        """The error after a plain step, which is taken back unless that is below `tol`."""
+        before = [copy.copy(side) for side in self.sides]
+        if (error := self.relax(0.0)) >= tol:
+            self.sides = before
+        return error
 
-    def _aim(self, halves: bool = False) -> None:
-        for side, other in zip(self.sides, self.sides[::-1], strict=True):
-            side.aim(other, self._kernel, self._dtype, halves)
-
-    def _relax(self, overshoot: float) -> float:
+    def relax(self, overshoot: float) -> float:
         """Both sides end up aimed at the other's present potential, so the error is that of one plan."""
         if len(self.sides) == 1:
             # This at least halves the error, at any blur.
-            self.sides[0].average()
+            self.sides[0].potential = self.sides[0].midway()
             self._aim()
         else:
             first, second = self.sides
@@ -158,10 +135,18 @@ class Transport:
             second.aim(first, self._kernel, self._dtype)
         return _worst([side.error() for side in self.sides])
 
-    def _rounding(self) -> float:
+    def rounding(self) -> float:
         """Of a typical exponent, and so of a marginal."""
         sizes = [side.mass.mean(side.target.abs() + 1).nan_to_num(0.0, 0.0) for side in self.sides]
         return torch.finfo(self._dtype).eps / 2 * _worst(sizes)
+
+    def _aim(self, halves: bool = False) -> None:
+        for side, other in zip(self.sides, self.sides[::-1], strict=True):
+            side.aim(other, self._kernel, self._dtype, halves)
+
+
+def _gibbs(p: int, blur: float) -> PreparedKernel:
+    return prepared(RBF(blur) if p == 2 else Matern(blur, nu=0.5))
 
 
 def _worst(by_side: list[Tensor]) -> float:

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
-from pairkit._dispatch.floats import widest
 from pairkit._engine.entry import Outline, enter, recipe
-from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.arguments import ArrayLike, device_of
 from pairkit._inputs.parameters import extremes
 from pairkit._inputs.points import as_points, check_storage, common_batch
+from pairkit._inputs.weights import checked_least, in_range, row_weights
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._meeting import is_ragged
-from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
 from pairkit.kernels import Kernel, prepared
@@ -23,7 +22,7 @@ from pairkit.statistics._groups import arranged, label_columns
 from pairkit.statistics._members import uniform_members, weighted_members
 from pairkit.statistics._ragged import contrasts_by_set
 from pairkit.statistics._samples import joined, kernel_or_default, pool
-from pairkit.statistics._weights import checked_least, in_range, unpadded
+from pairkit.statistics._weights import unpadded
 
 # Up to this many rows, building the table of members would be a fair share of the call.
 _CACHED_ROWS = 1024
@@ -127,11 +126,9 @@ def _weighted(
 
 
 def _checked(name: str, given: ArrayLike | None, size: int, unbiased: bool, points: Tensor) -> _Weights:
+    weights = row_weights(name, given, size, points)
     if given is None:
-        return _Weights(torch.ones(size, dtype=widest(points), device=points.device), True)
-    weights = widen(as_tensor(name, given, points.device))
-    if weights.ndim == 0 or weights.shape[-1] != size:
-        raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be (..., {size}), one for each row")
+        return _Weights(weights, True)
     if not modes.is_readable(weights):
         valid = in_range(weights).all(-1, keepdim=True)
         valid = valid & ((weights > 0).sum(-1, keepdim=True) > int(unbiased))

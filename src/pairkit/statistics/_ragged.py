@@ -6,18 +6,17 @@ from torch.nn.functional import pad
 
 from pairkit._backends import progress
 from pairkit._dispatch import modes
-from pairkit._dispatch.floats import widest
-from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.layout import Layout
+from pairkit._inputs.weights import checked_least, in_range, row_weights
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._meeting import meet, size_bound
-from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import SetTriangles, Triangle
 from pairkit._pairs.reductions import Contrast, Contrasts
 from pairkit.kernels import RBF, Kernel, prepared
 from pairkit.statistics._members import uniform_members_by_set, weighted_members_by_set
 from pairkit.statistics._samples import joined, kernel_or_default, pool
-from pairkit.statistics._weights import checked_least, in_range, unpadded
+from pairkit.statistics._weights import unpadded
 
 # Sets of up to this many pooled rows are one class, as their padding costs less than more calls would.
 _SMALL = 16
@@ -58,9 +57,9 @@ def contrasts_by_set(
 
 
 def _packed(name: str, given: ArrayLike | None, layout: Layout, points: Tensor) -> Tensor:
+    weights = row_weights(name, given, layout, points)
     if given is None:
-        return torch.ones(layout.count, dtype=widest(points), device=points.device)
-    weights = widen(layout.pack(name, as_tensor(name, given, points.device)).squeeze(-1))
+        return weights
     if modes.is_readable(weights):
         checked_least(name, weights)
         return weights
@@ -111,4 +110,6 @@ def _classes(sizes: Tensor, longest: int) -> list[tuple[Tensor, int]]:
         return [(torch.arange(sizes.shape[0], device=sizes.device), longest)]
     ordered, order = sizes.cpu().sort(stable=True)
     counts = (2 * ordered.clamp(min=_SMALL).float().log2()).ceil().unique_consecutive(return_counts=True)[1]
-    return list(zip(order.to(sizes.device).split(counts.tolist()), ordered[counts.cumsum(0) - 1].tolist(), strict=True))
+    # Under functionalize, a tensor has no storage for tolist to read.
+    lengths, rooms = ([int(number) for number in numbers] for numbers in (counts, ordered[counts.cumsum(0) - 1]))
+    return list(zip(order.to(sizes.device).split(lengths), rooms, strict=True))

@@ -1,30 +1,13 @@
-"""Checks an MMD's weights, and keeps the rows of weight 0 from spoiling it."""
+"""Keeps the rows of weight 0 from spoiling an MMD."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from pairkit._dispatch import modes
-from pairkit._inputs.parameters import extremes
 from pairkit._kernels.padding import detached_at, find_padding, is_harmless, without_padding
 from pairkit._kernels.summands import Summand
 from pairkit.statistics._samples import joined
-
-
-def checked_least(name: str, weights: Tensor) -> float:
-    """The least of some weights that can be read. Raises if any is out of range."""
-    least, most = extremes(weights) if weights.numel() else (1, 1)
-    if not (least >= 0 and most < math.inf):
-        raise ValueError(
-            f"{name} has the value {most if least >= 0 else least}; weights must be finite and not negative"
-        )
-    return least
-
-
-def in_range(weights: Tensor) -> Tensor:
-    """The same check, for weights that cannot be read."""
-    return (weights >= 0) & (weights < math.inf)
 
 
 def unpadded(summands: Sequence[Summand], pooled: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
