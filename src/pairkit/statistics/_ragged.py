@@ -10,7 +10,7 @@ from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.layout import Layout
 from pairkit._inputs.weights import checked_least, in_range, row_weights
 from pairkit._kernels.prepared import PreparedKernel
-from pairkit._meeting import meet, size_bound
+from pairkit._meeting import meet
 from pairkit._pairs.pairsets import SetTriangles, Triangle
 from pairkit._pairs.reductions import Contrast, Contrasts
 from pairkit.kernels import RBF, Kernel, prepared
@@ -47,8 +47,8 @@ def contrasts_by_set(
         counted = joined(a, b) != 0
     order = joined(first.owners(), second.owners()).argsort(stable=True)
     pooled, members = (rows.index_select(0, order) for rows in (pooled, joined(of_x.members, of_y.members, -2)))
-    offsets, longest = first.offsets + second.offsets, size_bound(first.longest + second.longest)
-    pairs = SetTriangles(torch.stack([offsets, offsets], -1), longest, longest, diagonal=not unbiased)
+    offsets, longest = first.offsets + second.offsets, first.longest + second.longest
+    pairs = SetTriangles.of(torch.stack([offsets, offsets], -1), longest, longest, diagonal=not unbiased)
     if kernel is None:
         totals = _at_own_medians(pooled, members, None if counted is None else counted[order], pairs, dtype, title)
     else:
