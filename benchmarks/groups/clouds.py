@@ -218,7 +218,7 @@ def one_radius(n, m, d, r):
 def radius_memory(n, m, d, r, pairs):
     """`pairs` is a little below their number."""
     limit = (2 * (12 * pairs + 8 * n) + (3 if d <= 8 else 0.3) * (n + m) * d * 4) / MIB + 32
-    return Memory(f"radius, {n:,} × {m:,}, d = {d}, {pairs:,} pairs", limit, partial(one_radius, n, m, d, r))
+    return Memory(f"radius, {n:,} × {m:,}, d = {d}, over {pairs:,} pairs", limit, partial(one_radius, n, m, d, r))
 
 
 def filtered(d, name=""):
@@ -298,6 +298,6 @@ WORKLOADS = [
         partial(sums_over, [1000] * 20),
     ),
     radius_memory(1_000_000, 1_000_000, 3, 0.0193, 29_000_000),
-    radius_memory(2048, 262_144, 384, 7.1, 50_000),
+    radius_memory(2048, 262_144, 384, 7.1, 55_000),
     Memory("sinkhorn_divergence +grad, 50,000², d = 3", 128, partial(sinkhorn_with_gradients, 50_000)),
 ]
