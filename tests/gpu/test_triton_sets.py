@@ -35,7 +35,7 @@ FIRST, SECOND, N, M = [3, 0, 7, 2, 0, 1], [6, 2, 5, 0, 0, 1], 18, 15
 
 def sets_of(first, second, kind=Sets, **fields):
     cuts = torch.tensor([[0, 0], *zip(first, second, strict=True)]).cumsum(0)
-    return kind(cuts, max(first), max(second), **fields)
+    return kind.of(cuts, max(first), max(second), **fields)
 
 
 def kernel_sum(x, y, params, pairs, reduction):
