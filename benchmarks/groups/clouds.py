@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import pairkit as pk
 from benchmarks import data
-from benchmarks.groups.neighbors import SHARE, exact_distances, minilm, random, surface
+from benchmarks.groups.neighbors import exact_distances, minilm, random, surface
 from benchmarks.reference import EPS, relative_error, some_rows
 from benchmarks.search_peers import LEAF_SIZES, load_faiss
 from benchmarks.workloads import MIB, Contest, Memory, Speed, TimeRatio
@@ -250,7 +250,7 @@ WORKLOADS = [
         ]
     ),
     *(
-        Speed(f"radius, {name}, 30 neighbors each", 3.5 * SHARE, partial(wide_radius, load))
+        Speed(f"radius, {name}, 30 neighbors each", 3.5, partial(wide_radius, load))
         for name, load in [
             ("2048 × 65,536, d = 128", random(2048, 65_536, 128)),
             ("2048 × 14,000 MiniLM embeddings", minilm),
