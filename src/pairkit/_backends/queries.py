@@ -1,11 +1,20 @@
 """What the back ends' searches share."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
+
+
+def of_queries(operation: Operation, take: Callable[[Tensor], Tensor]) -> Operation:
+    """It with other queries, which `take` picks from each tensor that has a line for each. The pairs stay."""
+    named = operation.tensors()
+    return operation.holding(
+        {name: take(named[name]) for name in ("x1", *operation.reduction.by_query) if name in named}
+    )
 
 
 def as_one_set(operation: Operation, found: Tensor) -> tuple[Operation, Tensor]:

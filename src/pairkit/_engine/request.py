@@ -30,10 +30,10 @@ def pull_back(operation: Operation, backend: str, needed: Sequence[bool], upstre
     """The needed gradients of an operation's tensors, for a caller that has its own backward."""
     if not any(needed):
         return [None] * len(needed)
-    return _in_their_places(router.run(Request(operation, backend, (mask_of(needed),), (upstream,))), needed)
+    return in_their_places(router.run(Request(operation, backend, (mask_of(needed),), (upstream,))), needed)
 
 
-def _in_their_places(gradients: Outputs, needed: Sequence[bool]) -> list[Tensor | None]:
+def in_their_places(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     found = iter(gradients)
     return [next(found) if need else None for need in needed]
 
@@ -171,10 +171,10 @@ class Request(router.Task):
                 derivative = Request(operation, backend, order, cotangents, kept, named)
                 if found and list(found) == list(itertools.compress(named, needed)):
                     derivative.early = found
-                return _in_their_places(router.run(derivative, cotangents), needed)
+                return in_their_places(router.run(derivative, cotangents), needed)
             again = operation.holding(dict(zip(named, saved, strict=False)))
             derivative = Request(again, backend, order, (*saved[len(named) :], *cotangents), kept)
-            return _in_their_places(router.run(derivative), needed)
+            return in_their_places(router.run(derivative), needed)
 
         return backward, self.tensors
 

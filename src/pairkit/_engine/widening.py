@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from pairkit._backends.queries import of_queries
 from pairkit._engine.request import Request
 from pairkit._inputs.points import computing_dtype
 from pairkit._pairs.operation import Operation, Points
@@ -47,10 +49,10 @@ def by_nearest(operation: Operation, backend: str, counts: Tensor, most_pairs: i
 
 def _searches(operation: Operation, backend: str, waiting: Tensor, k: int) -> Iterator[tuple[Tensor, ...]]:
     """Some queries at a time, and as (entries, queries, k) their nearest, the distances and which are within."""
-    within, rows = cast(Within, operation.reduction), Points(operation.second.data)
-    named, dtype = operation.tensors(), computing_dtype(operation.x1.data, rows.data)
+    rows = Points(operation.second.data)
+    dtype = computing_dtype(operation.x1.data, rows.data)
     for queries in waiting.split(max(_BLOCK // (k * torch.Size(operation.batch()).numel()), 1)):
-        own = named | {name: named[name][..., queries, :] for name in ("x1", *within.by_query) if name in named}
+        own = of_queries(operation, itemgetter((..., queries, slice(None)))).tensors()
         search = Nearest(k, own["radii"]).holding(own)
         pairs = operation.pairs.of_rows(queries)
         finding = Operation(Points(own["x1"]), rows, pairs, operation.measure, None, search, torch.int64)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pairkit import _backends
 from pairkit._dispatch import modes
 from pairkit._dispatch.sizes import for_device
-from pairkit._engine.request import run
+from pairkit._engine.request import in_their_places, run
 from pairkit._metrics.comparison import Compared
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.measures import Measure
@@ -68,8 +68,7 @@ class _MeasuredInBackward(torch.autograd.Function):
                 distances = _measured(sides, own, indices[part])
                 gradients = torch.autograd.grad(distances, wanted, upstream[part], create_graph=is_recorded)
                 totals = [widen(a) + b for a, b in zip(totals, gradients, strict=True)] if totals else list(gradients)
-        found = iter(totals)
-        return None, None, None, *[next(found) if need else None for need in ctx.needs_input_grad[3:]]
+        return None, None, None, *in_their_places(totals, ctx.needs_input_grad[3:])
 
 
 def _at_least_single(tensor: Tensor) -> Tensor:

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.labels import is_label, label_codes
 from pairkit._inputs.layout import Layout
 from pairkit._inputs.points import check_storage
 from pairkit._meeting import Meeting, is_ragged, meet
 from pairkit._metrics.catalogue import Metric
 from pairkit._metrics.comparison import Compared, compared
-from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, PairSet, Points
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.searches import Search
@@ -62,7 +61,7 @@ class Scope:
                 raise TypeError(f"mask has dtype {mask.dtype}; it must be boolean, and true for the rows to search")
             self.filters["mask"] = self.column("mask", mask.bool(), of_queries=False)
         if exclude is not None:
-            first, second = _label_codes(*self._label_pair(exclude), device)
+            first, second = label_codes("exclude", *self._label_pair(exclude), device)
             self.filters["query_labels"] = self.column("exclude", first, of_queries=True)
             self.filters["row_labels"] = self.column("exclude", second, of_queries=False)
         return self
@@ -86,7 +85,7 @@ class Scope:
     def _label_pair(self, exclude: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
         # Within one set of a batch, a list may be the labels of two entries.
         kinds = tuple if self.with_itself and self.is_batched else (tuple, list)
-        if isinstance(exclude, kinds) and len(exclude) == 2 and not _is_label(exclude[0]):
+        if isinstance(exclude, kinds) and len(exclude) == 2 and not is_label(exclude[0]):
             return exclude[0], exclude[1]
         if not self.with_itself:
             raise TypeError("exclude must be a pair of label vectors: one for the queries, and one for the rows")
@@ -111,27 +110,3 @@ def scope_of(
     meeting = meet(x1, x2, may_share=all([getattr(values, "ndim", 1) == 1 for values in by_row]))  # noqa: C419
     sides = compared(metric, meeting.x1, meeting.x2, w, V, VI, searching=True)
     return Scope(sides, x2 is None, meeting=meeting).narrow(mask, exclude)
-
-
-def _is_label(value: ArrayLike) -> bool:
-    return isinstance(value, (str, bytes, int, float)) or getattr(value, "ndim", None) == 0
-
-
-def _label_codes(first: ArrayLike, second: ArrayLike, device: torch.device) -> tuple[Tensor, Tensor]:
-    """int64 tensors that are equal where the labels are."""
-    if not (isinstance(first, Tensor) or isinstance(second, Tensor) or torch.compiler.is_compiling()):
-        arrays = np.asarray(first), np.asarray(second)
-        if all([array.size and isinstance(array.flat[0], (str, bytes)) for array in arrays]):  # noqa: C419
-            codes = np.unique(np.concatenate([array.ravel().astype(str) for array in arrays]), return_inverse=True)[1]
-            first, second = [c.reshape(a.shape) for c, a in zip(np.split(codes, [arrays[0].size]), arrays, strict=True)]
-    left, right = [as_tensor("exclude", labels, device, exact=True).detach() for labels in (first, second)]
-    if not (left.is_floating_point() or right.is_floating_point()):
-        return left.long(), right.long()
-    # NaN equals nothing, so each side has a code of its own for it. No number has those bits.
-    return _float_codes(left, -1), _float_codes(right, -2)
-
-
-def _float_codes(labels: Tensor, of_nan: int) -> Tensor:
-    wide = widen(labels) + 0.0
-    bits = wide.view(torch.int64 if wide.dtype is torch.float64 else torch.int32)
-    return bits.long().masked_fill(wide.isnan(), of_nan)

@@ -29,11 +29,13 @@ def anneal(transports: Sequence[Transport], blurs: Sequence[float], report: Call
     # Equal clouds give exactly 0 if all three transports round alike.
     first, second = [side.mass.mean(side.mass.cloud.points.sum(-1)) for side in transports[0].sides]
     differ = not (first == second).any()
+    # Each transport's, if any step has need of them.
+    has_far = blurs[0] > _FAR * blurs[-1]
+    diameters = [diameters_of([side.mass for side in one.sides]) for one in transports if has_far]
     for done, (blur, averages) in enumerate(steps, 1):
-        for transport in transports:
+        for number, transport in enumerate(transports):
             transport.set_blur(blur)
-            masses = [side.mass for side in transport.sides]
-            afresh = diameters_of(masses) < blur / _FAR if blur > _FAR * blurs[-1] else None
+            afresh = diameters[number] < blur / _FAR if blur > _FAR * blurs[-1] else None
             transport.step(averages, halves=differ and done < len(steps), afresh=afresh)
         report(done / len(steps))
 

@@ -1,11 +1,9 @@
 """Which rows a search admits for each query: those that its mask keeps, and whose labels differ from the query's."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from pairkit._backends.triton.launch import Batch
 from pairkit._backends.triton.places import lines
@@ -25,14 +23,6 @@ class Filters(NamedTuple):
 def filters_of(operation: Operation, batch: Batch) -> Filters:
     search = cast(Search, operation.reduction)
     return Filters(batch.matrix(search.mask), batch.matrix(search.query_labels), batch.matrix(search.row_labels))
-
-
-def of_queries(operation: Operation, take: Callable[[Tensor], Tensor]) -> Operation:
-    """A search over all pairs for other queries, which `take` picks from each tensor that has a line for each."""
-    named = operation.tensors()
-    return operation.holding(
-        {name: take(named[name]) for name in ("x1", *operation.reduction.by_query) if name in named}
-    )
 
 
 @triton.jit

@@ -15,12 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pairkit._backends.queries import of_queries
 from pairkit._backends.triton import paired
 from pairkit._backends.triton.digits import BASE, FARTHEST, Digits, centre_of, described, two_digits
 from pairkit._backends.triton.launch import Batch, blocks, launch
 from pairkit._backends.triton.numerics import INF, anywhere, root
 from pairkit._backends.triton.places import lines, program, share, wide
-from pairkit._backends.triton.search.filters import admitted, filters_of, of_queries
+from pairkit._backends.triton.search.filters import admitted, filters_of
 from pairkit._backends.triton.spec import TILES, suits_expansion
 from pairkit._pairs.measures import Euclidean
 from pairkit._pairs.operation import Operation

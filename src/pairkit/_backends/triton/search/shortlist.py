@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pairkit._backends.queries import of_queries
 from pairkit._backends.triton import launch as launching
 from pairkit._backends.triton.launch import Batch, Inputs, blocks, launch, launch_for
 from pairkit._backends.triton.numerics import anywhere, rank, signed_rank
 from pairkit._backends.triton.places import Sizes, meets, program, reach_of, share_of_rows, wide
-from pairkit._backends.triton.search.filters import Filters, admitted, filters_of, of_queries
+from pairkit._backends.triton.search.filters import Filters, admitted, filters_of
 from pairkit._backends.triton.search.selection import Lists, append, keep_least
 from pairkit._backends.triton.spec import direct
 from pairkit._backends.triton.tiles import open_panel, tile_values
