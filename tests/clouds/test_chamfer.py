@@ -5,6 +5,7 @@ import pytest
 import torch
 from cloud_cases import LAYOUTS, ragged, sets_of, with_gradients
 from footprint import peak_mib
+from oracle import sample
 from torch.testing import assert_close
 
 import pairkit as pk
@@ -29,6 +30,14 @@ def test_large_clouds_far_from_the_origin(squared):
     x, y = (torch.rand(1500, 3) + 1000).requires_grad_(), (torch.rand(700, 3) + 1000).requires_grad_()
     value = pk.chamfer_distance(x, y, squared=squared)
     assert_close(value, dense(x, y, squared).float(), rtol=4e-7, atol=0)
+
+
+@pytest.mark.parametrize("d", [3, 64])
+@pytest.mark.parametrize("squared", [True, False])
+@pytest.mark.parametrize("kind", ["shifted", "clustered", "near duplicates"])
+def test_hard_data(kind, squared, d):
+    x, y = sample(kind, 600, 400, d, torch.float32)
+    assert_close(pk.chamfer_distance(x, y, squared=squared), dense(x, y, squared).float(), rtol=4e-7, atol=0)
 
 
 def test_a_long_mean_is_rounded_once():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from cloud_cases import LAYOUTS, laid_out, ragged, sets_of, with_gradients
 from footprint import peak_mib
+from oracle import sample
 from sinkhorn_cases import BLUR, TIGHT, agree, ours, weighted_pair, weights_of
 from torch.testing import assert_close
 
@@ -106,6 +107,17 @@ def test_annealing_alone(p, blur):
     pooled = torch.cat(inputs[:2]).detach()
     expected = annealed(*inputs, blur, p, (pooled.amax(0) - pooled.amin(0)).norm().item())
     agree(with_gradients(ours(*inputs, blur, None, p=p), inputs), with_gradients(expected, inputs), 1e-13)
+
+
+@pytest.mark.parametrize("d", [3, 64])
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("kind", ["shifted", "clustered", "near duplicates"])
+def test_annealing_of_hard_data(kind, p, d):
+    x, y = sample(kind, 150, 120, d, torch.float32)
+    pooled = torch.cat([x, y]).double()
+    diameter = (pooled.amax(0) - pooled.amin(0)).norm().item()
+    expected = annealed(x, y, torch.ones(150).double(), torch.ones(120).double(), BLUR, p, diameter)
+    assert_close(ours(x, y, p=p, tol=None), expected.float())
 
 
 def test_annealing_gives_what_geomloss_gave():
