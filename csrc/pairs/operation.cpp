@@ -9,6 +9,7 @@ const char* Combination::obstacle() const {
   if (one_set ? !pairs.takes.one_set : !pairs.takes.two_sets) return "the pair set takes another number of sets";
   if (has_weights && !pairs.takes.weights) return "the pair set takes no weights";
   if (has_profile && !pairs.takes.profile) return "the pair set takes no profile";
+  if (measure.needs_profile && !has_profile) return "the measure needs a profile";
   if (has_profile && reduction.searches) return "the reduction takes no profile";
   if (measure.is_similarity && reduction.searches) return "the reduction takes no similarity";
   if (has_weights && !measure.takes_weights) return "the measure takes no weights";
@@ -43,6 +44,7 @@ Operation<T>::Operation(const Fields& operation, const Arguments& arguments) : C
     }
     include(params = profile_fields.tensor("params"), terms.size(), 3);
   }
+  require(measure->fits(d(), term_count()), "the factors do not add up to the features and the terms");
   reduction = kinds.reduction.read.get<T>()(reduction_fields, *this);
   reduction_traits = reduction->traits;
 

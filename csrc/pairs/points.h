@@ -28,6 +28,12 @@ class Points {
     for (int i = 0; i < count; ++i) points_[i] = first + i * stride;
   }
 
+  // The features of other points from `first` on.
+  void point_into(const Points& whole, int64_t first, int count) {
+    gapless_ = false;
+    for (int i = 0; i < count; ++i) points_[i] = whole[i] + first;
+  }
+
   // Point i is the first row of locate(i). They are rows of one tensor.
   template <class Locate>
   void load_each(Locate locate, int count, int64_t d, int64_t ahead = 0) {

@@ -20,6 +20,9 @@ inline constexpr int kStripVectors = kRegisters / 8;
 template <class T>
 static constexpr int kStrip = kStripVectors * kLanes<T>;
 
+// With fewer features than this, centring and guarding cost more than the expansion saves.
+inline constexpr int64_t kExpansionWidth = 33;
+
 // One vector's worth of points with d < lanes. A small `Most` lets the compiler drop most of the shuffles.
 template <int Most, class T>
 PK_INLINE void pack_narrow(const T* const* points, int64_t d, T* to, int strip) {
@@ -95,6 +98,16 @@ struct Tile {
     first_row = first;
     rows = count;
     x.load(points, first, count, d);
+  }
+
+  // Becomes another tile's pairs, with d of its features from `first` on.
+  void view(const Tile& whole, int64_t first) {
+    if (std::exchange(panel, whole.panel) != whole.panel) y.point_into(whole.y, first, whole.columns);
+    x.point_into(whole.x, first, whole.rows);
+    triangle = whole.triangle, expands = whole.expands && d >= kExpansionWidth;
+    first_row = whole.first_row, first_column = whole.first_column;
+    rows = whole.rows, columns = whole.columns, ld = whole.ld;
+    weights = whole.weights ? whole.weights + first : nullptr;
   }
 
   // On a line, every p-norm is |x - y|.

@@ -15,6 +15,8 @@ enum class Reading {
 
 struct MeasureTraits {
   Reading reading = Reading::kValues;
+  // One for each factor of a product.
+  int planes = 1;
   // It depends on x - y alone.
   bool is_stationary = false;
   // It takes Layout::kStacked, as any measure does that reads the points only through its cores.

@@ -8,7 +8,8 @@ from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
 from pairkit.farthest import farthest_points
-from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Polynomial, RationalQuadratic
+from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
+from pairkit.learnable import Learnable
 from pairkit.neighbors import Index, Neighbors, RadiusNeighbors, knn, radius
 from pairkit.packed._likelihood import gp_log_likelihood
 from pairkit.packed._matrices import PackedCholesky, PackedSymmetric
@@ -29,11 +30,13 @@ __all__ = [
     "Index",
     "Kernel",
     "Laplacian",
+    "Learnable",
     "MMDTestResult",
     "Matern",
     "Neighbors",
     "PackedCholesky",
     "PackedSymmetric",
+    "Periodic",
     "Polynomial",
     "RadiusNeighbors",
     "Ragged",

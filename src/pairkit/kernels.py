@@ -1,8 +1,9 @@
-"""Kernels: immutable descriptions that can be called, scaled and added."""
+"""Kernels: immutable descriptions that can be called, scaled, added and multiplied."""
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -11,30 +12,47 @@ from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number
 from pairkit._inputs.parameters import as_parameter
 from pairkit._inputs.points import as_points
+from pairkit._kernels.columns import Selection, as_given, as_selection
 from pairkit._kernels.prepared import PreparedKernel, prepare
-from pairkit._kernels.summands import Summand, restored
+from pairkit._kernels.summands import Product, Summand, Summands, multiplied, restored, stored
 from pairkit._pairs import measures, terms
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import DENSE
 
 _HIGHEST_DEGREE = 1024
 _EXPONENTIAL = terms.Exponential()
+_READABLE = (
+    "lengthscale",
+    "gamma",
+    "nu",
+    "alpha",
+    "period",
+    "degree",
+    "coef0",
+    "scale",
+    "constant",
+    "columns",
+    "parts",
+)
 
 
 class Kernel:
-    """Any kernel: one of the six below, ``scale * kernel``, or a sum of kernels.
+    """Any kernel: one of its subclasses, or what ``+``, ``*`` and :meth:`on` make of kernels and numbers.
 
-    A parameter is a number or a tensor. Tensors are held by reference and get gradients. A scale is a scalar
-    or (..., 1, 1), and not negative.
+    A parameter is a number or a tensor. Tensors are held by reference and get gradients. A scale or an added
+    constant is a scalar or (..., 1, 1), and not negative. What a kernel was made with can be read by its name, such
+    as ``lengthscale``, ``scale``, ``constant`` or ``columns``, and ``parts`` holds the kernels that it was made of.
 
-    >>> kernel = 2 * pk.RBF() + pk.Laplacian()
+    >>> kernel = 2 * pk.RBF(5.0) * pk.Periodic() + pk.Laplacian() + 1
     >>> kernel(torch.zeros(1, 5))
-    tensor([[3.]])
+    tensor([[4.]])
+    >>> kernel.parts[0].parts[0].lengthscale
+    5.0
     """
 
     # The default is for torch.compile 2.11, which hashes a kernel before its __init__ has run.
-    _terms: tuple[Summand, ...] = ()
-    # What it was made from, for repr: named arguments, or for a plain Kernel its summands or (scale, kernel).
+    _terms: Summands = ()
+    # What it was made from, which `described` reads. Pickles hold it.
     _origin: tuple[Any, ...]
     # From its first eager call on: the summands, and what was prepared from them.
     _prepared: tuple[Any, PreparedKernel | None] = (None, None)
@@ -44,7 +62,7 @@ class Kernel:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Kernel is for annotations; make an RBF, Matern or another of its subclasses")
 
-    def _define(self, origin: tuple[Any, ...], *parts: Summand) -> None:
+    def _define(self, origin: tuple[Any, ...], *parts: Summand | Product) -> None:
         object.__setattr__(self, "_terms", parts)
         object.__setattr__(self, "_origin", origin)
 
@@ -56,27 +74,59 @@ class Kernel:
             return matrix
         return ready.reduce(x1, x2, ALL, DENSE, dtype)
 
+    def diag(self, x: ArrayLike) -> Tensor:
+        """The diagonal of ``kernel(x)``, as (..., n), without the rest of the matrix.
+
+        >>> (2 * pk.RBF() + pk.Polynomial(2, gamma=1.0, coef0=0.0)).diag(torch.tensor([[0.0], [2.0]]))
+        tensor([ 2., 18.])
+        """
+        x, _, dtype = as_points(x, None, ("x", ""))
+        return prepared(self).diagonal(x, dtype)
+
+    def on(self, columns: Any) -> "Kernel":
+        """The kernel of some columns of the points alone: an integer, a sequence of them, or a slice.
+
+        A parameter with an entry for each feature has one for each of these columns.
+
+        >>> pk.RBF().on([0, 2])(torch.tensor([[0.0, 5.0, 0.0]]), torch.tensor([[1.0, -5.0, 0.0]]))
+        tensor([[0.6065]])
+        """
+        return _restricted(as_selection(columns), self)
+
     def __add__(self, other: Any) -> "Kernel":
-        if isinstance(other, Kernel):
-            return _sum(self, other)
-        # sum() starts from 0.
-        return self if isinstance(other, int) and other == 0 else NotImplemented
+        return _sum(self, other) if isinstance(other, Kernel) else _with_constant(self, other, 1)
 
-    def __mul__(self, scale: ArrayLike) -> "Kernel":
-        if isinstance(scale, Kernel):
-            raise TypeError("scale is a kernel; kernels can be added, and multiplied by numbers or tensors")
-        return _scaled(scale, self)
+    def __radd__(self, other: Any) -> "Kernel":
+        return _with_constant(self, other, -1)
 
-    __radd__ = __add__
+    def __mul__(self, scale: Any) -> "Kernel":
+        if isinstance(scale, KernelHolder):
+            return NotImplemented
+        return _product(self, scale) if isinstance(scale, Kernel) else _scaled(scale, self)
+
     __rmul__ = __mul__
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """torch.compile does not try ``__rmul__`` when a tensor is on the left, but it does come here."""
-        if func.__name__ not in ("mul", "__mul__", "__rmul__") or kwargs:
-            return NotImplemented
-        kernel, scale = args if isinstance(args[0], Kernel) else args[::-1]
-        return _scaled(scale, kernel)
+        """torch.compile does not try ``__rmul__`` or ``__radd__`` with a tensor on the left, but it does come here."""
+        if func.__name__ in ("mul", "__mul__", "__rmul__") and not kwargs:
+            return args[0].__mul__(args[1]) if isinstance(args[0], Kernel) else args[1].__rmul__(args[0])
+        if func.__name__ in ("add", "__add__", "__radd__") and not kwargs:
+            return args[0].__add__(args[1]) if isinstance(args[0], Kernel) else args[1].__radd__(args[0])
+        return NotImplemented
+
+    def __getattr__(self, name: str) -> Any:
+        """Not properties, which would keep a subclass from storing attributes of these names."""
+        if name in _READABLE:
+            kind, arguments, parts = described(self)
+            for known, value in arguments:
+                if known == name:
+                    return as_given(value) if name == "columns" else value
+            if name == "parts" or len(parts) == 1:
+                return parts if name == "parts" else getattr(parts[0], name)
+            if parts:
+                raise AttributeError(f"a {'sum' if kind == '+' else 'product'} has no {name}; read those of its .parts")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("kernels are immutable: make a new one")
@@ -92,7 +142,7 @@ class Kernel:
         state = {name: value for name, value in vars(self).items() if name != "_prepared"}
         # A subclass's own __setstate__ would not rebuild the summands.
         if type(self).__setstate__ is Kernel.__setstate__:
-            state["_terms"] = tuple([summand.stored() for summand in self._terms])
+            state["_terms"] = stored(self._terms)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -100,13 +150,27 @@ class Kernel:
         vars(self).update(state, _terms=tuple(summands))
 
     def __repr__(self) -> str:
-        if _is_sum(self):
-            return " + ".join(map(repr, self._origin))
-        if type(self) is Kernel:
-            scale, kernel = self._origin
-            return f"{scale!r} * ({kernel!r})" if _is_sum(kernel) else f"{scale!r} * {kernel!r}"
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._origin if value is not None)
-        return f"{type(self).__name__}({arguments})"
+        kind, arguments, parts = described(self)
+        if type(self) is not Kernel:
+            text = ", ".join(f"{name}={value!r}" for name, value in arguments if value is not None)
+            return f"{type(self).__name__}({text})"
+        if kind in ("+", "*"):
+            return f" {kind} ".join([_operand_text(part, ("+",)) for part in parts])
+        ((_, value),) = arguments
+        if kind == "on":
+            return f"{_operand_text(parts[0], ('+', '*', 'scaled'))}.on({as_given(value)})"
+        return f"{value!r} * {_operand_text(parts[0], ('+', '*'))}" if parts else repr(value)
+
+
+class KernelHolder:
+    """Goes wherever a kernel does, and stands for its current one."""
+
+    @property
+    def kernel(self) -> Kernel:
+        raise NotImplementedError
+
+
+KernelLike: TypeAlias = Kernel | KernelHolder
 
 
 @recipe
@@ -121,21 +185,77 @@ def _identity(value: Any) -> Any:
     return ("tensor", id(value)) if isinstance(value, Tensor) else value
 
 
-def _is_sum(kernel: Kernel) -> bool:
-    return type(kernel) is Kernel and isinstance(kernel._origin[0], Kernel)
-
-
-def _sum(first: Kernel, second: Kernel) -> Kernel:
-    summands = [kernel._origin if _is_sum(kernel) else (kernel,) for kernel in (first, second)]
+def _composite(origin: tuple[Any, ...], *summands: Summand | Product) -> Kernel:
     result = object.__new__(Kernel)
-    result._define((*summands[0], *summands[1]), *first._terms, *second._terms)
+    result._define(origin, *summands)
     return result
+
+
+def _operands(kind: str, *kernels: Kernel) -> list[Kernel]:
+    """With those that are of this kind taken apart."""
+    found: list[Kernel] = []
+    for kernel in kernels:
+        found += described(kernel)[2] if type(kernel) is Kernel and described(kernel)[0] == kind else [kernel]
+    return found
+
+
+def _constant(constant: ArrayLike) -> Kernel:
+    constant = as_parameter("constant", constant)
+    return _composite(("constant", constant), Summand(measures.Squared, terms.Constant(), scales=(constant,)))
+
+
+def _with_constant(kernel: Kernel, constant: Any, order: int) -> Any:
+    if not (isinstance(constant, (float, int, numbers.Real, Tensor, list, tuple)) or hasattr(constant, "__array__")):
+        return NotImplemented
+    # sum() starts from 0.
+    return kernel if isinstance(constant, int) and constant == 0 else _sum(*(kernel, _constant(constant))[::order])
 
 
 def _scaled(scale: ArrayLike, kernel: Kernel) -> Kernel:
-    scale, result = as_parameter("scale", scale), object.__new__(Kernel)
-    result._define((scale, kernel), *[summand.scaled(scale) for summand in kernel._terms])
-    return result
+    scale = as_parameter("scale", scale)
+    return _composite((scale, kernel), *[summand.scaled(scale) for summand in kernel._terms])
+
+
+def _sum(*kernels: Kernel) -> Kernel:
+    summands = list(kernels[0]._terms)
+    for kernel in kernels[1:]:
+        summands += kernel._terms
+    return _composite(tuple(_operands("+", *kernels)), *summands)
+
+
+def _product(*kernels: Kernel) -> Kernel:
+    return _composite(("*", *_operands("*", *kernels)), multiplied([kernel._terms for kernel in kernels]))
+
+
+def _restricted(selection: Selection, kernel: Kernel) -> Kernel:
+    return _composite(("on", selection, kernel), *[summand.on(selection) for summand in kernel._terms])
+
+
+def described(kernel: Kernel) -> tuple[str, tuple[tuple[str, Any], ...], tuple[Kernel, ...]]:
+    """Its kind, its named arguments and the kernels that it was made of. A subclass counts as its parent."""
+    origin = kernel._origin
+    if type(kernel) is not Kernel:
+        kinds = [name for name, family in _FAMILIES.items() if isinstance(kernel, family)]
+        return kinds[0] if kinds else type(kernel).__name__, origin, ()
+    first, rest = origin[0], origin[1:]
+    if isinstance(first, Kernel):
+        return "+", (), origin
+    if not isinstance(first, str):
+        return "scaled", (("scale", first),), rest
+    if first == "*":
+        return first, (), rest
+    return first, (("columns" if first == "on" else first, rest[0]),), rest[1:]
+
+
+def made(kind: str, arguments: dict[str, Any], parts: Sequence[Kernel]) -> Kernel:
+    """The inverse of `described`."""
+    if kind in _FAMILIES:
+        return _FAMILIES[kind](**arguments)
+    return _COMPOSERS[kind](*arguments.values(), *parts)
+
+
+def _operand_text(kernel: Kernel, looser: tuple[str, ...]) -> str:
+    return f"({kernel!r})" if described(kernel)[0] in looser else repr(kernel)
 
 
 class _Sum(Kernel):
@@ -219,6 +339,22 @@ class Laplacian(Kernel):
         self._define((("lengthscale", lengthscale),), summand)
 
 
+class Periodic(Kernel):
+    """``exp(-2 Σ sin²(π (x - y) / period) / lengthscale²)``, summed over the features.
+
+    ``lengthscale`` and ``period`` are scalars, (d,) or (..., 1, d or 1). It is as accurate a million periods from the
+    origin as at it.
+
+    >>> pk.Periodic(period=7.0)(torch.zeros(1, 1), torch.tensor([[3.5], [7e6]]))
+    tensor([[0.1353, 1.0000]])
+    """
+
+    def __init__(self, lengthscale: ArrayLike = 1.0, *, period: ArrayLike = 1.0) -> None:
+        lengthscale, period = as_parameter("lengthscale", lengthscale), as_parameter("period", period)
+        summand = Summand(measures.Squared, _EXPONENTIAL, 0.5, lengthscale, period=period)
+        self._define((("lengthscale", lengthscale), ("period", period)), summand)
+
+
 class Polynomial(Kernel):
     """``(gamma x·y + coef0) ** degree``, for an integer degree from 1 to 1024.
 
@@ -249,9 +385,24 @@ class Energy(Kernel):
         self._define((), Summand(measures.Euclidean, terms.Negated()))
 
 
+# A pickle of a Learnable holds these names.
+_FAMILIES: dict[str, type[Kernel]] = {
+    family.__name__: family for family in (RBF, Matern, RationalQuadratic, Laplacian, Periodic, Polynomial, Energy)
+}
+_COMPOSERS: dict[str, Callable[..., Kernel]] = {
+    "+": _sum,
+    "*": _product,
+    "scaled": _scaled,
+    "on": _restricted,
+    "constant": _constant,
+}
+
+
 def prepared(kernel: Any) -> PreparedKernel:
     if not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel is {kernel!r}; it must be a pairkit kernel, such as RBF(1.0)")
+        if not isinstance(kernel, KernelHolder):
+            raise TypeError(f"kernel is {kernel!r}; it must be a pairkit kernel, such as RBF(1.0)")
+        kernel = kernel.kernel
     if is_compiling():
         return PreparedKernel(kernel._terms)
     summands, ready = kernel._prepared

@@ -17,13 +17,12 @@ from pairkit._pairs.operation import PairSet
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import LogSumExp, Matmul
 from pairkit._pairs.sums import summed
-from pairkit._pairs.terms import Profile
-from pairkit.kernels import Kernel, prepared
+from pairkit.kernels import KernelLike, prepared
 from pairkit.ragged import Ragged
 
 
 def kernel_matmul(
-    x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike, kernel: Kernel, *, progress: bool = False
+    x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike, kernel: KernelLike, *, progress: bool = False
 ) -> Tensor:
     """``kernel(x1, x2) @ v`` in O(n + m) memory, forward and backward.
 
@@ -60,7 +59,9 @@ def _product(
     return product if v.ndim > 1 else product.squeeze(-1)
 
 
-def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bias: ArrayLike | None = None) -> Tensor:
+def kernel_logsumexp(
+    x1: ArrayLike, x2: ArrayLike | None, kernel: KernelLike, *, bias: ArrayLike | None = None
+) -> Tensor:
     """``log Σⱼ k(x1ᵢ, x2ⱼ) exp(biasⱼ)`` as (..., n), in O(n + m) memory, for a decaying kernel.
 
     ``x1`` is (..., n, d), ``x2`` is (..., m, d) or None for ``x1`` itself, and ``bias`` is (..., m). It is right
@@ -71,9 +72,10 @@ def kernel_logsumexp(x1: ArrayLike, x2: ArrayLike | None, kernel: Kernel, *, bia
     tensor([-5000.])
     """
     ready = prepared(kernel)
-    if not all([summand.term.decays for summand in ready.summands]):  # noqa: C419
+    if not all([summand.term.decays for summand in ready.leaves]):  # noqa: C419
         raise ValueError(
-            f"kernel is {kernel!r}; a logarithm needs RBF, Matern, RationalQuadratic, Laplacian or a sum of them"
+            f"kernel is {kernel!r}; a logarithm needs RBF, Matern, RationalQuadratic, Laplacian, Periodic, or sums "
+            "and products of them"
         )
     if not is_ragged(x1, x2):
         return _log_sum_over(ALL, x1, x2, ready, bias)
@@ -104,12 +106,8 @@ def _log_sum(part: Pass, pairs: PairSet, bias: Tensor | None) -> Tensor:
 def _log_sum_of_passes(passes: list[Pass], pairs: PairSet, bias: Tensor | None) -> Tensor:
     columns = []
     for part in passes:
-        terms, params = part.profile.terms, part.profile.params
-        scale = params.new_ones(1)
-        if len(terms) == 1:
-            # It stays outside the logarithm, so that a scale of 0 has a gradient.
-            scale, unscaled = params[..., 0, :1], torch.nn.functional.pad(params[..., 1:], (1, 0), value=1.0)
-            part = Pass(part.x1, part.x2, part.measure, Profile(terms, unscaled))
+        # It stays outside the logarithm, so that a scale of 0 has a gradient.
+        scale, part = part.unscaled()
         size = torch.where(scale == 0, 1, scale.detach())
         columns += [scale / size, _log_sum(part, pairs, bias) + size.log()]
     both = torch.stack(torch.broadcast_tensors(*columns))

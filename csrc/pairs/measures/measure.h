@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "base/fields.h"
 #include "pairs/contract.h"
@@ -22,8 +23,8 @@ template <class T>
 class Measure {
  public:
   // A subclass may declare these anew: whether its largest values are the nearest; whether it takes Layout::kPaired
-  // only, though a search may tile its keys; and whether it takes weights.
-  static constexpr bool kIsSimilarity = false, kNeedsPickedPairs = false, kTakesWeights = true;
+  // only, though a search may tile its keys; whether it takes weights; and whether only a profile can read it.
+  static constexpr bool kIsSimilarity = false, kNeedsPickedPairs = false, kTakesWeights = true, kNeedsProfile = false;
 
   virtual ~Measure() = default;
 
@@ -39,6 +40,10 @@ class Measure {
 
   virtual MeasureTraits traits() const { return {}; }
 
+  // If it fills several planes: how many of the profile's terms read each.
+  virtual std::span<const int> term_counts() const { return {}; }
+  virtual bool fits(int64_t /*d*/, int64_t /*terms*/) const { return true; }
+
   // A search compares keys, which put pairs in the same order but for ties. This is a cheaper measure that gives them,
   // unless they are the values.
   virtual MeasurePointer<T> key_measure(bool /*weighted*/) const { return nullptr; }
@@ -47,7 +52,7 @@ class Measure {
   // another way. Returns false, and leaves them, if this measure cannot.
   virtual bool finish_keys(T* /*keys*/, int64_t /*count*/) const { return false; }
 
-  // Fills the plane `value`.
+  // Fills the plane `value`, or as many after each other as its traits say.
   virtual void evaluate(Tile<T>& tile, T* value) = 0;
 
   // Writes the values straight to the result, if this measure has such a shortcut for the tile.
@@ -112,7 +117,7 @@ struct MeasureKind {
   static constexpr const char* kFamily = "measure";
 
   std::string_view name;
-  bool is_similarity, needs_picked_pairs, takes_weights;
+  bool is_similarity, needs_picked_pairs, takes_weights, needs_profile;
   PerType<MeasureReader> read;
 };
 
@@ -128,6 +133,7 @@ bool list_measure(std::string_view name, Make) {
                                   M::kIsSimilarity,
                                   M::kNeedsPickedPairs,
                                   M::kTakesWeights,
+                                  M::kNeedsProfile,
                                   {read_measure<float, Make>, read_measure<double, Make>}});
 }
 

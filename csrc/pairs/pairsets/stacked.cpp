@@ -2,7 +2,7 @@
 
 #include "pairs/operation.h"
 #include "pairs/pairsets/runs.h"
-#include "pairs/terms/profile.h"
+#include "pairs/terms/term_sum.h"
 
 namespace pairkit {
 namespace {
@@ -78,7 +78,7 @@ class StackedWalker : public Walker {
       for (int j = call.one_set() ? i + !mirrors_ : 0; j < stack.y_points; ++j) stack.pairs.push_back({i, j});
     }
     tile_.rows = int(stack.pairs.size());
-    if (profile_) profile_.load(call.batch.matrix(call.params, 0));
+    if (call.params) profile_.load(call.batch.matrix(call.params, 0));
   }
 
   void walk(const Span&, Place at, int64_t entries) override {
@@ -86,7 +86,7 @@ class StackedWalker : public Walker {
     load_points(at.entry);
     const Picks picks{at.entry * outputs_, tile_.columns * outputs_};
     T* measured = tile_.plane(measured_);
-    const bool needs_values = !call_.backward() || profile_ || measure_->needs() != Measure<T>::Needs::kNothing;
+    const bool needs_values = !call_.backward() || call_.params || measure_->needs() != Measure<T>::Needs::kNothing;
     if (needs_values) measure_->evaluate(tile_, measured);
     call_.backward() ? backward(at, picks, needs_values ? measured : nullptr) : forward(picks, measured);
     report(int64_t(plan_.entry_work) * entries);
@@ -169,7 +169,7 @@ class StackedWalker : public Walker {
   StackedPoints<T> x1_, x2_;
   Tile<T> tile_;
   MeasurePointer<T> measure_;
-  Profile<T> profile_;
+  TermSum<T> profile_;
   std::unique_ptr<Reduction<T>> reduction_;
   Buffer<T> origin_, measured_, square_, by_entry_, pull_, x1_sums_, x2_sums_;
 };

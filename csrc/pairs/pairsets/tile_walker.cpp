@@ -22,7 +22,7 @@ class TileWalker : public Walker {
         diagonal_share_(call.pairs->has_diagonal() ? 0.5 : 0),
         tile_(plan_.layout, call.d(), call.measure_traits.reading),
         measure_(call.measure->copy()),
-        profile_(call.terms, traits_.form),
+        profile_(profile_of(call)),
         reduction_(call.reduction->start(call)),
         collector_(plan_.transposed ? &call.x2_gradient() : &call.x1_gradient,
                    plan_.transposed ? &call.x1_gradient : &call.x2_gradient(), &call.weights_gradient) {
@@ -58,7 +58,7 @@ class TileWalker : public Walker {
     rows_ = call_.batch.matrix(call_.x1, entry);
     columns_ = call_.batch.matrix(call_.x2(), entry);
     if (plan_.transposed) std::swap(rows_, columns_);
-    if (profile_) profile_.load(call_.batch.matrix(call_.params, entry));
+    if (call_.params) profile_->load(call_.batch.matrix(call_.params, entry));
     if (!call_.weights) return;
     call_.batch.matrix(call_.weights, entry).read(0, 0, tile_.d, weights_.reserve(tile_.d));
     tile_.weights = weights_.data();
@@ -82,24 +82,26 @@ class TileWalker : public Walker {
     reduction_->announce(tile_, next.first, next.rows);
   }
 
+  T* measured_planes() { return measured_.reserve(int64_t(call_.measure_traits.planes) * tile_.size()); }
+
   void forward(Band next) {
     // Without the expansion, only narrow tiles go straight to the result, and they prefetch for themselves.
     announce(plan_.expand ? next : Band{});
     const Lines<T> destination = reduction_->destination(tile_);
-    if (destination.first && !profile_ && measure_->evaluate_into(tile_, destination)) return;
+    if (destination.first && !call_.params && measure_->evaluate_into(tile_, destination)) return;
     // A profile's arithmetic hides its own stores.
-    const bool writes = destination.first && profile_;
+    const bool writes = destination.first && call_.params;
     if (!plan_.expand && !writes) announce(next);
-    T* measured = tile_.plane(measured_);
+    T* measured = measured_planes();
     measure_->evaluate(tile_, measured);
-    if (writes) return profile_.write(tile_, measured, destination);
-    reduction_->consume(tile_, profile_.replace(tile_, measured));
+    if (writes) return profile_->write(tile_, measured, destination);
+    reduction_->consume(tile_, profile_->replace(tile_, measured));
   }
 
   // The tile's values for backward, or null if nothing needs them.
   T* measure_again() {
-    T* measured = tile_.plane(measured_);
-    const Needs needs = profile_ || reduction_->needs_values() ? Needs::kEvaluation : measure_->needs();
+    T* measured = measured_planes();
+    const Needs needs = call_.params || reduction_->needs_values() ? Needs::kEvaluation : measure_->needs();
     // The expanded gradient's guard can use them, but is not worth computing them for.
     if (needs == Needs::kNothing)
       return plan_.expand_gradient && reduction_->recall(tile_, measured) ? measured : nullptr;
@@ -109,10 +111,10 @@ class TileWalker : public Walker {
 
   void backward(Place at, Band next) {
     T *measured = measure_again(), *pull = tile_.plane(pull_);
-    T* kernel = reduction_->needs_values() ? profile_.values(tile_, measured) : nullptr;
+    T* kernel = reduction_->needs_values() ? profile_->values(tile_, measured) : nullptr;
     reduction_->supply(tile_, kernel, pull);
     tile_.trim(pull, diagonal_share_);
-    pull = profile_.pull_back(tile_, measured, kernel, pull, call_.params_gradient, at);
+    pull = profile_->pull_back(tile_, measured, kernel, pull, call_.params_gradient, at);
     if (!collector_.any()) return;
     announce(next);
     if (products_ && measured) {
@@ -130,7 +132,7 @@ class TileWalker : public Walker {
   Matrix rows_{}, columns_{};
   Tile<T> tile_;
   MeasurePointer<T> measure_;
-  Profile<T> profile_;
+  std::unique_ptr<Profile<T>> profile_;
   std::unique_ptr<Reduction<T>> reduction_;
   Collector<T> collector_;
   std::unique_ptr<Products<T>> products_;

@@ -17,8 +17,8 @@ constexpr int64_t kReductionBytes = 1 << 25;
 // A reduction keeps several copies of a panel of its own numbers, so one should take no more than this. Narrower
 // panels than the least would wait for the rows' numbers.
 constexpr int64_t kPairWorkBytes = 1 << 20, kLeastPairWorkWidth = 64;
-// With fewer features, points on a side or pairs than this, centring and guarding cost more than the expansion saves.
-constexpr int64_t kExpansionWidth = kChain + 1, kExpansionSide = 64, kExpansionPairs = 96 * 96;
+// With fewer points on a side or pairs than this, centring and guarding cost more than the expansion saves.
+constexpr int64_t kExpansionSide = 64, kExpansionPairs = 96 * 96;
 // The same for the expanded gradient.
 constexpr int64_t kProductWidth = 48, kProductSide = 24;
 // The scratch that backward may take for its narrowest tiles, besides as much as its gradients.

@@ -12,6 +12,15 @@ struct ExponentialTerm : Function<T> {
   PK_INLINE V decay(V s, T rate) const { return power_of_two(s * (rate * -kLog2E<T>)); }
 };
 
+// 1
+template <class T>
+struct ConstantTerm : Function<T> {
+  using V = Vec<T>;
+  PK_INLINE Parts<V> parts(V) const { return {V{}, splat(T(1)), V{}, V{}}; }
+  PK_INLINE V decay(V, T) const { return splat(T(1)); }
+  PK_INLINE V minus_one(V) const { return V{}; }
+};
+
 // (1 + u / alpha)^-alpha, where alpha is the shape
 template <class T>
 struct RationalQuadraticTerm : Function<T> {
@@ -31,6 +40,7 @@ struct RationalQuadraticTerm : Function<T> {
 }  // namespace
 
 PK_TERM(exponential, term_of(ExponentialTerm<T>{}));
+PK_TERM(constant, term_of(ConstantTerm<T>{}));
 PK_TERM(rational_quadratic, term_of(RationalQuadraticTerm<T>{}));
 
 }  // namespace pairkit

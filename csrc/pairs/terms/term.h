@@ -26,7 +26,7 @@ class Term {
   // Whether it has a logarithm, and derivatives that are finite at every value of the measure but NaN.
   virtual bool decays() const = 0;
 
-  // Its share of Profile::values() and of Profile::pull_back(). Unless `params_gradient` is null, it receives three
+  // Its share of TermSum::apply() and of TermSum::chain(). Unless `params_gradient` is null, it receives three
   // sums.
   virtual void apply(const TermSetting<T>& setting, Form form, int size, const T* measured, T* kernel) const = 0;
   virtual void chain(const TermSetting<T>& setting, Form form, int size, const T* measured, const T* kernel,

@@ -1,7 +1,8 @@
 """An operation as the text and numbers that an operator can take. Exported programs store them.
 
 The text lists the pair set, the measure, the reduction and the terms, each as its name and then the names of its
-settings: "all; minkowski p; dense centred". The numbers are those settings, in the same order.
+settings: "all; minkowski p; dense centred". The numbers are those settings, in the same order. Each factor
+of a product adds " | " and its measure's name to the text, and its width and its count of terms to the numbers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pairkit._pairs.measures import Measure
+from pairkit._pairs.measures import Factor, Factors, Measure
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 from pairkit._pairs.record import Record
 from pairkit._pairs.terms import Profile, Term
@@ -22,13 +23,17 @@ def flattened(operation: Operation) -> tuple[str, list[float]]:
     terms = () if operation.profile is None else operation.profile.terms
     records: list[Record] = [operation.pairs, operation.measure, operation.reduction, *terms]
     text = "; ".join([" ".join([record.name, *record.settings]) for record in records])
-    return text, [float(getattr(record, field)) for record in records for field in record.settings]
+    numbers = [float(getattr(record, field)) for record in records for field in record.settings]
+    for factor in operation.measure.parts():
+        text, numbers = f"{text} | {factor.measure.name}", [*numbers, float(factor.width), float(factor.terms)]
+    return text, numbers
 
 
 def unflattened(text: str, settings: Sequence[float], tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Operation:
-    pairs, measure, reduction, *terms = text.split("; ")
+    records, *factors = text.split(" | ")
+    pairs, measure, reduction, *terms = records.split("; ")
     numbers = iter(settings)
-    return Operation(
+    operation = Operation(
         x1=Points(tensors["x1"]),
         x2=Points(tensors["x2"]) if "x2" in tensors else None,
         pairs=_record(PairSet, pairs, numbers, tensors),
@@ -37,6 +42,10 @@ def unflattened(text: str, settings: Sequence[float], tensors: Mapping[str, Tens
         profile=Profile(tuple([_record(Term, t, numbers, {}) for t in terms]), tensors["params"]) if terms else None,
         dtype=dtype,
     )
+    if factors:
+        parts = [Factor(Measure.named(name)(), int(next(numbers)), int(next(numbers))) for name in factors]
+        operation.measure = Factors(tuple(parts), weights=operation.measure.weights)
+    return operation
 
 
 def _record(family: type[Family], text: str, numbers: Iterator[float], tensors: Mapping[str, Tensor]) -> Family:

@@ -19,7 +19,7 @@ from pairkit._pairs.arithmetic import widen
 # A float, the user's own tensor or a stack of them, or nested tuples of floats for any other array.
 Parameter: TypeAlias = Any
 
-_MAY_BE_ZERO = ("scale", "coef0", "noise", "w")
+_MAY_BE_ZERO = ("scale", "constant", "coef0", "noise", "w")
 
 
 def as_parameter(name: str, value: Any) -> Parameter:
@@ -30,7 +30,7 @@ def as_parameter(name: str, value: Any) -> Parameter:
     has_tensors = isinstance(value, Tensor) or has_subclass(item_types(value), Tensor)
     # The default device may hold no values.
     tensor = as_tensor(name, value, None if has_tensors else HOST)
-    per_feature = name == "lengthscale"
+    per_feature = name in ("lengthscale", "period")
     if (tensor.ndim >= 2 and tensor.shape[-2] != 1) or (not per_feature and tensor.ndim and tensor.shape[-1] != 1):
         accepted = "a scalar, (d,) or (..., 1, d or 1)" if per_feature else "a scalar or (..., 1, 1)"
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {accepted}")

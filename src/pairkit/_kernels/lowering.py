@@ -12,9 +12,11 @@ from pairkit._dispatch.constants import constant
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.parameters import Parameter, current_value, extremes
 from pairkit._inputs.points import check_storage, common_batch, computing_dtype
+from pairkit._kernels.columns import chosen
 from pairkit._kernels.passes import Pass
-from pairkit._kernels.summands import Summand
-from pairkit._pairs.measures import Measure
+from pairkit._kernels.products import Chain, expanded, joined
+from pairkit._kernels.summands import Product, Summand, Summands, leaves
+from pairkit._kernels.views import Views, key_of
 from pairkit._pairs.operation import Points
 from pairkit._pairs.terms import Profile
 
@@ -32,6 +34,8 @@ class _Resolved(NamedTuple):
     lengthscale: Any
     gamma: Any
     shape: Any
+    period: Any
+    columns: tuple[int, ...] | None
     ordinary: bool | None  # None if the values cannot be looked at
 
     @property
@@ -39,8 +43,8 @@ class _Resolved(NamedTuple):
         return isinstance(self.lengthscale, Tensor) and self.lengthscale.shape[-1] != 1
 
     def parameters(self) -> list[tuple[str, Any]]:
-        name, _ = self.summand.shape
-        return [("scale", self.scale), ("lengthscale", self.lengthscale), ("gamma", self.gamma), (name, self.shape)]
+        names = "scale", "lengthscale", "gamma", self.summand.shape[0], "period"
+        return list(zip(names, (self.scale, self.lengthscale, self.gamma, self.shape, self.period), strict=True))
 
 
 def check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> None:
@@ -52,46 +56,51 @@ def check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None
 
 
 def lower(
-    summands: Sequence[Summand],
-    x1: Tensor,
-    x2: Tensor | None,
-    others: dict[str, Tensor | None],
-    logarithm: bool = False,
+    summands: Summands, x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
-    groups = _grouped(summands, x1)
-    batched = dict(others)
-    for index, resolved in enumerate([resolved for group in groups for resolved in group]):
-        for name, value in resolved.parameters():
+    resolved, batched = [_resolve(summand, x1) for summand in leaves(summands)], dict(others)
+    for index, one in enumerate(resolved):
+        for name, value in one.parameters():
             if isinstance(value, Tensor) and value.ndim > 2:
                 batched[f"{name} of term {index + 1}"] = value
     check_batches(x1, x2, batched)
-    if logarithm and len(groups) > 1:
+    return [joined(chain) for chain in _chains(summands, resolved[::-1], Views(x1, x2), logarithm)]
+
+
+def _chains(summands: Summands, waiting: list[_Resolved], views: Views, logarithm: bool = False) -> list[Chain]:
+    """Takes its leaves from the end of those that are waiting."""
+    plain: list[_Resolved] = []
+    of_products: list[Chain] = []
+    for summand in summands:
+        if isinstance(summand, Product):
+            of_products += expanded([_chains(factor, waiting, views) for factor in summand.factors])
+        else:
+            plain.append(waiting.pop())
+    groups = _grouped(plain)
+    if logarithm and len(groups) + len(of_products) > 1:
         # The logarithm of a pass that is 0 has no gradient, but the scale of a lone term can be kept outside it.
         groups = [part for group in groups for part in ([[one] for one in group] if _may_vanish(group) else [group])]
-    return [_build(group, x1, x2) for group in groups]
+    return [[_build(group, views)] for group in groups] + of_products
 
 
-def _grouped(summands: Sequence[Summand], points: Tensor) -> list[list[_Resolved]]:
-    """The summands that read each distance. One with an extreme parameter has its own."""
+def _grouped(summands: list[_Resolved]) -> list[list[_Resolved]]:
+    """The summands that read each distance. One with an extreme parameter has its own, and a constant joins any."""
     groups: list[list[_Resolved]] = []
-    places: dict[tuple[type[Measure], Parameter], int] = {}
-    for summand in summands:
-        resolved, place = _resolve(summand, points), len(groups)
+    places: dict[Any, int] = {}
+    constants: list[_Resolved] = []
+    for resolved in summands:
+        summand, place = resolved.summand, len(groups)
+        if summand.term.is_constant:
+            constants.append(resolved)
+            continue
         if resolved.ordinary is not False:
-            distance = summand.measure, _key(summand.lengthscale) if resolved.per_feature else None
-            place = places.setdefault(distance, place)
+            weights = key_of(summand.lengthscale) if resolved.per_feature else None
+            place = places.setdefault((summand.measure, weights, resolved.columns, key_of(summand.period)), place)
         if place == len(groups):
             groups.append([])
         groups[place].append(resolved)
+    groups = [groups[0] + constants, *groups[1:]] if groups else [constants]
     return [group[first : first + _MOST_TERMS] for group in groups for first in range(0, len(group), _MOST_TERMS)]
-
-
-def _key(lengthscale: Parameter) -> Any:
-    """A tensor is hashed by its identity and a tuple by its values, unless an export has made those symbols."""
-    number = lengthscale
-    while isinstance(number, tuple) and number:
-        number = number[0]
-    return id(lengthscale) if isinstance(number, torch.SymFloat) else lengthscale
 
 
 def _may_vanish(group: list[_Resolved]) -> bool:
@@ -106,23 +115,34 @@ def _may_vanish(group: list[_Resolved]) -> bool:
 def _resolve(summand: Summand, points: Tensor) -> _Resolved:
     scales = [current_value("scale", factor, points) for factor in summand.scales]
     scale = _product(scales[0], scales[1:]) if scales else 1.0
-    lengthscale = None if summand.lengthscale is None else current_value("lengthscale", summand.lengthscale, points)
+    columns = chosen(summand.columns, points.shape[-1])
+    lengthscale = _by_feature("lengthscale", summand.lengthscale, points, columns)
+    period = _by_feature("period", summand.period, points, columns)
+    if period is not None and isinstance(lengthscale, Tensor) and lengthscale.shape[-1] != 1:
+        lengthscale = torch.cat([lengthscale, lengthscale], -1)
     gamma = None if summand.gamma is None else current_value("gamma", summand.gamma, points)
-    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] == 0 and not points.any():
-        # Points with no features were given one, which is 0.
-        lengthscale = torch.nn.functional.pad(lengthscale, (0, 1), value=1.0)
-    # Not `in`, which torch.compile gets wrong for a dynamic width.
-    if isinstance(lengthscale, Tensor) and lengthscale.shape[-1] != 1 and lengthscale.shape[-1] != points.shape[-1]:
-        raise ValueError(
-            f"lengthscale has {lengthscale.shape[-1]} entries; it must have 1, or one for each of the "
-            f"{points.shape[-1]} features"
-        )
     ordinary = _within(lengthscale, _ORDINARY) if gamma is None else _within(gamma, _ORDINARY**2)
     shape_name, shape = summand.shape
     shape = current_value(shape_name, shape, points)
     if summand.term.has_heavy_tail and shape_name and _within(shape, _ORDINARY) is False:
         ordinary = False
-    return _Resolved(summand, scale, lengthscale, gamma, shape, ordinary)
+    return _Resolved(summand, scale, lengthscale, gamma, shape, period, columns, ordinary)
+
+
+def _by_feature(name: str, parameter: Parameter | None, points: Tensor, columns: tuple[int, ...] | None) -> Any:
+    value = None if parameter is None else current_value(name, parameter, points)
+    if not isinstance(value, Tensor):
+        return value
+    if value.shape[-1] == 0 and not points.any():
+        # Points with no features were given one, which is 0.
+        value = torch.nn.functional.pad(value, (0, 1), value=1.0)
+    width = points.shape[-1] if columns is None else len(columns)
+    # Not `in`, which torch.compile gets wrong for a dynamic width.
+    if value.shape[-1] != 1 and value.shape[-1] != width:
+        raise ValueError(
+            f"{name} has {value.shape[-1]} entries; it must have 1, or one for each of the {width} features"
+        )
+    return value
 
 
 def _within(value: float | Tensor | None, factor: float) -> bool | None:
@@ -136,8 +156,9 @@ def _within(value: float | Tensor | None, factor: float) -> bool | None:
     return 1 / factor <= least and most <= factor
 
 
-def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
+def _build(group: list[_Resolved], views: Views) -> Pass:
     first = group[0]
+    x1, x2 = views.of(first.columns, first.summand.period, first.period)
     measure, terms = first.summand.measure, [resolved.summand.term for resolved in group]
     rates = [one.summand.rate / x1.shape[-1] if one.summand.per_width else one.summand.rate for one in group]
     roots = [one.summand.term.of_root() for one in group if one.gamma is None]
@@ -153,7 +174,8 @@ def _build(group: list[_Resolved], x1: Tensor, x2: Tensor | None) -> Pass:
         dtype = widest(x1) if doubtful[0].ordinary is False else computing_dtype(x1, x2)
         x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
         if measure.is_stationary:
-            unit = _power_of_two_unit(group[:1] if first.per_feature else group, measure.degree, x1)
+            varying = [resolved for resolved in group if not resolved.summand.term.is_constant]
+            unit = _power_of_two_unit(group[:1] if first.per_feature else varying, measure.degree, x1)
             divisor = unit.to(dtype)
             x1, x2 = x1 / divisor, None if x2 is None else x2 / divisor
 

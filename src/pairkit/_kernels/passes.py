@@ -24,7 +24,7 @@ _SMALL = 2**14
 
 @dataclass(eq=False, slots=True)
 class Pass:
-    """The summands that share one distance, ready for any pair set and reduction."""
+    """The summands that share one distance, or a product of such sums, ready for any pair set and reduction."""
 
     x1: Points
     x2: Points | None
@@ -33,6 +33,25 @@ class Pass:
 
     def operation(self, pairs: PairSet, reduction: Reduction, dtype: torch.dtype) -> Operation:
         return Operation(self.x1, self.x2, pairs, self.measure, self.profile, reduction, dtype)
+
+    def unscaled(self) -> tuple[Tensor, "Pass"]:
+        """The product of the scales of the terms that are alone in their sums, (..., 1), and the pass without them."""
+        params = self.profile.params
+        scale, sums = params.new_ones(1), []
+        for rows in params.split([factor.terms for factor in self.measure.parts()] or [len(self.profile.terms)], -2):
+            if rows.shape[-2] == 1:
+                scale, rows = scale * rows[..., 0, :1], torch.nn.functional.pad(rows[..., 1:], (1, 0), value=1.0)
+            sums.append(rows)
+        return scale, Pass(self.x1, self.x2, self.measure, Profile(self.profile.terms, torch.cat(sums, -2)))
+
+    def diagonal(self) -> "Pass":
+        """With each point as a set of its own, along one more batch dimension."""
+        measure, profile = self.measure, self.profile
+        if measure.weights is not None:
+            measure = measure.holding({"weights": measure.weights.unsqueeze(-3)})
+        return Pass(
+            Points(self.x1.data.unsqueeze(-2)), None, measure, Profile(profile.terms, profile.params.unsqueeze(-3))
+        )
 
 
 def add_passes(

@@ -14,9 +14,11 @@ from pairkit._inputs.parameters import Parameter, extremes
 from pairkit._inputs.points import check_storage
 from pairkit._kernels.lowering import check_batches, lower
 from pairkit._kernels.passes import Pass, add_passes
-from pairkit._kernels.summands import Summand
+from pairkit._kernels.summands import Summand, Summands, leaves
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import DENSE
 
 # The largest coordinates for which no float32 distance overflows, at an ordinary lengthscale and at 1.
 _SAFE_SCALED, _SAFE_UNSCALED = 2.0**24, 2.0**62
@@ -24,9 +26,9 @@ _NUMBERS = frozenset([float, type(None)])
 
 
 class PreparedKernel(Setting):
-    def __init__(self, summands: tuple[Summand, ...], is_fixed: bool = False) -> None:
-        self.summands = summands
-        # By the width, whether they are for a logarithm, and the place. None where the points must be rescaled.
+    def __init__(self, summands: Summands, is_fixed: bool = False) -> None:
+        self.summands, self.leaves = summands, leaves(summands)
+        # By the width, whether they are for a logarithm, and the place. None where the points must change.
         self._kept: dict[tuple[int, bool, Place], list[Pass] | None] | None = {} if is_fixed else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -39,8 +41,8 @@ class PreparedKernel(Setting):
 
     def check_unbatched(self) -> None:
         """For the sets of a `Ragged`, which are no dimension that a parameter could follow."""
-        for summand in self.summands:
-            for parameter in (summand.lengthscale, summand.gamma, summand.shape[1], *summand.scales):
+        for summand in self.leaves:
+            for parameter in summand.parameters():
                 if _rank(parameter) > 2:
                     raise ValueError(
                         "kernel has a parameter with batch dimensions, but all the sets of a Ragged share one kernel"
@@ -72,13 +74,16 @@ class PreparedKernel(Setting):
         (only,), second = kept, None if x2 is None else Points(x2)
         return run(Operation(Points(x1), second, pairs, only.measure, only.profile, reduction, dtype))
 
+    def diagonal(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return add_passes([part.diagonal() for part in self.passes(x, None, {})], ALL, DENSE, dtype)[..., 0, 0]
+
     def passes(
         self, x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
     ) -> list[Pass]:
         """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
         kept = self._kept_passes(x1, logarithm)
         if kept is None or logarithm:
-            largest = _SAFE_SCALED if logarithm else min([_largest_safe(summand) for summand in self.summands])
+            largest = _SAFE_SCALED if logarithm else min([_largest_safe(summand) for summand in self.leaves])
             if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
                 x1, x2 = widen(x1), None if x2 is None else widen(x2)
         if kept is None:
@@ -100,16 +105,15 @@ class PreparedKernel(Setting):
         return self._kept[key]
 
 
-def prepare(summands: tuple[Summand, ...]) -> PreparedKernel:
-    for summand in summands:
-        parameters = summand.lengthscale, summand.gamma, summand.shape[1], *summand.scales
-        if summand.term.has_heavy_tail or not _NUMBERS.issuperset(map(type, parameters)):
+def prepare(summands: Summands) -> PreparedKernel:
+    for summand in leaves(summands):
+        if summand.term.has_heavy_tail or not _NUMBERS.issuperset(map(type, summand.parameters())):
             return PreparedKernel(summands)
     return _fixed(summands)  # type: ignore[arg-type]  # mypy takes no record for hashable
 
 
 @functools.lru_cache(maxsize=256)
-def _fixed(summands: tuple[Summand, ...]) -> PreparedKernel:
+def _fixed(summands: Summands) -> PreparedKernel:
     """Its passes depend on the values of no tensor. Equal kernels share it, as a loop may make one for each call."""
     return PreparedKernel(summands, is_fixed=True)
 

@@ -1,6 +1,6 @@
 """How two points combine. Each formula is right at any scale, and so are its derivatives of every order."""
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 import torch
@@ -29,6 +29,8 @@ class Measure(Record):
     # For kernels: whether it depends on x - y alone, and the power by which it grows with the points' scale, if any.
     is_stationary: ClassVar[bool] = True
     degree: ClassVar[int] = 0
+    # Whether it is a plain sum over the features.
+    is_additive: ClassVar[bool] = False
     # The measure of which it is the square, if any.
     root: ClassVar["type[Measure] | None"] = None
 
@@ -39,6 +41,28 @@ class Measure(Record):
     def for_points_of(self, dtype: torch.dtype) -> Self:
         """The measure of points that were prepared in this type."""
         return self
+
+    def parts(self) -> tuple["Factor", ...]:
+        """If it stands for several measures, which then have the formulas."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Factor:
+    measure: Measure  # with no settings and no weights
+    width: int  # of the run of features that it reads
+    terms: int  # how many of the profile's terms read it
+
+
+class Factors(Measure, name="factors"):
+    """For a product of kernels. The factors share out the features and the terms, in order, and their sums multiply."""
+
+    factors: tuple[Factor, ...] = ()
+
+    is_stationary = False
+
+    def parts(self) -> tuple[Factor, ...]:
+        return self.factors
 
 
 class Euclidean(Measure, name="euclidean"):
@@ -65,7 +89,7 @@ class SquaredEuclidean(Measure, name="sqeuclidean"):
 class Squared(Measure, name="squared"):
     """The same, for kernels, where overflow and underflow do no harm."""
 
-    sums_squares = True
+    sums_squares = is_additive = True
     degree = 2
     root = Euclidean
 
@@ -143,6 +167,7 @@ class SplitArc(Split, name="split_arc"):
 
 
 class Cityblock(Measure, name="cityblock"):
+    is_additive = True
     degree = 1
 
     def formula(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:

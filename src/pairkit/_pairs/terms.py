@@ -21,10 +21,13 @@ Form: TypeAlias = Literal["value", "centred", "log"]
 class Term(Record):
     """A decaying term gives its `log`, and any other its `value`."""
 
-    # Whether it is positive, and falls from f(0) = 1 towards 0.
+    # Whether it is positive, and never above f(0) = 1.
     decays: ClassVar[bool] = True
     # Whether it may be far from 0 where a float32 square overflows, as it is for an extreme shape.
     has_heavy_tail: ClassVar[bool] = False
+    # Whether f(u) f(v) = f(u + v); and whether it is 1 everywhere, and so may read any measure.
+    is_exponential: ClassVar[bool] = False
+    is_constant: ClassVar[bool] = False
 
     def log(self, u: Tensor, shape: Tensor) -> Tensor:
         raise NotImplementedError
@@ -46,8 +49,20 @@ class Term(Record):
 class Exponential(Term, name="exponential"):
     """exp(-u)"""
 
+    is_exponential = True
+
     def log(self, u: Tensor, shape: Tensor) -> Tensor:
         return -u
+
+
+class Constant(Term, name="constant"):
+    is_constant = True
+
+    def log(self, u: Tensor, shape: Tensor) -> Tensor:
+        return torch.zeros_like(u)
+
+    def of_root(self) -> Term | None:
+        return self
 
 
 class RationalQuadratic(Term, name="rational_quadratic"):
@@ -116,7 +131,7 @@ class Power(Term, name="power"):
 
 
 class Profile(Record):
-    """A sum of terms that all read one measure."""
+    """A sum of terms that all read one measure, or with `Factors`, such a sum for each of its measures."""
 
     terms: tuple[Term, ...]
     params: Tensor  # (..., terms, 3): each term's scale, rate and shape
@@ -135,6 +150,22 @@ class Profile(Record):
         peak = torch.where(scales == 0, lowest, logs.detach()).amax(0).clamp(min=lowest)
         mass = (scales * (logs - peak).clamp(max=80).exp()).sum(0)
         return torch.where(mass == 0, -torch.inf, peak + torch.where(mass == 0, 1, mass).log())
+
+    def centre(self, params: Tensor) -> Tensor:
+        """What the centred form takes from the values, as (..., 1, 1)."""
+        return _scales(params, [term.decays for term in self.terms])
+
+    def far_away(self, params: Tensor, form: Form) -> Tensor:
+        """Its limit at an infinite distance, as (..., 1, 1), or 0 where that is not finite."""
+        level = _scales(params, [term.is_constant for term in self.terms])
+        if form == "log":
+            return torch.where(level == 0, 1, level).log()
+        return level - self.centre(params) if form == "centred" else level
+
+
+def _scales(params: Tensor, counted: list[bool]) -> Tensor:
+    rows = [params[..., t : t + 1, :1] for t, counts in enumerate(counted) if counts]
+    return sum(rows, params.new_zeros(1, 1))
 
 
 def matern_series(order: int) -> tuple[list[float], list[float], float]:

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._pairs.arithmetic import widen
-from pairkit._pairs.masking import spoiler, stand_in
+from pairkit._pairs.masking import shielded, spoiler, stand_in
+from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.sums import spread
+from pairkit._pairs.terms import Form, Profile
 
 
 def pair_values(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
@@ -19,6 +21,42 @@ def partner_values(operation: Operation, x: Tensor, partners: Tensor) -> Tensor:
     """Each of the n rows of x against its own (..., n or 1, m, d) partners."""
     measure, profile, form = operation.measure, operation.profile, operation.reduction.form
     x, y = widen(x).unsqueeze(-2), widen(partners)
+    if profile is None or not measure.parts():
+        return _values(measure, profile, form, x, y)
+    values, centres, feature, term = [], [], 0, 0
+    for factor in measure.parts():
+        features, terms = slice(feature, feature + factor.width), slice(term, term + factor.terms)
+        own = factor.measure.holding({} if measure.weights is None else {"weights": measure.weights[..., features]})
+        part = Profile(profile.terms[terms], profile.params[..., terms, :])
+        forms: list[Form] = ["value", "centred"] if form == "centred" else [form]
+        values += [_values(own, part, each, x[..., features], y[..., features]) for each in forms]
+        centres.append(part.centre(widen(part.params)))
+        feature, term = features.stop, terms.stop
+    if form == "log":
+        return sum(values[1:], values[0])
+    stacked = torch.stack(torch.broadcast_tensors(*values), -1)
+    return shielded(lambda rows: _product(rows) if form == "value" else _centred(rows, centres), stacked).squeeze(-1)
+
+
+def _product(rows: Tensor) -> Tensor:
+    first, *others = rows.split(1, -1)
+    for other in others:
+        first = first * other
+    return first
+
+
+def _centred(rows: Tensor, centres: list[Tensor]) -> Tensor:
+    """The centred product, from each factor's value and centred value in turn."""
+    columns, centres = rows.split(1, -1), [spread(centre.unsqueeze(-1), rows[..., :1]) for centre in centres]
+    near, centre = columns[1], centres[0]
+    for value, centred, own in zip(columns[2::2], columns[3::2], centres[1:], strict=True):
+        near, centre = near * value + centre * centred, centre * own
+    # That does not cancel near the centre, but in the tail its derivative does.
+    plain = _product(rows[..., ::2])
+    return torch.where(near.abs() < centre / 2, near, plain - centre)
+
+
+def _values(measure: Measure, profile: Profile | None, form: Form, x: Tensor, y: Tensor) -> Tensor:
     weights = None if measure.weights is None else spread(widen(measure.weights).unsqueeze(-2), x, y)
     x, y = spread(x, y), spread(y, x)
 
@@ -38,10 +76,10 @@ def partner_values(operation: Operation, x: Tensor, partners: Tensor) -> Tensor:
         # Between tame points, a distance that overflows still has its slope, and 0 / 0 has a slope of 0.
         spoilt = spoilt & _are_wild(x, y, weights)
         frozen = spoilt | fixed.isnan()
-    elif form == "centred":
-        # Infinitely far away, k - k(0) still has a derivative in the scales.
-        scales = widen(profile.params)[..., :1].sum(-2, keepdim=True)
-        fixed = fixed - (scales - scales.detach())
+    else:
+        # Infinitely far away, a constant or k - k(0) still has a derivative in the scales.
+        limit = profile.far_away(widen(profile.params), form)
+        fixed = fixed + (limit - limit.detach())
     # Small enough for any power of their product, and apart.
     _, clean = evaluate(stand_in(x, frozen.unsqueeze(-1), 2.0**-9), stand_in(y, frozen.unsqueeze(-1), 2.0**-8))
     return torch.where(frozen, fixed + torch.where(spoilt, spoiler(clean), 0), clean)

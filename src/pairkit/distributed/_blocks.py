@@ -14,11 +14,11 @@ from pairkit import _backends
 from pairkit._dispatch.floats import widest
 from pairkit._engine.request import pull_back, run
 from pairkit._kernels.prepared import PreparedKernel, prepare
-from pairkit._kernels.summands import Summand
+from pairkit._kernels.summands import holding, mapped, tensors_of
 from pairkit._pairs.operation import Operation, PairSet, Reduction
 from pairkit.distributed._agreement import Agreement, Described, fingerprint
 from pairkit.distributed._ring import Ring, Shard, refuse_second_order
-from pairkit.kernels import Kernel, prepared
+from pairkit.kernels import KernelLike, prepared
 
 # Takes x1 and x2, and gives the kernel's result in the widest float.
 Reduce = Callable[[Tensor, Tensor | None, PairSet, Reduction], Tensor]
@@ -33,30 +33,18 @@ class Tour(NamedTuple):
     title: str
 
 
-def declare_kernel(agreement: Agreement, kernel: Kernel) -> PreparedKernel:
+def declare_kernel(agreement: Agreement, kernel: KernelLike) -> PreparedKernel:
     ready = prepared(kernel)
-    agreement.settings["kernel"] = Described(_mapped(ready.summands, fingerprint), repr(kernel))
-    needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in _parameters(ready)]
+    agreement.settings["kernel"] = Described(mapped(ready.summands, fingerprint), repr(kernel))
+    needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors_of(ready.summands)]
     agreement.settings["which kernel parameters need a gradient"] = needs
     return ready
 
 
 def sum_blocks(tour: Tour, kernel: PreparedKernel, staying: Shard, travelling: Shard) -> tuple[Tensor, Tensor]:
     """The block of this rank's own shard, and the sum of the others. Kernel parameters get this rank's share."""
-    return _SumBlocks.apply(tour, kernel, len(staying), len(travelling), *travelling, *staying, *_parameters(kernel))
-
-
-def _mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, tuple):
-        items = [_mapped(item, function) for item in value]
-        return Summand(*items) if isinstance(value, Summand) else tuple(items)
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def _parameters(kernel: PreparedKernel) -> list[Tensor]:
-    distinct: dict[int, Tensor] = {}
-    _mapped(kernel.summands, lambda tensor: distinct.setdefault(id(tensor), tensor))
-    return list(distinct.values())
+    parameters = tensors_of(kernel.summands)
+    return _SumBlocks.apply(tour, kernel, len(staying), len(travelling), *travelling, *staying, *parameters)
 
 
 def _reducer(kernel: PreparedKernel, evaluate: Callable[[Operation], Tensor]) -> Reduce:
@@ -103,8 +91,7 @@ class _SumBlocks(torch.autograd.Function):
         tour, kernel, staying, travelling, backend = ctx.settings
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
         local = [t.detach().requires_grad_(need) for t, need in zip(tensors, needs, strict=True)][travelling:]
-        stand_ins = {id(tensor): leaf for tensor, leaf in zip(_parameters(kernel), local[staying:], strict=True)}
-        kernel = prepare(_mapped(kernel.summands, lambda tensor: stand_ins[id(tensor)]))
+        kernel = prepare(holding(kernel.summands, local[staying:]))
         reduce = _reducer(kernel, lambda block: _GradientOnly.apply(backend, block, *block.tensors().values()))
         totals = [torch.zeros_like(t, dtype=widest(t)) for t, need in zip(tensors, needs, strict=True) if need]
         homing = sum(needs[:travelling])

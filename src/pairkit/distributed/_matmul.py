@@ -11,14 +11,14 @@ from pairkit._pairs.reductions import Matmul
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
 from pairkit.distributed._ring import Shard
-from pairkit.kernels import Kernel
+from pairkit.kernels import KernelLike
 
 
 def kernel_matmul(
     x1: ArrayLike,
     x2: ArrayLike | None,
     v: ArrayLike,
-    kernel: Kernel,
+    kernel: KernelLike,
     *,
     progress: bool = False,
     group: ProcessGroup | None = None,

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.points import computing_dtype
 from pairkit._kernels.padding import detached_at, find_padding
-from pairkit._kernels.summands import Summand
+from pairkit._kernels.summands import Summands
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.pairsets import ALL, Triangle
 from pairkit._pairs.reductions import Contrast, Matmul
@@ -19,7 +19,7 @@ from pairkit._pairs.sums import summed
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._blocks import Reduce, Tour, declare_kernel, sum_blocks
 from pairkit.distributed._ring import Ring, Shard
-from pairkit.kernels import Kernel
+from pairkit.kernels import KernelLike
 from pairkit.statistics._members import uniform_members, weighted_members
 from pairkit.statistics._samples import joined, pool
 
@@ -27,7 +27,7 @@ from pairkit.statistics._samples import joined, pool
 def mmd2(
     x: ArrayLike,
     y: ArrayLike,
-    kernel: Kernel,
+    kernel: KernelLike,
     *,
     unbiased: bool = False,
     x_weights: ArrayLike | None = None,
@@ -99,7 +99,7 @@ def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tenso
 
 
 def _unpadded(
-    summands: tuple[Summand, ...], pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
+    summands: Summands, pooled: Tensor, sizes: tuple[int, int], weights: dict[str, Tensor | None]
 ) -> tuple[Tensor, dict[str, Tensor | None]]:
     """The points with a stand-in for their padding, and the weights with no gradient from it."""
     x, y = (pooled.new_ones(size) if w is None else w for w, size in zip(weights.values(), sizes, strict=True))

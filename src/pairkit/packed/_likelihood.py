@@ -10,13 +10,13 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.precision import full_precision
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.points import as_points
-from pairkit.kernels import Kernel
+from pairkit.kernels import KernelLike
 from pairkit.packed import _blocked, _layout, _operations, _routines
 from pairkit.packed._batches import by_columns
 from pairkit.packed._sources import Gradients, Source, kernel_source, warn_of_noise
 
 
-def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: Kernel, noise: ArrayLike) -> Tensor:
+def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: ArrayLike) -> Tensor:
     """``log N(y | 0, kernel(x) + noise·I)`` as (...), not divided by n.
 
     ``x`` is (..., n, d) and ``y`` is (..., n). ``noise`` is a variance: a scalar, (..., 1) or (..., n). All of

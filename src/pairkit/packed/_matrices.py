@@ -11,7 +11,7 @@ from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.conversion import is_read_only
 from pairkit._inputs.points import as_floats, as_points, computing_dtype
 from pairkit._pairs.shapes import broadcast
-from pairkit.kernels import Kernel
+from pairkit.kernels import KernelLike
 from pairkit.packed import _layout, _operations, _routines
 from pairkit.packed._batches import by_columns
 from pairkit.packed._sources import kernel_source, warn_of_noise, warn_of_rows
@@ -86,7 +86,7 @@ class PackedSymmetric:
         return cls._of(_operations.run("from_condensed", n, *parts), n)
 
     @classmethod
-    def from_kernel(cls, x: ArrayLike, kernel: Kernel, noise: ArrayLike = 0.0) -> "PackedSymmetric":
+    def from_kernel(cls, x: ArrayLike, kernel: KernelLike, noise: ArrayLike = 0.0) -> "PackedSymmetric":
         """``kernel(x) + noise·I`` for points ``x`` (..., n, d), written straight into packed storage.
 
         ``noise`` is a variance: a scalar, (..., 1) or (..., n).

@@ -20,7 +20,7 @@ from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL, WITH_DIAGONAL
 from pairkit._pairs.reductions import DENSE, Packed
 from pairkit._pairs.shapes import batch_of
-from pairkit.kernels import Kernel, prepared
+from pairkit.kernels import KernelLike, prepared
 from pairkit.packed import _layout, _operations, _routines
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]
@@ -152,7 +152,7 @@ def dense_source(matrix: Tensor, noise: Tensor) -> DenseSource:
     return DenseSource(noise.to(dtype).expand(*batch, n), matrix.to(dtype).expand(*batch, n, n))
 
 
-def kernel_source(x: Tensor, kernel: Kernel, noise: ArrayLike, dtype: torch.dtype) -> KernelSource:
+def kernel_source(x: Tensor, kernel: KernelLike, noise: ArrayLike, dtype: torch.dtype) -> KernelSource:
     """Checks the kernel and the noise against the points."""
     n, dtype = x.shape[-2], torch.promote_types(dtype, torch.float32)
     column = _as_noise(noise, x).unsqueeze(-1)

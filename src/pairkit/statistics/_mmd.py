@@ -17,7 +17,7 @@ from pairkit._kernels.prepared import PreparedKernel
 from pairkit._meeting import is_ragged
 from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
-from pairkit.kernels import Kernel, prepared
+from pairkit.kernels import KernelLike, prepared
 from pairkit.statistics._groups import arranged, label_columns
 from pairkit.statistics._members import uniform_members, weighted_members
 from pairkit.statistics._ragged import contrasts_by_set
@@ -33,7 +33,7 @@ _ENTERED_ROWS = 256
 def mmd2(
     x: ArrayLike,
     y: ArrayLike,
-    kernel: Kernel | None = None,
+    kernel: KernelLike | None = None,
     *,
     unbiased: bool = False,
     x_weights: ArrayLike | None = None,
@@ -104,7 +104,7 @@ class _Weights(NamedTuple):
 
 
 def _weighted(
-    kernel: Kernel | None,
+    kernel: KernelLike | None,
     pooled: Tensor,
     n: int,
     x_weights: ArrayLike | None,
@@ -147,7 +147,7 @@ def _members(given: _Weights, sample: int, unbiased: bool) -> Tensor:
     return members + torch.nn.functional.pad(torch.where(given.valid, 0, torch.nan).unsqueeze(-1), (0, 2))
 
 
-def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: Kernel, *, strata: ArrayLike | None = None) -> Tensor:
+def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata: ArrayLike | None = None) -> Tensor:
     """The sum of the biased :func:`mmd2` over all unordered pairs of groups inside each stratum, as a scalar.
 
     ``z`` is (n, d). ``groups`` is (n,) and ``strata`` is (n,) or (n, columns); labels are any integers or floats

@@ -19,7 +19,7 @@ from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import Dense
 from pairkit._pairs.sums import summed
-from pairkit.kernels import Kernel
+from pairkit.kernels import KernelLike
 from pairkit.sampling._draws import draw_subsets
 from pairkit.statistics._samples import kernel_or_default, pool
 
@@ -47,7 +47,7 @@ class MMDTestResult(NamedTuple):
 def mmd_test(
     x: ArrayLike,
     y: ArrayLike,
-    kernel: Kernel | None = None,
+    kernel: KernelLike | None = None,
     *,
     permutations: int = 999,
     generator: torch.Generator | None = None,

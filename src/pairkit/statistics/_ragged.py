@@ -13,7 +13,7 @@ from pairkit._kernels.prepared import PreparedKernel
 from pairkit._meeting import meet
 from pairkit._pairs.pairsets import SetTriangles, Triangle
 from pairkit._pairs.reductions import Contrast, Contrasts
-from pairkit.kernels import RBF, Kernel, prepared
+from pairkit.kernels import RBF, KernelLike, prepared
 from pairkit.statistics._members import uniform_members_by_set, weighted_members_by_set
 from pairkit.statistics._samples import joined, kernel_or_default, pool
 from pairkit.statistics._weights import unpadded
@@ -25,7 +25,7 @@ _SMALL = 16
 def contrasts_by_set(
     x: ArrayLike,
     y: ArrayLike,
-    kernel: Kernel | None,
+    kernel: KernelLike | None,
     unbiased: bool,
     x_weights: ArrayLike | None,
     y_weights: ArrayLike | None,

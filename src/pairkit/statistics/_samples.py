@@ -13,7 +13,7 @@ from pairkit._inputs.points import as_points, check_storage, common_batch, compu
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.shapes import broadcast
 from pairkit.distances import cdist, pdist
-from pairkit.kernels import RBF, Kernel, prepared
+from pairkit.kernels import RBF, KernelLike, prepared
 
 # Above this many pooled rows, the median is that of a subsample.
 _MEDIAN_ROWS = 2048
@@ -53,7 +53,7 @@ def joined(first: Tensor, second: Tensor, dim: int = -1) -> Tensor:
     return torch.cat([first, second], dim)
 
 
-def kernel_or_default(kernel: Kernel | None, pooled: Tensor, counted: Tensor | None = None) -> PreparedKernel:
+def kernel_or_default(kernel: KernelLike | None, pooled: Tensor, counted: Tensor | None = None) -> PreparedKernel:
     """`counted`, (..., n), marks the rows that the default kernel's median is taken from."""
     if kernel is not None:
         return prepared(kernel)

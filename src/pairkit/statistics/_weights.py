@@ -1,16 +1,14 @@
 """Keeps the rows of weight 0 from spoiling an MMD."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._kernels.padding import detached_at, find_padding, is_harmless, without_padding
-from pairkit._kernels.summands import Summand
+from pairkit._kernels.summands import Summands
 from pairkit.statistics._samples import joined
 
 
-def unpadded(summands: Sequence[Summand], pooled: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def unpadded(summands: Summands, pooled: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The points with a stand-in for their padding, and the weights of x and y with no gradient from it."""
     if is_harmless(summands, pooled):
         return pooled, x, y

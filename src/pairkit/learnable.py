@@ -1,0 +1,186 @@
+"""A kernel as a module, whose numbers an optimiser can fit."""
+
+import math
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from pairkit._dispatch.floats import HOST
+from pairkit._inputs.arguments import ArrayLike
+from pairkit.kernels import Energy, Kernel, KernelHolder, described, made
+
+_LEARNED = ("scale", "constant", "lengthscale", "gamma", "alpha", "period")
+
+# (kind, arguments, parts), as `described` gives them, in plain tuples that a pickle can hold. Each argument is (name,
+# how, what): a "fixed" value, or the attribute that holds a "tensor" or the "log" of one. The kind "module" has an
+# attribute's name for its arguments.
+_Template: TypeAlias = tuple[str, Any, tuple[Any, ...]]
+
+
+class Learnable(nn.Module, KernelHolder):
+    """A module whose parameters are a kernel's numbers. It goes wherever a kernel does.
+
+    Each scale, constant, ``lengthscale``, ``gamma``, ``alpha`` and ``period`` that was given as a number or a list
+    becomes a parameter, which holds its logarithm in torch's default dtype. A tensor stays what it is: a parameter
+    if it is one, and otherwise a buffer. ``+``, ``*`` and :meth:`on` give a module that shares these parameters, and
+    learns no new ones.
+
+    >>> kernel = pk.Learnable(2.0 * pk.RBF([1.0, 3.0]))
+    >>> [name for name, _ in kernel.named_parameters()]
+    ['log_scale_0', 'log_lengthscale_0']
+    >>> kernel.kernel.lengthscale.detach()
+    tensor([1., 3.])
+    """
+
+    # Makes NumPy hand `array * kernel` over.
+    __array_ufunc__ = None
+    _template: _Template
+
+    def __init__(self, kernel: Kernel) -> None:
+        if not isinstance(kernel, Kernel):
+            cure = "it is learnable already" if isinstance(kernel, Learnable) else "it must be a pairkit kernel"
+            raise TypeError(f"kernel is a {type(kernel).__name__}; {cure}")
+        super().__init__()
+        self._template = _Registrar(self, learns=True).template(kernel)
+
+    @property
+    def kernel(self) -> Kernel:
+        """Its current value. Gradients flow through it, so take it anew after each step of an optimiser.
+
+        >>> pk.Learnable(pk.Matern(nu=1.5)).kernel.nu
+        1.5
+        """
+        return self._made(self._template)
+
+    def forward(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Tensor:
+        """The kernel between the rows of ``x1`` and ``x2``, as (..., n, m).
+
+        >>> pk.Learnable(pk.RBF())(torch.zeros(1, 2)).detach()
+        tensor([[1.]])
+        """
+        return self.kernel(x1, x2)
+
+    def diag(self, x: ArrayLike) -> Tensor:
+        """As :meth:`Kernel.diag`.
+
+        >>> pk.Learnable(pk.RBF() + 1).diag(torch.zeros(1, 2)).detach()
+        tensor([2.])
+        """
+        return self.kernel.diag(x)
+
+    def on(self, columns: Any) -> "Learnable":
+        """As :meth:`Kernel.on`.
+
+        >>> pk.Learnable(pk.RBF()).on(0).kernel.columns
+        (0,)
+        """
+        return self._in_place_of_blank(_BLANK.on(columns))
+
+    def __add__(self, other: Any) -> "Learnable":
+        return self._beside("+", other) if isinstance(other, Learnable) else self._in_place_of_blank(_BLANK + other)
+
+    def __radd__(self, other: Any) -> "Learnable":
+        return self._in_place_of_blank(other + _BLANK)
+
+    def __mul__(self, other: Any) -> "Learnable":
+        return self._beside("*", other) if isinstance(other, Learnable) else self._in_place_of_blank(_BLANK * other)
+
+    def __rmul__(self, other: Any) -> "Learnable":
+        return self._in_place_of_blank(other * _BLANK)
+
+    def extra_repr(self) -> str:
+        tensors = [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]
+        values = [(name, _positive(tensor) if name.startswith("log_") else tensor) for name, tensor in tensors]
+        return "\n".join(f"{name.removeprefix('log_')}={value.detach()!r}" for name, value in values)
+
+    def _made(self, template: _Template) -> Kernel:
+        kind, arguments, parts = template
+        if kind == "module":
+            return getattr(self, arguments).kernel
+        values = {}
+        for name, how, what in arguments:
+            value = what if how == "fixed" else getattr(self, what)
+            values[name] = _positive(value) if how == "log" else value
+        return made(kind, values, [self._made(part) for part in parts])
+
+    def _in_place_of_blank(self, kernel: Kernel) -> "Learnable":
+        if kernel is _BLANK:
+            return self
+        result = _holding(self)
+        result._template = _Registrar(result, learns=False).template(kernel)
+        return result
+
+    def _beside(self, kind: str, other: "Learnable") -> "Learnable":
+        result = _holding(self, other)
+        result._template = kind, (), (_part(0), _part(1))
+        return result
+
+
+# Marks a module's place in an expression.
+_BLANK = Energy()
+
+
+def _part(number: int) -> _Template:
+    return "module", f"part_{number}", ()
+
+
+def _holding(*parts: Learnable) -> Learnable:
+    result = Learnable(Energy())
+    for number, part in enumerate(parts):
+        result.add_module(_part(number)[1], part)
+    return result
+
+
+def _limit(dtype: torch.dtype) -> float:
+    """Of a logarithm whose exponential is a normal number."""
+    return math.floor(-math.log(torch.finfo(dtype).tiny))
+
+
+def _positive(log: Tensor) -> Tensor:
+    """Whatever step a line search tries."""
+    dtype = torch.promote_types(log.dtype, torch.float32)
+    return log.to(dtype).clamp(-_limit(dtype), _limit(dtype)).exp()
+
+
+class _Registrar:
+    """Gives a module a kernel's tensors, numbered by name from left to right. A `state_dict` holds those names."""
+
+    def __init__(self, module: Learnable, learns: bool) -> None:
+        self._module, self._learns = module, learns
+        self._counts: dict[str, int] = {}
+        # By identity, so that a kernel or a tensor that is used twice stays one.
+        self._templates: dict[int, _Template] = {id(_BLANK): _part(0)}
+        self._attributes: dict[int, str] = {}
+
+    def template(self, kernel: Kernel) -> _Template:
+        if id(kernel) not in self._templates:
+            kind, arguments, parts = described(kernel)
+            sources = tuple([(name, *self._source(name, value)) for name, value in arguments])
+            self._templates[id(kernel)] = kind, sources, tuple([self.template(part) for part in parts])
+        return self._templates[id(kernel)]
+
+    def _source(self, name: str, value: Any) -> tuple[str, Any]:
+        if isinstance(value, Tensor):
+            if id(value) not in self._attributes:
+                attribute = self._attributes[id(value)] = self._numbered(name)
+                if isinstance(value, nn.Parameter):
+                    self._module.register_parameter(attribute, value)
+                else:
+                    self._module.register_buffer(attribute, value)
+            return "tensor", self._attributes[id(value)]
+        if not self._learns or name not in _LEARNED or value is None:
+            return "fixed", value
+        dtype, logs = torch.get_default_dtype(), torch.tensor(value, dtype=torch.float64, device=HOST).log()
+        if (logs.abs() > _limit(torch.promote_types(dtype, torch.float32))).any():
+            raise ValueError(
+                f"{name} is {value}, but to be learned it must be above 0 and within the range of {dtype}; "
+                "to keep it fixed, give it as a tensor"
+            )
+        attribute = f"log_{self._numbered(name)}"
+        self._module.register_parameter(attribute, nn.Parameter(logs.to(torch.get_default_device(), dtype)))
+        return "log", attribute
+
+    def _numbered(self, name: str) -> str:
+        self._counts[name] = self._counts.get(name, -1) + 1
+        return f"{name}_{self._counts[name]}"
