@@ -8,11 +8,13 @@ from pairkit.condensed import condense, squareform
 from pairkit.config import VERSION, show_config
 from pairkit.distances import cdist, pdist
 from pairkit.farthest import farthest_points
+from pairkit.iterative import kernel_solve
 from pairkit.kernels import RBF, Energy, Kernel, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
 from pairkit.learnable import Learnable
 from pairkit.neighbors import Index, Neighbors, RadiusNeighbors, knn, radius
 from pairkit.packed._likelihood import gp_log_likelihood
 from pairkit.packed._matrices import PackedCholesky, PackedSymmetric
+from pairkit.posterior import GPPosterior, gp_posterior
 from pairkit.ragged import Ragged
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
@@ -27,6 +29,7 @@ __all__ = [
     "RBF",
     "AliasTable",
     "Energy",
+    "GPPosterior",
     "Index",
     "Kernel",
     "Laplacian",
@@ -51,9 +54,11 @@ __all__ = [
     "cosine_similarity",
     "farthest_points",
     "gp_log_likelihood",
+    "gp_posterior",
     "grouped_mmd2",
     "kernel_logsumexp",
     "kernel_matmul",
+    "kernel_solve",
     "knn",
     "median_distance",
     "mmd2",

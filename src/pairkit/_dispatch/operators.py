@@ -13,9 +13,9 @@ _library = torch.library.Library("pairkit", "DEF")
 
 
 def _define(
-    schema: str, tag: torch.Tag, kernel: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any]
+    schema: str, tags: list[torch.Tag], kernel: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any]
 ) -> str:
-    name = _library.define(schema, tags=[tag])
+    name = _library.define(schema, tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     # Torch searches all loaded modules for each new file that registers a fake, which slows `import pairkit`.
     torch.library.register_fake(f"pairkit::{name}", fake, lib=_library)
@@ -23,8 +23,16 @@ def _define(
     return name
 
 
-def define_task(schema: str, task_of: Callable[..., Task], check: Callable[[Any], None] = lambda task: None) -> None:
-    """The schema's last argument is the task's tensors. `check` is for what a graph can only check as it runs."""
+def define_task(
+    schema: str,
+    task_of: Callable[..., Task],
+    check: Callable[[Any], None] = lambda task: None,
+    reads_values: bool = False,
+) -> None:
+    """The schema's last argument is the task's tensors. `check` is for what a graph can only check as it runs.
+
+    A CUDA graph cannot record a task that `reads_values` on the host.
+    """
 
     def returned(outputs: Outputs) -> Any:
         return list(outputs) if schema.endswith("[]") else outputs[0]
@@ -37,7 +45,8 @@ def define_task(schema: str, task_of: Callable[..., Task], check: Callable[[Any]
     def vmap(info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
         return returned(task_of(*arguments).mapped(info.batch_size, dims[-1], methodcaller("call_operator"))), 0
 
-    name = _define(schema, torch.Tag.pt2_compliant_tag, kernel, lambda *args: returned(task_of(*args).allocate()), vmap)
+    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * reads_values]
+    name = _define(schema, tags, kernel, lambda *args: returned(task_of(*args).allocate()), vmap)
     _library.impl(name, lambda *arguments: returned(run_inside_operator(task_of(*arguments))), "Autograd")
 
 
@@ -54,7 +63,7 @@ def define_on_host(
         calls = [[v if dim is None else v.select(dim, i) for v, dim in pairs] for i in range(info.batch_size)]
         return torch.stack([getattr(torch.ops.pairkit, name)(*call) for call in calls]), 0
 
-    name = _define(schema, torch.Tag.cudagraph_unsafe, kernel, fake, vmap or each_in_turn)
+    name = _define(schema, [torch.Tag.cudagraph_unsafe], kernel, fake, vmap or each_in_turn)
 
 
 def define_alias(schema: str, translation: Callable[..., Any]) -> None:

@@ -5,7 +5,7 @@ settings: "all; minkowski p; dense centred". The numbers are those settings, in 
 of a product adds " | " and its measure's name to the text, and its width and its count of terms to the numbers.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -29,7 +29,7 @@ def flattened(operation: Operation) -> tuple[str, list[float]]:
     return text, numbers
 
 
-def unflattened(text: str, settings: Sequence[float], tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Operation:
+def unflattened(text: str, settings: Iterable[float], tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Operation:
     records, *factors = text.split(" | ")
     pairs, measure, reduction, *terms = records.split("; ")
     numbers = iter(settings)

@@ -28,12 +28,17 @@ def new_scratch(n: int, data: Tensor) -> Tensor:
     return data.new_empty(*data.shape[:-1], n, min(_layout.panel_width(data, n), (n + 1) // 2))
 
 
-def solve(n: int, factor: Tensor, b: Tensor) -> None:
-    """b = (L Lᵀ)⁻¹ b."""
-    parts = [(top, rest, b[..., begin:end, :], b[..., end:, :]) for begin, end, top, rest in _layout.panels(factor, n)]
-    for top, rest, own, later in parts:
+def solve_lower(n: int, factor: Tensor, b: Tensor) -> None:
+    """b = L⁻¹ b."""
+    for begin, end, top, rest in _layout.panels(factor, n):
+        own = b[..., begin:end, :]
         own.copy_(solve_triangular(top, own, upper=False))
-        add_product(later, rest, own, -1)
-    for top, rest, own, later in reversed(parts):
-        add_product(own, rest.mT, later, -1)
+        add_product(b[..., end:, :], rest, own, -1)
+
+
+def solve_upper(n: int, factor: Tensor, b: Tensor) -> None:
+    """b = L⁻ᵀ b."""
+    for begin, end, top, rest in reversed(_layout.panels(factor, n)):
+        own = b[..., begin:end, :]
+        add_product(own, rest.mT, b[..., end:, :], -1)
         own.copy_(solve_triangular(top.mT, own, upper=True))

@@ -26,6 +26,14 @@ def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: Arr
     >>> pk.gp_log_likelihood(torch.tensor([[0.0], [1.0]]), torch.tensor([0.5, -0.5]), pk.RBF(), 0.1)
     tensor(-2.2586)
     """
+    _, y, source, dtype = observed(x, y, kernel, noise)
+    return log_density(source, y).to(dtype)
+
+
+def observed(
+    x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: ArrayLike
+) -> tuple[Tensor, Tensor, Source, torch.dtype]:
+    """The checked points and targets of a Gaussian process, their covariance, and the results' dtype."""
     x, _, dtype = as_points(x, None, ("x", ""), device_of(y, noise))
     y, n = as_tensor("y", y, x.device), x.shape[-2]
     if y.ndim == 0 or y.shape[-1] != n:
@@ -33,7 +41,7 @@ def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: Arr
     source = kernel_source(x, kernel, noise, dtype)
     if y.ndim == 1:
         warn_of_noise(x, source)
-    return log_density(source, y).to(dtype)
+    return x, y, source, dtype
 
 
 def log_density(source: Source, y: Tensor) -> Tensor:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes
-from pairkit._dispatch.precision import full_precision
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.conversion import is_read_only
 from pairkit._inputs.points import as_floats, as_points, computing_dtype
 from pairkit._pairs.shapes import broadcast
 from pairkit.kernels import KernelLike
-from pairkit.packed import _layout, _operations, _routines
+from pairkit.packed import _layout, _operations
 from pairkit.packed._batches import by_columns
 from pairkit.packed._sources import kernel_source, warn_of_noise, warn_of_rows
 
@@ -146,12 +145,7 @@ class PackedSymmetric:
             raise ValueError("overwrite is True, but data is a leaf that requires grad, which would lose its values")
         if overwrite:
             self._data = None
-        if not in_place:
-            return PackedCholesky._of(_operations.run("cholesky", self._n, data), self._n, dtype)
-        # The tensor keeps its place in autograd, where a factor stands for its matrix.
-        with full_precision(data):
-            _routines.factorise(self._n, data.detach())
-        return PackedCholesky._of(data, self._n, dtype)
+        return PackedCholesky._of(_operations.factorised(self._n, data, in_place), self._n, dtype)
 
     def _floats(self) -> tuple[Tensor, torch.dtype]:
         """The data in the type that is computed in, and the results' dtype."""
@@ -189,6 +183,14 @@ class PackedCholesky:
         tensor([0.2500, 0.2500])
         """
         return _apply("solve", self._n, self._factor, b).to(self._dtype)
+
+    def solve_lower(self, b: ArrayLike) -> Tensor:
+        """L⁻¹ b: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
+
+        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().solve_lower(torch.ones(2))
+        tensor([0.5000, 0.5000])
+        """
+        return _apply("solve_lower", self._n, self._factor, b).to(self._dtype)
 
     def logdet(self) -> Tensor:
         """log det A, as (...).

@@ -67,6 +67,14 @@ def _solve_formula(n: int, factor: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.mT, torch.linalg.solve_triangular(lower, b, upper=False), upper=True)
 
 
+def _solve_lower_formula(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(_lower_formula(n, factor), b, upper=False)
+
+
+def _solve_upper_formula(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(_lower_formula(n, factor).mT, b, upper=True)
+
+
 def _inverse_formula(n: int, factor: Tensor) -> Tensor:
     return _layout.packed(_solve_formula(n, factor, torch.eye(n, dtype=factor.dtype, device=factor.device)), n)
 
@@ -102,6 +110,27 @@ def _solve_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Te
     needs_factor, _ = needed
     of_b = run("solve", n, factor, upstream)
     return outer_gradient(n, -of_b, run("solve", n, factor, b)) if needs_factor else None, of_b
+
+
+def _solve_lower_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Tensor) -> tuple[Any, Tensor]:
+    of_b = run("solve_upper", n, factor, upstream)
+    return _lower_backward(n, needed, -of_b @ run("solve_lower", n, factor, b).mT, factor)[0] if needed[
+        0
+    ] else None, of_b
+
+
+def _solve_upper_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Tensor) -> tuple[Any, Tensor]:
+    of_b = run("solve_lower", n, factor, upstream)
+    return _lower_backward(n, needed, -run("solve_upper", n, factor, b) @ of_b.mT, factor)[0] if needed[
+        0
+    ] else None, of_b
+
+
+def _quadratic_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Tensor) -> tuple[Any, Tensor]:
+    # A column whose incoming gradient is 0 adds 0, whatever it holds.
+    solved = run("solve", n, factor, torch.where((upstream == 0) & ~b.isfinite(), 0, b))
+    pulled = solved * upstream
+    return outer_gradient(n, -pulled, solved) if needed[0] else None, 2 * pulled
 
 
 def _inverse_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor) -> tuple[Tensor]:
@@ -194,6 +223,19 @@ OPERATIONS: dict[str, PackedOperation] = {
         lambda n, _, upstream: (upstream,),
     ),
     "solve": PackedOperation(_routines.solve, _solve_formula, _like_last, _solve_backward, True),
+    "solve_lower": PackedOperation(
+        _routines.solve_lower, _solve_lower_formula, _like_last, _solve_lower_backward, True
+    ),
+    "solve_upper": PackedOperation(
+        _routines.solve_upper, _solve_upper_formula, _like_last, _solve_upper_backward, True
+    ),
+    "quadratic": PackedOperation(
+        _routines.quadratic,
+        lambda n, factor, b: _solve_lower_formula(n, factor, b).square().sum(-2, keepdim=True),
+        lambda n, factor, b: (*b.shape[:-2], 1, b.shape[-1]),
+        _quadratic_backward,
+        True,
+    ),
     "logdet": PackedOperation(
         _routines.logdet,
         lambda n, factor: 2 * _lower_formula(n, factor).diagonal(0, -2, -1).log().sum(-1),
@@ -216,6 +258,15 @@ OPERATIONS: dict[str, PackedOperation] = {
 
 def run(name: str, n: int, *tensors: Tensor) -> Tensor:
     return router.run(_Task(name, n, tensors))[0]
+
+
+def factorised(n: int, data: Tensor, in_place: bool) -> Tensor:
+    if not in_place:
+        return run("cholesky", n, data)
+    # The tensor keeps its place in autograd, where a factor stands for its matrix.
+    with full_precision(data):
+        _routines.factorise(n, data.detach())
+    return data
 
 
 class _Task(router.Task):

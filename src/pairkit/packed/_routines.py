@@ -4,6 +4,7 @@ They take plain tensors with equal batch dimensions, and know nothing of autogra
 """
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from pairkit import _backends
 from pairkit._pairs.shapes import condensed_start
 from pairkit.packed import _blocked, _layout, _products, _updates
+
+CURES = "Add more noise to its diagonal, or use float64; and check that the inputs hold no NaN or inf"
 
 
 class NotPositiveDefinite(torch.linalg.LinAlgError):  # type: ignore[name-defined,misc]
@@ -104,16 +107,34 @@ def check_pivots(diagonal: Tensor) -> None:
     *entry, row = (~positive).nonzero()[0].tolist()
     error = NotPositiveDefinite(
         f"the matrix{f' at batch index {tuple(entry)}' if entry else ''} is not positive definite: "
-        f"its leading minor of order {row + 1} is not"
+        f"its leading minor of order {row + 1} is not. {CURES}"
     )
     error.failed = ~positive.all(-1)
     raise error
 
 
-def solve(n: int, factor: Tensor, b: Tensor) -> Tensor:
+def _substituted(n: int, factor: Tensor, b: Tensor, *sweeps: Callable[[int, Tensor, Tensor], None]) -> Tensor:
     result = copied(b)
-    _blocked.solve(n, _flat(factor, 1), _flat(result, 2))
+    for sweep in sweeps:
+        sweep(n, _flat(factor, 1), _flat(result, 2))
     return result
+
+
+def solve(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    return _substituted(n, factor, b, _blocked.solve_lower, _blocked.solve_upper)
+
+
+def solve_lower(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    return _substituted(n, factor, b, _blocked.solve_lower)
+
+
+def solve_upper(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    return _substituted(n, factor, b, _blocked.solve_upper)
+
+
+def quadratic(n: int, factor: Tensor, b: Tensor) -> Tensor:
+    """The diagonal of bᵀ A⁻¹ b, as one row."""
+    return solve_lower(n, factor, b).square_().sum(-2, keepdim=True)
 
 
 def logdet(n: int, factor: Tensor) -> Tensor:

@@ -155,7 +155,7 @@ def dense_source(matrix: Tensor, noise: Tensor) -> DenseSource:
 def kernel_source(x: Tensor, kernel: KernelLike, noise: ArrayLike, dtype: torch.dtype) -> KernelSource:
     """Checks the kernel and the noise against the points."""
     n, dtype = x.shape[-2], torch.promote_types(dtype, torch.float32)
-    column = _as_noise(noise, x).unsqueeze(-1)
+    column = as_noise(noise, x).unsqueeze(-1)
     passes = prepared(kernel).passes(x, None, {"noise": column})
     packed = [part.operation(WITH_DIAGONAL, Packed(), dtype) for part in passes]
     batch = batch_of([column, *[tensor for part in packed for tensor in part.tensors().values()]])
@@ -182,7 +182,7 @@ def warn_of_rows(name: str, batch: Sequence[int], n: int) -> None:
         )
 
 
-def _as_noise(noise: ArrayLike, x: Tensor) -> Tensor:
+def as_noise(noise: ArrayLike, x: Tensor) -> Tensor:
     n = x.shape[-2]
     if isinstance(noise, (float, int)):
         return constant((as_parameter("noise", noise),), x)

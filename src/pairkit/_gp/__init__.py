@@ -1,0 +1,1 @@
+"""What a posterior and an iterative solve are made of."""

@@ -1,0 +1,34 @@
+"""A root of a covariance matrix, which rounding may have left singular or slightly indefinite."""
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch import modes
+from pairkit.packed._routines import CURES
+
+# Eigenvalues below this many roundings of the largest, for each row, are noise.
+_ROUNDINGS = 8
+
+
+def root_of(covariance: Tensor, slack: Tensor) -> Tensor:
+    """R with R Rᵀ = covariance. `slack` (...) is how far below 0 rounding can have taken an eigenvalue."""
+    if not modes.is_observed():
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+        if not _anywhere(failed != 0):
+            return factor
+    values, vectors = torch.linalg.eigh(covariance.detach().nan_to_num(0.0, 0.0, 0.0))
+    if not modes.is_observed() and _anywhere(values[..., 0] < -slack):
+        raise torch.linalg.LinAlgError(f"the posterior's covariance is not positive semi-definite. {CURES}")  # type: ignore[attr-defined]
+    # Eigenvectors have no derivative where eigenvalues meet. So they are a fixed basis, in which the matrix is I.
+    kept = values > _ROUNDINGS * values.shape[-1] * torch.finfo(values.dtype).eps * values[..., -1:].abs()
+    basis = vectors * torch.where(kept, values.rsqrt(), 0).unsqueeze(-2)
+    projected = covariance @ basis
+    factor, _ = torch.linalg.cholesky_ex(basis.mT @ projected + (~kept).to(values.dtype).diag_embed())
+    return torch.linalg.solve_triangular(factor.mT, projected, upper=True, left=False)
+
+
+def _anywhere(mask: Tensor) -> bool:
+    """In any sample of any transform."""
+    mask = torch.func.debug_unwrap(mask)
+    with modes.outside_transforms():
+        return not mask.is_meta and bool(mask.any())

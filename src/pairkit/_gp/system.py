@@ -1,0 +1,70 @@
+"""The matrix K + noise·I of an iterative solve, which is only ever multiplied or read a few rows at a time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pairkit._dispatch import router
+from pairkit._engine.request import Request
+from pairkit._kernels.passes import Pass
+from pairkit._pairs.operation import Operation, Points, Reduction
+from pairkit._pairs.pairsets import ALL
+from pairkit._pairs.reductions import DENSE, Matmul
+from pairkit._pairs.shapes import batch_of
+
+
+@dataclass(eq=False)
+class System:
+    passes: Sequence[Operation]  # each gives its part of K, densely
+    noise: Tensor  # (..., n, 1), in the type that is computed in
+    backend: str
+
+    def tensors(self) -> list[Tensor]:
+        return [self.noise, *[tensor for part in self.passes for tensor in part.tensors().values()]]
+
+    def outline(self) -> Callable[[Sequence[Tensor]], "System"]:
+        """Holds none of its tensors, and makes the system again from them."""
+        outlines, backend = [part.outline() for part in self.passes], self.backend
+
+        def again(tensors: Sequence[Tensor]) -> System:
+            rest = iter(tensors[1:])
+            return System([outline(rest) for outline in outlines], tensors[0], backend)
+
+        return again
+
+    def batch(self) -> tuple[int, ...]:
+        return batch_of(self.tensors())
+
+    def times(self, v: Tensor) -> Tensor:
+        """In the type of `v`, though the kernel is computed in that of the points."""
+        return self._sum([self.reduced(part, Matmul(v), v.dtype) for part in self.passes]) + self.noise * v
+
+    def widened(self, dtype: torch.dtype) -> "System":
+        return replace(self, passes=[part.holding({"x1": part.x1.data.to(dtype)}) for part in self.passes])
+
+    def kernel(self) -> Tensor:
+        return self._sum(self.passes)
+
+    def kernel_rows(self, numbers: Tensor) -> Tensor:
+        """(..., rows, n), from numbers (..., rows) that have the whole batch."""
+        parts = []
+        for part in self.passes:
+            points = part.x1.data.expand(*numbers.shape[:-1], -1, -1)
+            rows = points.gather(-2, numbers.unsqueeze(-1).expand(*numbers.shape, points.shape[-1]))
+            parts.append(replace(part, x1=Points(rows), x2=part.x1))
+        return self._sum(parts)
+
+    def kernel_diagonal(self) -> Tensor:
+        """(..., n)"""
+        passes = [Pass(part.x1, None, part.measure, part.profile).diagonal() for part in self.passes if part.profile]
+        return self._sum([part.operation(ALL, DENSE, self.noise.dtype) for part in passes])[..., 0, 0]
+
+    @staticmethod
+    def reduced(part: Operation, reduction: Reduction, dtype: torch.dtype) -> Operation:
+        return replace(part, reduction=reduction, dtype=dtype)
+
+    def _sum(self, parts: Sequence[Operation]) -> Tensor:
+        return functools.reduce(torch.add, (router.run(Request(part, self.backend))[0] for part in parts))
