@@ -2,6 +2,7 @@
 
 import gpytorch
 import torch
+from gpytorch.kernels import PeriodicKernel, RBFKernel, RQKernel, ScaleKernel
 
 STOCK = gpytorch.mlls.ExactMarginalLogLikelihood
 
@@ -14,6 +15,11 @@ class Model(gpytorch.models.ExactGP):
 
     def forward(self, x):
         return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+
+def mauna_loa():
+    trend, seasons, irregularities, weather = RBFKernel(), RBFKernel() * PeriodicKernel(), RQKernel(), RBFKernel()
+    return ScaleKernel(trend) + ScaleKernel(seasons) + ScaleKernel(irregularities) + ScaleKernel(weather)
 
 
 def data(*shape, dtype=torch.float64):

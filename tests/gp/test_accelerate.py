@@ -21,8 +21,13 @@ from pairkit.gpytorch import ExactMarginalLogLikelihood, accelerate
 STATIONARY = [kernels.RBFKernel, *(partial(kernels.MaternKernel, nu) for nu in (0.5, 1.5, 2.5))]
 
 
+def locally_periodic():
+    return kernels.RBFKernel() * kernels.PeriodicKernel()
+
+
 def patched():
-    return kernel_module.sq_dist, kernel_module.dist, kernels.RBFKernel.forward, kernels.MaternKernel.forward
+    families = kernels.RBFKernel, kernels.MaternKernel, kernels.PeriodicKernel, kernels.RQKernel, kernels.ProductKernel
+    return kernel_module.sq_dist, kernel_module.dist, *(family.forward for family in families)
 
 
 def test_idempotent_and_undone():
@@ -39,6 +44,27 @@ def test_idempotent_and_undone():
     with pytest.raises(KeyError), accelerate():
         raise KeyError
     assert patched() == stock
+
+
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.parametrize("outer", [False, True])
+def test_likelihood_nests_and_is_undone(outer, inner):
+    stock = patched(), STOCK.forward
+
+    def has_likelihood():
+        return STOCK.forward is not stock[1]
+
+    with accelerate(likelihood=outer) as handle:
+        assert has_likelihood() == outer
+        with accelerate(likelihood=inner):
+            assert has_likelihood() == (outer or inner)
+        assert has_likelihood() == outer
+        assert not set(patched()) & set(stock[0])
+        accelerate(inner)
+        handle.undo()
+        assert (patched(), STOCK.forward) == stock
+        accelerate(inner)
+    assert (patched(), STOCK.forward) == stock
 
 
 def evaluated(kernel, x1, x2, **options):
@@ -122,17 +148,20 @@ def test_kernels_carry_no_trace():
     assert ([set(vars(module)) for module in kernel.modules()], list(kernel.state_dict())) == before
 
 
-@pytest.mark.parametrize("make", [kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel])
+@pytest.mark.parametrize(
+    "make", [kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel, kernels.PeriodicKernel, locally_periodic]
+)
 def test_trace_mode_runs_stock_code(make):
     kernel, x = make().requires_grad_(False), 100 + torch.rand(30, 2)
     with gpytorch.settings.trace_mode():
-        expected = kernel.forward(x, x)
+        expected = kernel.forward(x, x).to_dense()
         with accelerate():
-            assert torch.equal(kernel.forward(x, x), expected)
+            assert torch.equal(kernel.forward(x, x).to_dense(), expected)
 
 
-def test_a_subclass_keeps_its_own_distance():
-    class CityBlock(kernels.MaternKernel):
+@pytest.mark.parametrize("family", [kernels.MaternKernel, kernels.RQKernel])
+def test_a_subclass_keeps_its_own_distance(family):
+    class CityBlock(family):
         def covar_dist(self, x1, x2, **params):
             return torch.cdist(x1, x2, 1)
 
@@ -203,6 +232,14 @@ class TestRBFConformance(unittest.TestCase, BaseKernelTestCase):
 
     def create_kernel_ard(self, num_dims, **options):
         return self.make(ard_num_dims=num_dims, **options)
+
+
+class TestPeriodicConformance(TestRBFConformance):
+    make = kernels.PeriodicKernel
+
+
+class TestRQConformance(TestRBFConformance):
+    make = kernels.RQKernel
 
 
 class TestMaternConformance(TestRBFConformance):

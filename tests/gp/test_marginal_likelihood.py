@@ -6,7 +6,7 @@ import warnings
 import gpytorch
 import pytest
 import torch
-from gp_models import STOCK, Model, data, scrambled, value_and_gradients
+from gp_models import STOCK, Model, data, mauna_loa, scrambled, value_and_gradients
 from gpytorch import kernels, likelihoods, priors
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator import to_linear_operator
@@ -22,6 +22,10 @@ def _panels(request, monkeypatch):
     monkeypatch.setattr(_layout, "PANEL", request.param)
 
 
+class OwnRQ(kernels.RQKernel):
+    """A subclass is not translated, so its dense matrix is built."""
+
+
 TWO = torch.Size([2])
 FUSED = {
     "RBF": kernels.RBFKernel,
@@ -34,11 +38,14 @@ FUSED = {
     "sum": lambda: (
         kernels.ScaleKernel(kernels.RBFKernel(ard_num_dims=3) + kernels.MaternKernel()) + kernels.RBFKernel()
     ),
-}
-DENSE = {
     "sum over dimensions": lambda: kernels.RBFKernel(active_dims=[0]) + kernels.MaternKernel(active_dims=[1, 2]),
     "product": lambda: kernels.ScaleKernel(kernels.PeriodicKernel() * kernels.RBFKernel()),
     "with low rank": lambda: kernels.RQKernel(batch_shape=TWO) + kernels.LinearKernel(),
+}
+DENSE = {
+    "other kernel": lambda: kernels.ScaleKernel(kernels.PiecewisePolynomialKernel()),
+    "other factor": lambda: kernels.PiecewisePolynomialKernel() * kernels.RBFKernel(),
+    "other with low rank": lambda: kernels.RQKernel(batch_shape=TWO) + kernels.LinearKernel(ard_num_dims=3),
 }
 
 
@@ -58,7 +65,7 @@ def test_agrees_with_stock(name, batch, monkeypatch):
     assert_close(value_and_gradients(model, ExactMarginalLogLikelihood), expected)
 
 
-@pytest.mark.parametrize("make", [kernels.RBFKernel, kernels.RQKernel])
+@pytest.mark.parametrize("make", [kernels.RBFKernel, mauna_loa, OwnRQ])
 def test_points_targets_and_second_derivatives(make):
     x, y = (tensor.requires_grad_() for tensor in data(7, 2))
     model = Model(x, y, make())
@@ -79,7 +86,7 @@ def test_points_targets_and_second_derivatives(make):
         lambda: likelihoods.GaussianLikelihood(noise_prior=priors.GammaPrior(1, 1), batch_shape=TWO),
     ],
 )
-@pytest.mark.parametrize("kernel", [kernels.RBFKernel, kernels.RQKernel])
+@pytest.mark.parametrize("kernel", [kernels.RBFKernel, OwnRQ])
 def test_other_likelihoods(make, kernel):
     assert_agrees(scrambled(Model(*data(2, 9, 2), kernel(), make())))
 
@@ -107,7 +114,7 @@ def test_missing_targets():
 
 
 def test_exact_beyond_the_cholesky_size():
-    model = Model(*data(30, 2), kernels.RQKernel())
+    model = Model(*data(30, 2), OwnRQ())
     expected = value_and_gradients(model)
     with gpytorch.settings.max_cholesky_size(0):
         assert_close(value_and_gradients(model, ExactMarginalLogLikelihood), expected)

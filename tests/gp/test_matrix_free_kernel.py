@@ -1,5 +1,6 @@
 """MatrixFreeKernel against the dense kernel, and under GPyTorch's and linear_operator's own suites."""
 
+import contextlib
 import unittest
 
 import naive
@@ -12,12 +13,16 @@ from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
 from linear_operator.test import linear_operator_test_case as suites
 from torch.testing import assert_close
 
-from pairkit.gpytorch import ExactMarginalLogLikelihood, MatrixFreeKernel
+from pairkit.gpytorch import ExactMarginalLogLikelihood, MatrixFreeKernel, accelerate
 from pairkit.gpytorch._matrix_free import KernelOperator
 
 
+def product(**options):
+    return kernels.PeriodicKernel(**options) * kernels.RQKernel()
+
+
 @pytest.mark.parametrize("batch", [(), (2,)])
-@pytest.mark.parametrize("make", [kernels.RBFKernel, kernels.MaternKernel])
+@pytest.mark.parametrize("make", [kernels.RBFKernel, kernels.MaternKernel, product])
 def test_conjugate_gradients_agree_with_the_dense_kernel(make, batch, monkeypatch):
     base = scrambled(make(ard_num_dims=2, active_dims=[0, 2], batch_shape=torch.Size(batch)))
     (x, y), new = data(*batch, 60, 3), data(5, 3)[0]
@@ -29,7 +34,9 @@ def test_conjugate_gradients_agree_with_the_dense_kernel(make, batch, monkeypatc
         with settings.max_cholesky_size(0), settings.min_preconditioning_size(0), settings.max_preconditioner_size(5):
             return value_and_gradients(model, mll_class)
 
-    expected = run(base, STOCK)
+    # The stock periodic diagonal is 1 only up to rounding, which picks other pivots, and so other probe vectors.
+    with accelerate() if make is product else contextlib.nullcontext():
+        expected = run(base, STOCK)
     for mll_class in (STOCK, ExactMarginalLogLikelihood):
         assert_close(run(MatrixFreeKernel(base), mll_class), expected, rtol=1e-4, atol=1e-6)
     monkeypatch.undo()
@@ -66,8 +73,21 @@ def test_training_and_prediction_never_build_the_matrix():
     assert peak_mib(training_and_prediction, 8000) < 8000**2 * 4 / 2**20 / 5
 
 
+def operations_on_a_product(rows):
+    def run(n):
+        matrix = MatrixFreeKernel(kernels.ScaleKernel(product()))(torch.rand(n, 2)).evaluate_kernel()
+        (matrix @ matrix.pivoted_cholesky(3)).sum().backward()
+
+    run(100)
+    return lambda: run(rows)
+
+
+def test_a_product_never_builds_the_matrix():
+    assert peak_mib(operations_on_a_product, 6000) < 6000**2 * 4 / 2**20 / 5
+
+
 def test_other_kernels_are_refused():
-    for kernel in (kernels.ScaleKernel(kernels.RBFKernel()), kernels.RBFKernelGrad(), "rbf"):
+    for kernel in (kernels.ScaleKernel(kernels.CosineKernel()), kernels.RBFKernelGrad(), "rbf"):
         with pytest.raises(TypeError, match="base_kernel is a"):
             MatrixFreeKernel(kernel)
 
@@ -91,10 +111,10 @@ class Operators:
         x1 = torch.arange(5.0).unsqueeze(-1) + 0.3 * torch.rand(*self.batch, 5, 2, generator=generator)
         x2 = x1.clone() if self.columns is None else 4 * torch.rand(*self.batch, self.columns, 2, generator=generator)
         lengthscale = 1 + torch.rand(*self.batch, 1, 2, generator=generator)
-        return KernelOperator(x1, x2, lengthscale.requires_grad_(), nu=2.5)
+        return KernelOperator(x1, x2, lengthscale.requires_grad_(), formula=("matern", 2.5, ()))
 
     def evaluate_linear_op(self, operator):
-        return naive.matern52(operator.x1, operator.x2, operator.lengthscale.unsqueeze(-2))
+        return naive.matern52(operator.x1, operator.x2, operator.parameters[0].unsqueeze(-2))
 
 
 class TestRectangularOperator(Operators, suites.RectangularLinearOperatorTestCase, unittest.TestCase):

@@ -1,17 +1,19 @@
-"""Replaces the four functions in which GPyTorch computes distances."""
+"""Replaces the functions in which GPyTorch computes distances, kernels and the marginal likelihood."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gpytorch import kernels, settings
+from gpytorch import kernels, mlls, settings
 from gpytorch.kernels import kernel as kernel_module
 from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._handle import Acceleration
 from pairkit.distances import cdist
-from pairkit.gpytorch import _stationary
-from pairkit.kernels import Matern
+from pairkit.gpytorch import _likelihood
+from pairkit.gpytorch._formula import arguments, is_low_rank, kernel_of, row_by_row
+from pairkit.gpytorch._translation import translated
 
 # GPyTorch's callers divide by a distance.
 _FLOOR = 1e-15
@@ -35,27 +37,51 @@ def _dist(x1: Tensor, x2: Tensor, x1_eq_x2: bool = False) -> Tensor:
     return distances
 
 
-def _forward(self: kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-    own_distance = type(self).covar_dist is not kernels.Kernel.covar_dist
-    if not (own_distance or settings.trace_mode.on()):
-        nu = _stationary.smoothness(self)
-        a, b, lengthscale = _stationary.arguments(x1, x2, self.lengthscale, params.get("last_dim_is_batch", False))
-        try:
-            return _stationary.row_by_row(a, b, lengthscale, nu) if diag else Matern(lengthscale, nu=nu)(a, b)
-        except ValueError:
-            # An optimiser may try a lengthscale of 0 or NaN, and counts on GPyTorch's answer to step back.
-            pass
-    stock = kernels.MaternKernel if isinstance(self, kernels.MaternKernel) else kernels.RBFKernel
-    return _STOCK[stock, "forward"](self, x1, x2, diag=diag, **params)
+def _fused(
+    kernel: kernels.Kernel, family: type, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool
+) -> Tensor | None:
+    """None where GPyTorch's own `forward` must run."""
+    if type(kernel).covar_dist is not kernels.Kernel.covar_dist or settings.trace_mode.on():
+        return None
+    translation = translated(kernel, x1.shape[-1], last_dim_is_batch, family)
+    if translation is None or is_low_rank(translation.formula):
+        return None
+    formula = translation.formula
+    x1, x2, *parameters = arguments(x1, x2, translation.parameters, last_dim_is_batch)
+    try:
+        return row_by_row(formula, x1, x2, parameters) if diag else kernel_of(formula, parameters)(x1, x2)
+    except ValueError:
+        # An optimiser may try a parameter of 0 or NaN, and counts on GPyTorch's answer to step back.
+        return None
 
 
+def _kernel_forward(family: type) -> Callable[..., Any]:
+    def forward(
+        self: kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if (matrix := _fused(self, family, x1, x2, diag, last_dim_is_batch)) is not None:
+            return matrix
+        return _STOCK[family, "forward"](self, x1, x2, diag=diag, last_dim_is_batch=last_dim_is_batch, **params)
+
+    return forward
+
+
+def _likelihood_forward(
+    self: mlls.ExactMarginalLogLikelihood, function_dist: Any, target: Tensor, *params: Any, **kwargs: Any
+) -> Tensor:
+    stock = _STOCK[mlls.ExactMarginalLogLikelihood, "forward"]
+    forward = _likelihood.evaluate if _likelihood.can_evaluate(function_dist, target) else stock
+    return forward(self, function_dist, target, *params, **kwargs)
+
+
+_FAMILIES = kernels.RBFKernel, kernels.MaternKernel, kernels.PeriodicKernel, kernels.RQKernel, kernels.ProductKernel
 _Functions = dict[tuple[Any, str], Any]
-_OURS: _Functions = {
+_KERNELS: _Functions = {
     (kernel_module, "sq_dist"): _sq_dist,
     (kernel_module, "dist"): _dist,
-    (kernels.RBFKernel, "forward"): _forward,
-    (kernels.MaternKernel, "forward"): _forward,
+    **{(family, "forward"): _kernel_forward(family) for family in _FAMILIES},
 }
+_OURS: _Functions = {**_KERNELS, (mlls.ExactMarginalLogLikelihood, "forward"): _likelihood_forward}
 
 
 def _installed() -> _Functions:
@@ -70,10 +96,14 @@ def _install(functions: _Functions) -> None:
 _STOCK = _installed()
 
 
-def accelerate() -> Acceleration:
-    """Makes GPyTorch's distances, ``RBFKernel`` and ``MaternKernel`` exact and fast, at once and in every thread.
+def accelerate(likelihood: bool = False) -> Acceleration:
+    """Makes GPyTorch's distances and its common kernels exact and fast, at once and in every thread.
 
-    Existing models need no change. Calling it again does nothing more. The handle's ``undo()`` restores
+    Those are the RBF, Matérn, periodic, rational quadratic and product kernels. ``likelihood=True`` also gives
+    GPyTorch's own ``ExactMarginalLogLikelihood`` our evaluation, which reaches model lists and the places where
+    BoTorch names that class.
+
+    Existing models need no change. A later call takes nothing away. The handle's ``undo()`` restores
     GPyTorch's own code; as a context manager it restores whatever was in effect before the call.
 
     >>> import gpytorch
@@ -84,5 +114,5 @@ def accelerate() -> Acceleration:
     tensor(0.6065)
     """
     handle = Acceleration(partial(_install, _STOCK), partial(_install, _installed()))
-    _install(_OURS)
+    _install(_OURS if likelihood else _KERNELS)
     return handle

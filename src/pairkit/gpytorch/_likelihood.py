@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gpytorch import kernels, mlls, settings
+from gpytorch import mlls, settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._inputs.points import as_points
-from pairkit.gpytorch import _stationary
-from pairkit.kernels import Kernel, Matern
+from pairkit.gpytorch._formula import is_low_rank, kernel_of, widened
+from pairkit.gpytorch._translation import translated
 from pairkit.packed._likelihood import log_density
 from pairkit.packed._routines import NotPositiveDefinite
 from pairkit.packed._sources import Source, dense_source, kernel_source
@@ -27,8 +27,9 @@ class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: igno
     """GPyTorch's class of this name, by Cholesky at every size, with the gradient in closed form.
 
     It takes the model's output and the targets (..., n), and gives (...), divided by n. Priors, added loss terms
-    and jitter work as in GPyTorch. Scales and sums of ``RBFKernel`` and ``MaternKernel`` never build the dense
-    matrix. A covariance with a structure of its own, such as low rank, keeps GPyTorch's algorithm for it.
+    and jitter work as in GPyTorch. Scales, sums and products of RBF, Matérn, periodic and rational quadratic kernels
+    never build the dense matrix. A covariance with a structure of its own, such as low rank, keeps GPyTorch's
+    algorithm for it.
 
     >>> import gpytorch
     >>> from pairkit.gpytorch import ExactMarginalLogLikelihood
@@ -40,15 +41,25 @@ class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: igno
     """
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
-        if (
-            not isinstance(function_dist, MultivariateNormal)
-            or settings.observation_nan_policy.value() != "ignore"
-            or settings.trace_mode.on()
-            or not modes.is_eager(target)
-        ):
-            return super().forward(function_dist, target, *params, **kwargs)
-        value = _log_prob(self.likelihood(function_dist, *params, **kwargs), target)
-        return self._add_other_terms(value, params) / function_dist.event_shape.numel()
+        if can_evaluate(function_dist, target):
+            return evaluate(self, function_dist, target, *params, **kwargs)
+        return super().forward(function_dist, target, *params, **kwargs)
+
+
+def can_evaluate(function_dist: Any, target: Tensor) -> bool:
+    return (
+        isinstance(function_dist, MultivariateNormal)
+        and settings.observation_nan_policy.value() == "ignore"
+        and not settings.trace_mode.on()
+        and modes.is_eager(target)
+    )
+
+
+def evaluate(
+    mll: mlls.ExactMarginalLogLikelihood, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+) -> Tensor:
+    value = _log_prob(mll.likelihood(function_dist, *params, **kwargs), target)
+    return mll._add_other_terms(value, params) / function_dist.event_shape.numel()
 
 
 def _log_prob(distribution: MultivariateNormal, target: Tensor) -> Tensor:
@@ -62,30 +73,18 @@ def _log_prob(distribution: MultivariateNormal, target: Tensor) -> Tensor:
     return _with_jitter(matrix, (target.flatten(-2) if multitask else target) - distribution.loc)
 
 
-def _translated(kernel: kernels.Kernel) -> Kernel | None:
-    """The same function as the kernel's `forward`, if pairkit has it."""
-    if _stationary.is_stock(kernel):
-        return Matern(kernel.lengthscale, nu=_stationary.smoothness(kernel))
-    if type(kernel) is kernels.ScaleKernel:
-        base = _translated(kernel.base_kernel)
-        return None if base is None else base * kernel.outputscale[..., None, None]
-    if type(kernel) is kernels.AdditiveKernel:
-        parts = [_translated(part) if part.active_dims is None else None for part in kernel.kernels]
-        known = [part for part in parts if part is not None]
-        return sum(known[1:], known[0]) if known and len(known) == len(parts) else None
-    return None
-
-
 def _from_kernel(covariance: LinearOperator) -> Source | None:
     if type(covariance) is not AddedDiagLinearOperator:
         return None
     lazy, noise = covariance._linear_op, covariance._diag_tensor.diagonal()
     if not isinstance(lazy, LazyEvaluatedKernelTensor) or lazy.x1 is not lazy.x2 or lazy.last_dim_is_batch:
         return None
+    translation = translated(lazy.kernel, lazy.x1.shape[-1])
+    if translation is None or is_low_rank(translation.formula):
+        return None
     try:
-        x, _, dtype = as_points(_stationary.widened(lazy.x1, noise), None)
-        kernel = _translated(lazy.kernel)
-        return None if kernel is None else kernel_source(x, kernel, noise, dtype)
+        x, _, dtype = as_points(widened(lazy.x1, [noise, *translation.parameters]), None)
+        return kernel_source(x, kernel_of(*translation), noise, dtype)
     except ValueError:
         # An optimiser may try a parameter of 0 or NaN, and counts on GPyTorch's answer to step back.
         return None

@@ -9,23 +9,28 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from pairkit._pairs.shapes import broadcast
-from pairkit.gpytorch import _stationary
-from pairkit.kernels import Matern
+from pairkit.gpytorch._formula import Formula, arguments, kernel_of, result_dtype, row_by_row
+from pairkit.gpytorch._translation import translated
 from pairkit.reductions import kernel_matmul
 
 
 class KernelOperator(LinearOperator):  # type: ignore[misc]
-    """The three tensors have the same batch dimensions, which the inherited methods rely on."""
+    """All the tensors have the same batch dimensions, which the inherited methods rely on."""
 
-    def __init__(self, x1: Tensor, x2: Tensor, lengthscale: Tensor, *, nu: float) -> None:
-        super().__init__(x1, x2, lengthscale, nu=nu)
-        self.x1, self.x2, self.lengthscale, self.nu = x1, x2, lengthscale, nu
+    def __init__(self, x1: Tensor, x2: Tensor, *parameters: Tensor, formula: Formula) -> None:
+        super().__init__(x1, x2, *parameters, formula=formula)
+        self.x1, self.x2, self.parameters, self.formula = x1, x2, parameters, formula
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "nu" in state:
+            # Version 0.1 had only the Matérn family.
+            state = KernelOperator(*state["_args_memo"], formula=("matern", state["nu"], ())).__dict__
+        self.__dict__.update(state)
 
     def _mapped(self, function: Callable[[Tensor], Tensor]) -> "KernelOperator":
         x1 = function(self.x1)
-        return KernelOperator(
-            x1, x1 if self.x2 is self.x1 else function(self.x2), function(self.lengthscale), nu=self.nu
-        )
+        x2 = x1 if self.x2 is self.x1 else function(self.x2)
+        return KernelOperator(x1, x2, *map(function, self.parameters), formula=self.formula)
 
     def _points(self) -> tuple[Tensor, Tensor]:
         """One tensor twice halves the work, but linear_operator detaches each of the two by itself."""
@@ -34,39 +39,41 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.result_type(self.x1, self.lengthscale)
+        return result_dtype(self.x1, self.parameters)
 
     def _size(self) -> torch.Size:
         return torch.Size((*self.x1.shape[:-1], self.x2.shape[-2]))
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return kernel_matmul(*self._points(), rhs, Matern(self.lengthscale, nu=self.nu))
+        return kernel_matmul(*self._points(), rhs, kernel_of(self.formula, self.parameters))
 
     def to_dense(self) -> Tensor:
-        return Matern(self.lengthscale, nu=self.nu)(*self._points())
+        return kernel_of(self.formula, self.parameters)(*self._points())
 
     def _transpose_nonbatch(self) -> "KernelOperator":
-        return KernelOperator(self.x2, self.x1, self.lengthscale, nu=self.nu)
+        return KernelOperator(self.x2, self.x1, *self.parameters, formula=self.formula)
 
     def _diagonal(self) -> Tensor:
-        return _stationary.row_by_row(self.x1, self.x2, self.lengthscale, self.nu)
+        return row_by_row(self.formula, self.x1, self.x2, self.parameters)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         rows, columns = self.x1[*batch_indices, row_index], self.x2[*batch_indices, col_index]
-        return _stationary.row_by_row(rows, columns, self.lengthscale[..., 0, :][batch_indices], self.nu)
+        parameters = [parameter[..., 0, :][batch_indices] for parameter in self.parameters]
+        return row_by_row(self.formula, rows, columns, parameters)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> "KernelOperator":
-        x1, x2, lengthscale = (tensor[batch_indices] for tensor in (self.x1, self.x2, self.lengthscale))
-        return KernelOperator(x1[..., row_index, :], x2[..., col_index, :], lengthscale, nu=self.nu)
+        x1, x2, *parameters = (tensor[batch_indices] for tensor in (self.x1, self.x2, *self.parameters))
+        return KernelOperator(x1[..., row_index, :], x2[..., col_index, :], *parameters, formula=self.formula)
 
     def _expand_batch(self, batch_shape: Any) -> "KernelOperator":
         return self._mapped(lambda tensor: tensor.expand(*batch_shape, -1, -1))
 
 
 class MatrixFreeKernel(kernels.Kernel):  # type: ignore[misc]
-    """Wraps an ``RBFKernel`` or ``MaternKernel``, so that its (..., n, m) matrix is multiplied but never built.
+    """Wraps a kernel, so that its (..., n, m) matrix is multiplied but never built.
 
-    GPyTorch's conjugate-gradient training and prediction then take O(n) memory. A ``ScaleKernel`` goes outside.
+    GPyTorch's conjugate-gradient training and prediction then take O(n) memory. It takes GPyTorch's RBF, Matérn,
+    periodic, rational quadratic, constant, linear and polynomial kernels, and scales, sums and products of them.
 
     >>> import gpytorch
     >>> from pairkit.gpytorch import MatrixFreeKernel
@@ -76,17 +83,18 @@ class MatrixFreeKernel(kernels.Kernel):  # type: ignore[misc]
     """
 
     def __init__(self, base_kernel: kernels.Kernel) -> None:
-        if not _stationary.is_stock(base_kernel):
+        if translated(base_kernel, None) is None:
             raise TypeError(
-                f"base_kernel is a {type(base_kernel).__name__}; it must be GPyTorch's RBFKernel or MaternKernel. "
-                "Scales and sums go outside, as in ScaleKernel(MatrixFreeKernel(RBFKernel()))"
+                f"base_kernel is a {type(base_kernel).__name__} that pairkit cannot compute; it must be GPyTorch's "
+                "RBFKernel, MaternKernel, PeriodicKernel, RQKernel, ConstantKernel, LinearKernel without ARD or "
+                "PolynomialKernel of a whole power, or scales, sums and products of them, with no subclass among them"
             )
         super().__init__(active_dims=base_kernel.active_dims)
         self.base_kernel = base_kernel
 
     @property
     def is_stationary(self) -> bool:
-        return True
+        return self.base_kernel.is_stationary
 
     def expand_batch(self, *sizes: Any) -> "MatrixFreeKernel":
         # The inherited method gives the wrapper a batch shape of its own, which indexing then fails to shrink.
@@ -95,10 +103,17 @@ class MatrixFreeKernel(kernels.Kernel):  # type: ignore[misc]
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor | LinearOperator:
-        tensors = _stationary.arguments(x1, x2, self.base_kernel.lengthscale, last_dim_is_batch)
-        operator = KernelOperator(*tensors, nu=_stationary.smoothness(self.base_kernel))
+        translation = translated(self.base_kernel, x1.shape[-1], last_dim_is_batch)
+        if translation is None:
+            raise ValueError(
+                f"base_kernel cannot be computed on points of shape {tuple(x1.shape)}; each part's ard_num_dims must "
+                "be the number of its columns, and no part may have active_dims under last_dim_is_batch, torch.compile "
+                "or torch.export"
+            )
+        tensors = arguments(x1, x2, translation.parameters, last_dim_is_batch)
+        operator = KernelOperator(*tensors, formula=translation.formula)
         batch = broadcast([tensor.shape[:-2] for tensor in tensors])
         if batch is None:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
-            raise ValueError(f"batch dimensions must broadcast, but x1, x2 and the lengthscale have shapes {shapes}")
+            raise ValueError(f"batch dimensions must broadcast, but x1, x2 and the parameters have shapes {shapes}")
         return operator._diagonal() if diag else operator._expand_batch(batch)
