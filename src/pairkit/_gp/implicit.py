@@ -78,13 +78,14 @@ class _Solve(router.Task):
         outline, limits = self.system.outline(), self.limits
         # Not a saved tensor: editing the result in place must cost another solve, not raise.
         kept = None if outputs is None else outputs[0].detach()
+        edits = None if kept is None else modes.edit_count(kept)
 
         def backward(saved: Sequence[Tensor], needed: Sequence[bool], cotangents: Sequence[Tensor]) -> Any:
             b, system = saved[0], outline(saved[1:])
             adjoint = solve(system, cotangents[0], limits)
             gradients: list[Tensor | None] = [adjoint.sum_to_size(b.shape), *[None] * (len(saved) - 1)]
             if any(needed[1:]):
-                is_fit = kept is not None and modes.edit_count(kept) == 0 and not torch.is_grad_enabled()
+                is_fit = kept is not None and modes.edit_count(kept) == edits and not torch.is_grad_enabled()
                 solution = kept if kept is not None and is_fit else solve(system, b, limits)
                 gradients[1:] = _of_product(system, solution, -adjoint, needed[1:])
             return gradients

@@ -20,7 +20,9 @@ def root_of(covariance: Tensor, slack: Tensor) -> Tensor:
     if not modes.is_observed() and _anywhere(values[..., 0] < -slack):
         raise torch.linalg.LinAlgError(f"the posterior's covariance is not positive semi-definite. {CURES}")  # type: ignore[attr-defined]
     # Eigenvectors have no derivative where eigenvalues meet. So they are a fixed basis, in which the matrix is I.
-    kept = values > _ROUNDINGS * values.shape[-1] * torch.finfo(values.dtype).eps * values[..., -1:].abs()
+    rounding = _ROUNDINGS * values.shape[-1] * torch.finfo(values.dtype).eps * values[..., -1:].abs()
+    # The entries' own errors have moved eigenvalues about as far up as down.
+    kept = values > torch.maximum(rounding, -2 * values[..., :1])
     basis = vectors * torch.where(kept, values.rsqrt(), 0).unsqueeze(-2)
     projected = covariance @ basis
     factor, _ = torch.linalg.cholesky_ex(basis.mT @ projected + (~kept).to(values.dtype).diag_embed())
