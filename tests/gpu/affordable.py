@@ -13,6 +13,7 @@ from pairkit._backends.triton import spec
 # For each file, patterns for the start of a test's name. The engine's name is cut from its parameters.
 CHOSEN = {
     "test_triton_kernels.py": [""],
+    "test_triton_factors.py": [""],
     "test_triton_products.py": [""],
     "test_triton_sets.py": [""],
     "test_accuracy.py": [

@@ -95,8 +95,21 @@ def test_sets_have_a_kernel_of_their_own_whatever_their_sizes():
     assert whole != two_sets == three_sets
 
 
+def test_no_two_products_share_a_key():
+    x, profile = Points(torch.ones(2, 3)), terms.Profile((terms.Exponential(),) * 3, torch.ones(3, 3))
+
+    def key(measure, width, count):
+        factors = measures.Factor(measure, width, count), measures.Factor(measures.Dot(), 3 - width, 3 - count)
+        operation = Operation(x, x, ALL, measures.Factors(factors), profile, DENSE, torch.float32)
+        return repr(spec.specify(operation, "kernel"))
+
+    squared = measures.Squared()
+    assert len({key(squared, 1, 1), key(measures.Cityblock(), 1, 1), key(squared, 2, 1), key(squared, 1, 2)}) == 4
+
+
 def test_no_two_measures_or_terms_share_a_key():
-    records = [terms.Exponential(), terms.RationalQuadratic(), terms.Negated(), terms.Power(1), terms.Power(2)]
+    records = [terms.Exponential(), terms.Constant(), terms.RationalQuadratic(), terms.Negated()]
+    records += [terms.Power(1), terms.Power(2)]
     records += [terms.Matern(order) for order in range(terms.HIGHEST_MATERN_ORDER + 1)]
     codes = [*MEASURES.values(), *[term_code(term, 2.0**-23) for term in records]]
     assert len({repr(code) for code in codes}) == len(codes)

@@ -53,6 +53,10 @@ def profile(*summed, kind=terms.Profile):
     return kind(summed, torch.ones(len(summed), 3))
 
 
+def factors(measure, width=1, count=1):
+    return measures.Factors((measures.Factor(measures.Squared(), 1, 1), measures.Factor(measure, width, count)))
+
+
 def supports(operation):
     return _backends.load("triton").supports(operation)
 
@@ -60,6 +64,7 @@ def supports(operation):
 X = Points(torch.arange(8.0).view(4, 2))
 DISTANCES = Operation(X, None, ALL, measures.Euclidean(), None, DENSE, torch.float32)
 KERNEL = replace(DISTANCES, profile=profile(terms.Exponential()))
+PRODUCT = replace(KERNEL, measure=factors(measures.Dot()), profile=profile(terms.Exponential(), terms.Constant()))
 SEARCH = replace(DISTANCES, reduction=Nearest(2), dtype=torch.int64)
 LOGS = replace(KERNEL, reduction=LogSumExp())
 TRIANGLE = replace(DISTANCES, pairs=ABOVE_DIAGONAL, reduction=CONDENSED)
@@ -79,6 +84,11 @@ CHANGES = {
     "a reduction's subclass": (DISTANCES, {"reduction": OtherReduction()}),
     "a term's subclass": (KERNEL, {"profile": profile(terms.Exponential(), Cauchy())}),
     "a profile's subclass": (KERNEL, {"profile": profile(terms.Exponential(), kind=OtherProfile)}),
+    "a factor's subclass": (PRODUCT, {"measure": factors(Doubled())}),
+    "a factor with a parameter": (PRODUCT, {"measure": factors(measures.Minkowski(3.0))}),
+    "factors of too many features": (PRODUCT, {"measure": factors(measures.Dot(), width=2)}),
+    "factors of too many terms": (PRODUCT, {"measure": factors(measures.Dot(), count=2)}),
+    "factors of no profile": (PRODUCT, {"profile": None}),
     "too high an order": (
         replace(KERNEL, profile=profile(terms.Matern(terms.HIGHEST_MATERN_ORDER))),
         {"profile": profile(terms.Matern(terms.HIGHEST_MATERN_ORDER + 1))},

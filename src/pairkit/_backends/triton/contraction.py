@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pairkit._backends.triton.features import Pairs, read
+from pairkit._backends.triton.features import Pairs, read, stop_of
 from pairkit._backends.triton.totals import accumulate
 
 
@@ -90,11 +90,14 @@ def contract(
     if S.held > 0:
         added = ()
         for k in tl.static_range(len(held)):
-            of_feature, of_weight = _sums(pairs, k, pull, kept, RADIAL, S)
-            added += ((held[k][0] + of_feature, held[k][1] + of_weight),)  # type: ignore[assignment]
+            sums = held[k]
+            if k >= S.start and k < S.held_stop:
+                of_feature, of_weight = _sums(pairs, k, pull, kept, RADIAL, S)
+                sums = (sums[0] + of_feature, sums[1] + of_weight)
+            added += (sums,)  # type: ignore[assignment]
         return added
     else:
-        for k in tl.range(0, pairs.d, loop_unroll_factor=S.unroll):
+        for k in tl.range(S.start, stop_of(pairs, S), loop_unroll_factor=S.unroll):
             _add_feature(totals, k, pairs.d, _sums(pairs, k, pull, kept, RADIAL, S), place)
         return held
 

@@ -109,7 +109,7 @@ def _by_differences(
     """With the tile's columns in quarters, each thread has a block of pairs that share their loads."""
     own = left + tl.arange(0, 4)[:, None, None] * (S.columns // 4) + tl.arange(0, S.columns // 4)
     panel = open_panel(inputs, sizes, entry, own, S)
-    values = tile_measures(inputs, sizes, panel, top + tl.arange(0, S.rows)[None, :, None], S)
+    values = tile_measures(inputs, sizes, panel, top + tl.arange(0, S.rows)[None, :, None], S)[0]
     return tl.reshape(tl.permute(values, (1, 0, 2)), [S.rows, S.columns])
 
 

@@ -70,6 +70,12 @@ def read(pairs: Pairs, k: tl.tensor, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def stop_of(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
+    """The measure reads the features from `S.start` to here."""
+    return tl.full([], S.stop, tl.int32) if S.stop > 0 else pairs.d
+
+
+@triton.jit
 def _zeros(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
     """One for each pair, or for each of its lanes."""
     if S.lanes > 1:
@@ -89,7 +95,9 @@ def _fold(
     S: tl.constexpr,
 ) -> tl.tensor:
     if S.held > 0:
-        for k in tl.static_range(len(pairs.held)):
+        START: tl.constexpr = S.start
+        STOP: tl.constexpr = S.held_stop
+        for k in tl.static_range(START, STOP):
             total = ADD(total, pairs, k, unit, S)
     else:
         for k in tl.range(begin, end, S.lanes, loop_unroll_factor=S.unroll):
@@ -100,14 +108,14 @@ def _fold(
 @triton.jit
 def sweep(pairs: Pairs, unit: tl.tensor, ADD: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """A sum over the features. `ADD(total, pairs, k, unit, S)` returns the total with feature k's term added."""
-    total = _zeros(pairs, S)
+    total, stop = _zeros(pairs, S), stop_of(pairs, S)
     if S.block == 0:
-        total = _fold(total, pairs, 0, pairs.d, unit, ADD, S)
+        total = _fold(total, pairs, S.start, stop, unit, ADD, S)
     else:
         # Each block starts from what the total lost in taking in the last one.
         block = total
-        for first in range(0, pairs.d, S.block * S.lanes):
-            block = _fold(block, pairs, first, tl.minimum(first + S.block * S.lanes, pairs.d), unit, ADD, S)
+        for first in range(S.start, stop, S.block * S.lanes):
+            block = _fold(block, pairs, first, tl.minimum(first + S.block * S.lanes, stop), unit, ADD, S)
             total, block = total + block, rounding_error(total, block)
     if S.lanes > 1:
         total = tl.sum(total, 1, keep_dims=True)
@@ -122,7 +130,7 @@ def _keep_larger(largest: tl.tensor, pairs: Pairs, k: tl.tensor, unit: tl.tensor
 
 @triton.jit
 def largest_difference(pairs: Pairs, S: tl.constexpr) -> tl.tensor:
-    largest = _fold(_zeros(pairs, S), pairs, 0, pairs.d, 1, _keep_larger, S)
+    largest = _fold(_zeros(pairs, S), pairs, S.start, stop_of(pairs, S), 1, _keep_larger, S)
     if S.lanes > 1:
         largest = tl.max(rank(largest), 1, keep_dims=True).to(S.dtype, bitcast=True)
     return largest

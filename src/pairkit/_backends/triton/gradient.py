@@ -14,15 +14,17 @@ from torch import Tensor
 
 from pairkit._backends.triton.code import Jit
 from pairkit._backends.triton.contraction import Place, Totals, add_line, contract, no_sums, radial_factors, release
+from pairkit._backends.triton.factors import Product, centred_product, factors_of, product_of, products_of_others
+from pairkit._backends.triton.features import Pairs
 from pairkit._backends.triton.launch import Batch, Inputs, narrowed
 from pairkit._backends.triton.numerics import anywhere
 from pairkit._backends.triton.pairsets import coverage
 from pairkit._backends.triton.places import Sizes, claim, meets, reach_of, share, wide
-from pairkit._backends.triton.profiles import scaled_sum, term, undo_offsets, with_offsets
+from pairkit._backends.triton.profiles import term, undo_offsets, with_offsets
 from pairkit._backends.triton.spans import Spans, allows_spans
 from pairkit._backends.triton.spec import direct, is_affordable, is_held, specify, suits_products
 from pairkit._backends.triton.staging import Stage, sides_of, stage_tile, stages
-from pairkit._backends.triton.tiles import Panel, open_panel, tile_measures, tile_pairs
+from pairkit._backends.triton.tiles import measure_factors, open_panel, tile_measures, tile_pairs
 from pairkit._backends.triton.totals import add_up, added_up
 from pairkit._backends.triton.walk import SIZES, Walk
 from pairkit._pairs.operation import Gradients, Operation
@@ -35,7 +37,7 @@ _CHAIN = tl.constexpr(32)
 class Pulls(NamedTuple):
     """A reduction's part in backward."""
 
-    # (given, batch, visit, of_reduction, S) -> the gradient of each pair's `visit.total`.
+    # (given, batch, visit, of_reduction, S) -> the gradient of each pair's `visit.kernel`.
     function: Jit
     # A named tuple whose field `upstream` has the result's batch. Each of its tensors arrives as a `Matrix`.
     given: Any
@@ -57,9 +59,7 @@ class Visit(NamedTuple):
     count_i: Any
     count_j: Any
     live: Any  # which pairs count
-    # Their values are total * exp(peak).
-    total: Any
-    peak: Any
+    kernel: Any  # their values in the reduction's form, which are the measure's if there is no profile
     place: Any
 
 
@@ -73,20 +73,72 @@ def add_columns(
 
 @triton.jit
 def _through_profile(
-    pull: tl.tensor, measured: tl.tensor, peak: tl.tensor, panel: Panel, totals: Totals, place: Place, S: tl.constexpr
+    pull: tl.tensor,
+    measured: tl.tensor,
+    factor: Product,
+    others: Product,
+    settings: tl.tuple,
+    totals: Totals,
+    place: Place,
+    INDEX: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """The pull on the measure. A pull of 0 would not cancel NaN, so it stays 0."""
-    through, live, lines = tl.full([S.rows, S.columns], 0, S.dtype), pull != 0, 3 * len(S.terms)
-    for t in tl.static_range(len(S.terms)):
-        scale, rate, value, slope, shape_slope = term(measured, panel.settings, peak, t, S)
+    """The pull on one factor's measure. A pull of 0 would not cancel NaN, so it stays 0."""
+    F: tl.constexpr = S.parts[INDEX]
+    UNCENTRED: tl.constexpr = F.uncentred
+    factor, on_sum = Product(*factor), pull
+    if S.form == "log":
+        on_sum = tl.where((factor.plain == 0) | (pull == 0), 0.0, pull / factor.plain)
+    elif len(others) > 0:
+        others = Product(*others)
+        on_sum = tl.where(pull == 0, 0.0, pull * others.plain)
+    through, live, lines = tl.full([S.rows, S.columns], 0, S.dtype), on_sum != 0, 3 * len(S.terms)
+    for t in tl.static_range(len(F.terms)):
+        scale, rate, value, slope, shape_slope = term(measured, settings, factor.peak, t, F)
         through += slope * (scale * rate)
         if totals.params is not None:
-            add_columns(totals.params, 3 * t, lines, pull * value, live, place)
+            line = 3 * (F.first_term + t)
+            if S.multiplies_centred and F.terms[t].decays:
+                # Its scale also moves the product's centre.
+                plain = term(measured, settings, factor.peak, t, UNCENTRED)[2]
+                add_columns(totals.params, line, lines, pull * centred_product(others, plain, value), pull != 0, place)
+            else:
+                add_columns(totals.params, line, lines, on_sum * value, live, place)
             # Where the measure has overflowed, the term has decayed.
-            add_columns(totals.params, 3 * t + 1, lines, pull * scale * (slope * measured), live & (slope != 0), place)
-            if S.terms[t].has_shape:
-                add_columns(totals.params, 3 * t + 2, lines, pull * scale * shape_slope, live, place)
-    return tl.where(live, pull * through, 0.0)
+            add_columns(totals.params, line + 1, lines, on_sum * scale * (slope * measured), live & (slope != 0), place)
+            if F.terms[t].has_shape:
+                add_columns(totals.params, line + 2, lines, on_sum * scale * shape_slope, live, place)
+    return tl.where(live, on_sum * through, 0.0)
+
+
+@triton.jit
+def _through_measure(
+    sums: tl.tuple,
+    pairs: Pairs,
+    pull: tl.tensor,
+    measured: tl.tensor,
+    kept: tl.tensor,
+    totals: Totals,
+    place: Place,
+    STAGED: tl.constexpr,
+    INDEX: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Adds to the gradients of one factor's features. Returns the sums in registers, and what is left to stage."""
+    F: tl.constexpr = S.parts[INDEX]
+    RARE: tl.constexpr = F.rare
+    if F.measure.radial is None:
+        return contract(sums, pairs, pull, kept, totals, place, False, F), ()
+    else:
+        factors, distances, wild = radial_factors(measured, pull, F)
+        if STAGED:
+            factors, wild = tl.where(pull == 0, 0.0, factors), wild & (pull != 0)
+        if anywhere(wild):
+            contract((), pairs, pull, F.measure.evaluate(pairs, True, RARE)[1], totals, place, False, RARE)
+            factors = tl.full(factors.shape, 0, S.dtype)
+        elif not STAGED:
+            sums = contract(sums, pairs, factors, 0, totals, place, True, F)
+        return sums, (factors, distances)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "summed"])
@@ -110,7 +162,6 @@ def _gradient(
     S: tl.constexpr,
 ) -> None:
     """The own points stand for x1, for x2, or for each in turn."""
-    RARE: tl.constexpr = S.rare
     sizes = Sizes(n, m, d, begin)
     slot, output, split, own = claim(first, sizes, splits, S)
     place, columns = Place(slot, own, n), own[None, :]
@@ -133,51 +184,39 @@ def _gradient(
 
                 pairs = tile_pairs(inputs, sizes, panel, rows, S)
                 if inputs.measured is None:
-                    measured, kept = S.measure.evaluate(pairs, S.measure.radial is None, S)
+                    measured, kept = measure_factors(pairs, True, S)
                 else:
-                    measured = tile_measures(inputs, sizes, panel, rows, S)
-                total, peak = measured, 0.0
+                    measured, kept = tile_measures(inputs, sizes, panel, rows, S), (0,)
+                kernel = measured[0]
                 if len(S.terms) > 0:
-                    total, peak = scaled_sum(measured, panel.settings, S)
+                    factors = factors_of(measured, panel.settings, S)
+                    kernel, others = product_of(factors, S), products_of_others(factors, S)
 
                 if AS_X2:
-                    visit = Visit(panel.entry, rows, columns, m, n, live, total, peak, place)
+                    visit = Visit(panel.entry, rows, columns, m, n, live, kernel, place)
                     pull = PULL(given, inputs.batch, visit, totals.reduction, S)
                 if AS_X1:
                     as_x1 = PULL(
-                        given, inputs.batch, Visit(panel.entry, columns, rows, n, m, live, total, peak, place), None, S
+                        given, inputs.batch, Visit(panel.entry, columns, rows, n, m, live, kernel, place), None, S
                     )
                     pull = pull + as_x1 if AS_X2 else as_x1
                 if stage is None:
                     # Always true. Triton lays a tile out like its last load, and the pull's may split the columns.
                     live &= (tl.load(panel.own).to(tl.float32).to(tl.int32, bitcast=True) | 1) != 0
                 pull = tl.where(live, pull, 0.0)
-                if len(S.terms) > 0:
-                    pull = _through_profile(pull, measured, peak, panel, totals, place, S)
 
-                if totals.points is not None or totals.weights is not None:
-                    if S.measure.radial is None:
-                        sums = contract(sums, pairs, pull, kept, totals, place, False, S)
-                    else:
-                        factors, distances, wild = radial_factors(measured, pull, S)
+                for f in tl.static_range(len(measured)):
+                    on_measure = pull
+                    if len(S.terms) > 0:
+                        on_measure = _through_profile(
+                            pull, measured[f], factors[f], others[f], panel.settings, totals, place, f, S
+                        )
+                    if totals.points is not None or totals.weights is not None:
+                        sums, left = _through_measure(
+                            sums, pairs, on_measure, measured[f], kept[f], totals, place, stage is not None, f, S
+                        )
                         if stage is not None:
-                            factors, wild = tl.where(pull == 0, 0.0, factors), wild & (pull != 0)
-                        if anywhere(wild):
-                            contract(
-                                (),
-                                pairs,
-                                pull,
-                                S.measure.evaluate(pairs, True, RARE)[1],
-                                totals,
-                                place,
-                                False,
-                                RARE,
-                            )
-                            factors = tl.full(factors.shape, 0, S.dtype)
-                        elif stage is None:
-                            sums = contract(sums, pairs, factors, 0, totals, place, True, S)
-                        if stage is not None:
-                            stage_tile(stage, inputs.batch, sizes, panel.entry, row, own, factors, distances, S)
+                            stage_tile(stage, inputs.batch, sizes, panel.entry, row, own, left[0], left[1], S)
                 tl.debug_barrier()
             release(sums, totals, place, S)
 

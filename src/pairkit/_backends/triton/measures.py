@@ -51,6 +51,8 @@ class MeasureCode(Code):
     # Whether it runs on tiles, as well as pair by pair.
     tiled: bool = True
     takes_weights: bool = True
+    # Whether a factor of a product may read it. Such a measure has no parameter or constant.
+    suits_factors: bool = False
     # Of the record: whether float32 points are computed in float64.
     needs_float64: Callable[[Any], bool] = field(default=lambda measure: False, repr=False)
 
@@ -300,16 +302,18 @@ def _similarity_slopes(pairs: Pairs, k: tl.tensor, pull: tl.tensor, kept: tl.tup
 
 MEASURES: dict[type[measures.Measure], MeasureCode] = {
     measures.Euclidean: MeasureCode(
-        _euclidean, _euclidean_slopes, of_squares=_root_of_squares, radial=_euclidean_radial
+        _euclidean, _euclidean_slopes, of_squares=_root_of_squares, radial=_euclidean_radial, suits_factors=True
     ),
     measures.SquaredEuclidean: MeasureCode(
         _squared_euclidean, _square_slopes, of_squares=_squares_themselves, radial=_squared_radial
     ),
-    measures.Squared: MeasureCode(_squared, _square_slopes, of_squares=_squares_themselves, radial=_squared_radial),
+    measures.Squared: MeasureCode(
+        _squared, _square_slopes, of_squares=_squares_themselves, radial=_squared_radial, suits_factors=True
+    ),
     measures.Cosine: MeasureCode(
         _cosine, _square_slopes, constant="floor", of_squares=_cosine_of_squares, radial=_cosine_radial, is_bounded=True
     ),
-    measures.Cityblock: MeasureCode(_cityblock, _cityblock_slopes),
+    measures.Cityblock: MeasureCode(_cityblock, _cityblock_slopes, suits_factors=True),
     measures.Chebyshev: MeasureCode(_chebyshev, _chebyshev_slopes),
     # Below p = 1 the differences cannot be rescaled, and the powers of extreme ones lose digits.
     measures.Minkowski: MeasureCode(
@@ -317,7 +321,7 @@ MEASURES: dict[type[measures.Measure], MeasureCode] = {
     ),
     measures.Differing: MeasureCode(_differing, _differing_slopes),
     measures.BitHamming: MeasureCode(_bit_hamming, None, takes_weights=False),
-    measures.Dot: MeasureCode(_dot, _dot_slopes, signed=True, is_similarity=True),
+    measures.Dot: MeasureCode(_dot, _dot_slopes, signed=True, is_similarity=True, suits_factors=True),
     measures.NegativeDot: MeasureCode(_negative_dot, _negative_dot_slopes, signed=True, takes_weights=False),
     measures.Similarity: MeasureCode(
         _similarity,
@@ -329,12 +333,29 @@ MEASURES: dict[type[measures.Measure], MeasureCode] = {
         tiled=False,
         takes_weights=False,
     ),
+    # Its factors' measures have the functions.
+    measures.Factors: MeasureCode(None, None),
 }
+
+
+def _has_factors(operation: Operation) -> bool:
+    """Whether each has code, and they share out all the features and all the terms."""
+    factors, profile = operation.measure.parts(), operation.profile
+    codes = [MEASURES.get(type(factor.measure)) for factor in factors]
+    return (
+        profile is not None
+        and all(code is not None and code.suits_factors for code in codes)
+        and all(factor.width > 0 and factor.terms > 0 for factor in factors)
+        and sum(factor.width for factor in factors) == operation.x1.width
+        and sum(factor.terms for factor in factors) == len(profile.terms)
+    )
 
 
 def has_measure(operation: Operation) -> bool:
     code = MEASURES.get(type(operation.measure))
-    return code is not None and (code.takes_weights or operation.measure.weights is None)
+    if code is None or (code.evaluate is None and not _has_factors(operation)):
+        return False
+    return code.takes_weights or operation.measure.weights is None
 
 
 def measure_code(operation: Operation) -> MeasureCode:

@@ -22,13 +22,19 @@ def has_profile(operation: Operation) -> bool:
     return type(profile) is Profile and all(code and (code.decays or not takes_logarithm) for code in codes)
 
 
+def _largest_in_factor(scales: Tensor, operation: Operation) -> Tensor:
+    counts = [factor.terms for factor in operation.measure.parts()] or [scales.shape[-2]]
+    largest = [rows.amax(-2, keepdim=True).expand_as(rows) for rows in scales.split(counts, -2)]
+    return torch.cat(largest, -2) if len(largest) > 1 else largest[0]
+
+
 def with_offsets(operation: Operation) -> Operation:
     """In the "log" form, params get a fourth column: the logarithm of a scale that float32 could not hold."""
     if operation.profile is None or operation.reduction.form != "log":
         return operation
     scales, others = operation.profile.params.split([1, 2], -1)
     # A scale of 0 has a gradient, which is in proportion to the largest one's.
-    logs = torch.where(scales == 0, scales.amax(-2, keepdim=True), scales).log()
+    logs = torch.where(scales == 0, _largest_in_factor(scales, operation), scales).log()
     extreme = (logs.abs() > 20) & (logs > -torch.inf)
     params = torch.cat([torch.where(extreme, scales.sign(), scales), others, torch.where(extreme, logs, 0)], -1)
     return operation.holding({"params": params})
@@ -59,7 +65,7 @@ def term(measured: tl.tensor, settings: tl.tuple, peak: tl.tensor, INDEX: tl.con
     In the "log" form, the last three are divided by exp(peak).
     """
     T: tl.constexpr = S.terms[INDEX]
-    scale, rate, shape, offset = settings[INDEX]
+    scale, rate, shape, offset = settings[S.first_term + INDEX]
     u = measured * rate
     exponent, value, slope, shape_slope = T.parts(u, shape, T, S)
     if T.decays:
@@ -87,13 +93,13 @@ def _exponent(u: tl.tensor, shape: tl.tensor, INDEX: tl.constexpr, S: tl.constex
 
 @triton.jit
 def scaled_sum(measured: tl.tensor, settings: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    """(total, peak): the kernel is total * exp(peak). The peak is 0 except in the "log" form."""
+    """(total, peak): the sum is total * exp(peak). The peak is 0 except in the "log" form."""
     total = tl.full(measured.shape, 0, S.dtype)
     peak = total
     if S.form == "log":
         peak -= largest_finite(S.dtype)
         for index in tl.static_range(len(S.terms)):
-            scale, rate, shape, offset = settings[index]
+            scale, rate, shape, offset = settings[S.first_term + index]
             exponent = _exponent(measured * rate, shape, index, S) + offset
             peak = tl.where(scale == 0, peak, tl.where(exponent > peak, exponent, peak))
     for index in tl.static_range(len(S.terms)):
@@ -103,6 +109,10 @@ def scaled_sum(measured: tl.tensor, settings: tl.tuple, S: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def profile(measured: tl.tensor, settings: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    total, peak = scaled_sum(measured, settings, S)
-    return peak + tl.log(total) if S.form == "log" else total
+def centre_of(settings: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """What the "centred" form takes from the sum."""
+    centre = tl.full([], 0, S.dtype)
+    for index in tl.static_range(len(S.terms)):
+        if S.terms[index].decays:
+            centre += settings[S.first_term + index][0]
+    return centre

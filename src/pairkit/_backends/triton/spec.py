@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from pairkit._backends.triton.code import Code
-from pairkit._backends.triton.measures import MeasureCode, measure_code
+from pairkit._backends.triton.measures import MEASURES, MeasureCode, measure_code
 from pairkit._backends.triton.terms import TermCode, term_code
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.terms import Form
@@ -62,8 +62,16 @@ PRODUCT_WORK, PRODUCT_ROWS = 2**29, 64
 STORED, ROUND = 2**26, 128
 
 
+class FactorCode(Code):
+    """As `measures.Factor`."""
+
+    measure: MeasureCode
+    width: int
+    terms: int
+
+
 class Spec(Code):
-    """Sizes, and the parameters of the measure and the terms, stay run-time values."""
+    """Sizes other than a product's widths, and the parameters of the measure and the terms, stay run-time values."""
 
     measure: MeasureCode
     terms: tuple[TermCode, ...]
@@ -79,6 +87,11 @@ class Spec(Code):
     depth: int
     stages: int
     registers: int
+    factors: tuple[FactorCode, ...] = ()  # if it is for a product
+    # If it is for one factor of a product: the features that it reads, and where its terms begin among all.
+    start: int = 0
+    stop: int = 0  # or 0 if it reads to the end
+    first_term: int = 0
     held: int = 0  # the width, if the points stay in registers
     unroll: int = 1  # of loops over the features
     lanes: int = 1  # that share one pair's features
@@ -90,6 +103,31 @@ class Spec(Code):
     @functools.cache  # noqa: B019  # each is kept in any case
     def but(self, **changes: Any) -> "Spec":
         return _spec(*{**{field.name: getattr(self, field.name) for field in _FIELDS}, **changes}.values())
+
+    @functools.cached_property
+    def parts(self) -> tuple["Spec", ...]:
+        """One for each factor. Whatever is no product is its own only factor."""
+        parts, start, first_term = [], 0, 0
+        for factor in self.factors:
+            stop, terms = start + factor.width, self.terms[first_term : first_term + factor.terms]
+            own = self.but(measure=factor.measure, terms=terms, block=_block(factor.width), factors=())
+            parts.append(own.but(start=start, stop=stop, first_term=first_term))
+            start, first_term = stop, first_term + factor.terms
+        return tuple(parts) or (self,)
+
+    @property
+    def held_stop(self) -> int:
+        """Where its features end among those in registers."""
+        return self.stop or self.held
+
+    @property
+    def multiplies_centred(self) -> bool:
+        """Whether it needs each factor's plain values as well as its centred ones."""
+        return self.form == "centred" and len(self.factors) > 1
+
+    @property
+    def uncentred(self) -> "Spec":
+        return self.but(form="value")
 
     @property
     def rare(self) -> "Spec":
@@ -104,7 +142,11 @@ class Spec(Code):
 
 _FIELDS = dataclasses.fields(Spec)
 # Equal ones are the same object, which Triton finds quickly.
-_spec = functools.cache(Spec)
+_spec, _factor_code = functools.cache(Spec), functools.cache(FactorCode)
+
+
+def _block(width: int) -> int:
+    return BLOCK if width > BLOCK else 0
 
 
 def points_dtype(operation: Operation) -> torch.dtype:
@@ -128,8 +170,9 @@ def specify(operation: Operation, tile: str) -> Spec:
         tl.int32 if max(operation.x1.count, operation.second.count) < 2**30 else tl.int64,
         operation.measure.weights is not None,
         getattr(operation.measure, code.constant) if code.constant else 0.0,
-        BLOCK if operation.x1.width > BLOCK else 0,
+        _block(operation.x1.width),
         *TILES[tile],
+        tuple([_factor_code(MEASURES[type(one.measure)], one.width, one.terms) for one in operation.measure.parts()]),
     )
 
 

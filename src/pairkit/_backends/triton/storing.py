@@ -45,7 +45,7 @@ def store_kernel(
         rows = top + tl.arange(0, S.rows)[:, None]
         columns = panel.columns
         if S.expands:
-            measured = expanded_measures(inputs, sizes, entry, top, left, S)
+            measured = (expanded_measures(inputs, sizes, entry, top, left, S),)
             # Adds 0. Addresses that looked constant would be kept across the product, and spill.
             columns += tl.minimum(top, 0) * S.columns
         else:

@@ -70,6 +70,12 @@ def _exponential(u: tl.tensor, shape: tl.tensor, T: tl.constexpr, S: tl.constexp
 
 
 @triton.jit
+def _constant(u: tl.tensor, shape: tl.tensor, T: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    zero = tl.full(u.shape, 0, u.dtype)
+    return zero, zero + 1, zero, zero
+
+
+@triton.jit
 def _rational(u: tl.tensor, alpha: tl.tensor, T: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     t = at_most(u / alpha, largest_finite(u.dtype))
     log, inverse = log1p(t), 1 / (1 + t)
@@ -184,6 +190,7 @@ def _power_code(term: terms.Power, eps: float) -> TermCode | None:
 # Each takes the record and the eps of the computing type. It returns None for settings that it has no code for.
 TERMS: dict[type[terms.Term], Callable[[Any, float], TermCode | None]] = {
     terms.Exponential: lambda term, eps: _pure_decay(_exponential, eps),
+    terms.Constant: lambda term, eps: _pure_decay(_constant, eps),
     terms.RationalQuadratic: _rational_code,
     terms.Matern: _matern_code,
     terms.Negated: lambda term, eps: TermCode(_negated),

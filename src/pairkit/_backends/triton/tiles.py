@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pairkit._backends.triton.factors import factors_of, product_of
 from pairkit._backends.triton.features import Pairs, hold
 from pairkit._backends.triton.launch import Inputs
 from pairkit._backends.triton.places import Sizes, lines, locate, wide
-from pairkit._backends.triton.profiles import load_settings, profile
+from pairkit._backends.triton.profiles import load_settings
 
 
 class Panel(NamedTuple):
@@ -51,20 +52,39 @@ def tile_pairs(inputs: Inputs, sizes: Sizes, panel: Panel, rows: tl.tensor, S: t
 
 
 @triton.jit
-def tile_measures(inputs: Inputs, sizes: Sizes, panel: Panel, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    if inputs.measured is None:
-        return S.measure.evaluate(tile_pairs(inputs, sizes, panel, rows, S), False, S)[0]
-    else:
-        line = locate(inputs.measured, inputs.batch, panel.entry) + wide(rows - sizes.begin) * inputs.measured.row
-        inside = (rows < sizes.partners) & (panel.columns < sizes.own)
-        return tl.load(line + wide(panel.columns) * inputs.measured.column, inside, 1.0)
+def _measure_factor(pairs: Pairs, FOR_SLOPES: tl.constexpr, INDEX: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    F: tl.constexpr = S.parts[INDEX]
+    return F.measure.evaluate(pairs, FOR_SLOPES and F.measure.radial is None, F)
 
 
 @triton.jit
-def with_profile(measured: tl.tensor, panel: Panel, S: tl.constexpr) -> tl.tensor:
+def measure_factors(pairs: Pairs, FOR_SLOPES: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """Each factor's measures; and what each keeps for its slopes, unless it is radial."""
+    measured, kept = (), ()
+    for index in tl.static_range(len(S.parts)):
+        values, for_slopes = _measure_factor(pairs, FOR_SLOPES, index, S)
+        measured += (values,)  # type: ignore[assignment]
+        kept += (for_slopes,)  # type: ignore[assignment]
+    return measured, kept
+
+
+@triton.jit
+def tile_measures(inputs: Inputs, sizes: Sizes, panel: Panel, rows: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """A tile for each factor."""
+    if inputs.measured is None:
+        return measure_factors(tile_pairs(inputs, sizes, panel, rows, S), False, S)[0]
+    else:
+        line = locate(inputs.measured, inputs.batch, panel.entry) + wide(rows - sizes.begin) * inputs.measured.row
+        inside = (rows < sizes.partners) & (panel.columns < sizes.own)
+        return (tl.load(line + wide(panel.columns) * inputs.measured.column, inside, 1.0),)
+
+
+@triton.jit
+def with_profile(measured: tl.tuple, panel: Panel, S: tl.constexpr) -> tl.tensor:
     if len(S.terms) > 0:
-        measured = profile(measured, panel.settings, S)
-    return measured
+        return product_of(factors_of(measured, panel.settings, S), S)
+    else:
+        return measured[0]
 
 
 @triton.jit

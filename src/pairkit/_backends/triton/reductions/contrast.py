@@ -123,8 +123,8 @@ def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor
         # The gradients of the two weights.
         scaled = twice * tl.where(together, row_within, -row_across)
         counted = visit.live & (twice != 0) & (scaled != 0)
-        add_columns(of_reduction, 0, 3, scaled * visit.total, counted & ~together, visit.place)
-        add_columns(of_reduction, 1, 3, scaled * visit.total, counted & together, visit.place)
+        add_columns(of_reduction, 0, 3, scaled * visit.kernel, counted & ~together, visit.place)
+        add_columns(of_reduction, 1, 3, scaled * visit.kernel, counted & together, visit.place)
     return tl.where(twice == 0, 0.0, twice * tl.where(together, row_within * within, row_across * -across))
 
 

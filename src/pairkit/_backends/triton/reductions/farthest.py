@@ -12,7 +12,7 @@ from pairkit._backends.triton.measures import measure_code
 from pairkit._backends.triton.pairsets import coverage
 from pairkit._backends.triton.places import Sizes, lines, program, wide
 from pairkit._backends.triton.spec import TILES, computing_dtype, specify, unrolled
-from pairkit._backends.triton.tiles import open_panel, tile_measures
+from pairkit._backends.triton.tiles import open_panel, tile_values
 from pairkit._backends.triton.walk import Walk
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.searches import Farthest
@@ -50,7 +50,7 @@ def _farthest(
         for left in range(begin.to(S.index), end.to(S.index), S.columns):
             columns = left + lanes
             panel = open_panel(inputs, sizes, entry, tl.minimum(columns, end - 1), S)
-            distances = tile_measures(inputs, sizes, panel, choice, S)
+            distances = tile_values(inputs, sizes, panel, choice, S)
             gap = tl.load(line + columns, columns < end, _TAKEN)
             gap = tl.where(columns == choice, _TAKEN, tl.where(distances < gap, distances, gap))
             tl.store(line + columns, gap, columns < end)

@@ -79,7 +79,7 @@ def forward(operation: Operation, result: Tensor) -> None:
 
 @triton.jit
 def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor | None", S: tl.constexpr) -> tl.tensor:
-    logs = visit.peak + tl.log(visit.total)
+    logs = visit.kernel
     if given.bias is not None:
         logs = biased(logs, tl.load(lines(given.bias, batch, visit.entry, visit.j, visit.count_j)).to(S.dtype))
     logs -= tl.load(lines(given.peak, batch, visit.entry, visit.i, visit.count_i)).to(S.dtype)
@@ -87,7 +87,7 @@ def _pull(given: _Given, batch: tl.tuple, visit: Visit, of_reduction: "tl.tensor
     pull = tl.where(pull == 0, 0.0, pull * tl.exp(at_most(logs, 0.0)))
     if of_reduction is not None:
         add_columns(of_reduction, 0, 1, pull, visit.live, visit.place)
-    return tl.where((visit.total == 0) | (pull == 0), 0.0, pull / visit.total)
+    return pull
 
 
 def backward(operation: Operation, result: Tensor | None, upstream: Tensor, gradients: Gradients) -> None:
