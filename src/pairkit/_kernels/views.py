@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pairkit._dispatch.constants import constant
+from pairkit._dispatch.floats import HOST
 from pairkit._inputs.parameters import Parameter
 from pairkit._inputs.points import check_storage
 from pairkit._kernels.circles import lifted
@@ -28,8 +30,15 @@ class Views:
         if key not in self._made:
             check_storage(self.x1, self.x2)
             x1, x2 = take(self.x1, columns), None if self.x2 is None else take(self.x2, columns)
-            self._made[key] = (x1, x2) if period is None else lifted(x1, x2, value)
+            self._made[key] = (x1, x2) if period is None else lifted(x1, x2, _unrounded(period, value))
         return self._made[key]
+
+
+def _unrounded(period: Parameter, value: Any) -> Any:
+    """A device without float64 has rounded a list of periods, but the host finds its angles."""
+    if isinstance(period, tuple) and period and value.dtype is not torch.float64:
+        return constant(period, torch.empty(0, device=HOST))
+    return value
 
 
 def key_of(parameter: Parameter) -> Any:
