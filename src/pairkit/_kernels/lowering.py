@@ -67,17 +67,22 @@ def lower(
     return [joined(chain) for chain in _chains(summands, resolved[::-1], Views(x1, x2), logarithm)]
 
 
-def _chains(summands: Summands, waiting: list[_Resolved], views: Views, logarithm: bool = False) -> list[Chain]:
-    """Takes its leaves from the end of those that are waiting."""
+def _chains(
+    summands: Summands, waiting: list[_Resolved], views: Views, logarithm: bool, has_others: bool = False
+) -> list[Chain]:
+    """Takes its leaves from the end of those that are waiting. `has_others` is whether an outer sum has more passes."""
     plain: list[_Resolved] = []
     of_products: list[Chain] = []
     for summand in summands:
         if isinstance(summand, Product):
-            of_products += expanded([_chains(factor, waiting, views) for factor in summand.factors])
+            is_one_of_many = has_others or len(summands) > 1
+            of_products += expanded(
+                [_chains(one, waiting, views, logarithm, is_one_of_many) for one in summand.factors]
+            )
         else:
             plain.append(waiting.pop())
     groups = _grouped(plain)
-    if logarithm and len(groups) + len(of_products) > 1:
+    if logarithm and (has_others or len(groups) + len(of_products) > 1):
         # The logarithm of a pass that is 0 has no gradient, but the scale of a lone term can be kept outside it.
         groups = [part for group in groups for part in ([[one] for one in group] if _may_vanish(group) else [group])]
     return [[_build(group, views)] for group in groups] + of_products
@@ -99,7 +104,8 @@ def _grouped(summands: list[_Resolved]) -> list[list[_Resolved]]:
         if place == len(groups):
             groups.append([])
         groups[place].append(resolved)
-    groups = [groups[0] + constants, *groups[1:]] if groups else [constants]
+    if constants:
+        groups = [groups[0] + constants, *groups[1:]] if groups else [constants]
     return [group[first : first + _MOST_TERMS] for group in groups for first in range(0, len(group), _MOST_TERMS)]
 
 
@@ -115,7 +121,8 @@ def _may_vanish(group: list[_Resolved]) -> bool:
 def _resolve(summand: Summand, points: Tensor) -> _Resolved:
     scales = [current_value("scale", factor, points) for factor in summand.scales]
     scale = _product(scales[0], scales[1:]) if scales else 1.0
-    columns = chosen(summand.columns, points.shape[-1])
+    # A constant that has a pass to itself need not measure whole rows.
+    columns = (0,) if summand.term.is_constant else chosen(summand.columns, points.shape[-1])
     lengthscale = _by_feature("lengthscale", summand.lengthscale, points, columns)
     period = _by_feature("period", summand.period, points, columns)
     if period is not None and isinstance(lengthscale, Tensor) and lengthscale.shape[-1] != 1:

@@ -55,6 +55,13 @@ def _own_columns(summand: Summand, points: Tensor) -> Tensor:
     return take(points, chosen(summand.columns, points.shape[-1]))
 
 
+def _read_columns(summands: Summands, points: Tensor) -> Tensor:
+    own = [chosen(summand.columns, points.shape[-1]) for summand in leaves(summands) if not summand.term.is_constant]
+    if not own or any([numbers is None for numbers in own]):  # noqa: C419
+        return points
+    return take(points, tuple(sorted({number for numbers in own for number in numbers or ()})))
+
+
 def _highest(value: float | Tensor) -> float:
     if not isinstance(value, Tensor):
         return value
@@ -68,7 +75,7 @@ def _gamma(summand: Summand, points: Tensor) -> float | Tensor:
 def find_padding(summands: Summands, points: Tensor, left_out: Tensor) -> Tensor:
     """Those of the rows left out, (..., n, 1), that are NaN or could overflow. The rest give weights a gradient."""
     points, largest = points.detach().to(computing_dtype(points, None)), _largest_value(summands, points)
-    ordinary = points.abs().amax(-1, keepdim=True) <= largest / points.shape[-1]
+    ordinary = _read_columns(summands, points).abs().amax(-1, keepdim=True) <= largest / points.shape[-1]
     for summand in _polynomials(summands):
         base = _base(summand, _own_columns(summand, points), left_out)
         ordinary = ordinary & (base <= summand.term.largest_argument(largest))

@@ -14,7 +14,7 @@ from pairkit._inputs.parameters import Parameter, extremes
 from pairkit._inputs.points import check_storage
 from pairkit._kernels.lowering import check_batches, lower
 from pairkit._kernels.passes import Pass, add_passes
-from pairkit._kernels.summands import Summand, Summands, leaves
+from pairkit._kernels.summands import Product, Summand, Summands, leaves
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 from pairkit._pairs.pairsets import ALL
@@ -38,6 +38,11 @@ class PreparedKernel(Setting):
     @property
     def is_fixed(self) -> bool:
         return self._kept is not None
+
+    def has_signed_mmd(self) -> bool:
+        """Whether a biased MMD can be negative. Only definite terms stay so in a product."""
+        factors = leaves([summand for summand in self.summands if isinstance(summand, Product)])
+        return not all([summand.term.is_definite for summand in factors])  # noqa: C419
 
     def check_unbatched(self) -> None:
         """For the sets of a `Ragged`, which are no dimension that a parameter could follow."""
@@ -75,6 +80,7 @@ class PreparedKernel(Setting):
         return run(Operation(Points(x1), second, pairs, only.measure, only.profile, reduction, dtype))
 
     def diagonal(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        check_storage(x)
         return add_passes([part.diagonal() for part in self.passes(x, None, {})], ALL, DENSE, dtype)[..., 0, 0]
 
     def passes(

@@ -43,10 +43,10 @@ def joined(chain: Chain) -> Pass:
             parts[places[0]] = _merged(parts[places[0]], part)
         else:
             parts.append(part)
+        if len(parts) > MOST_FACTORS:
+            raise ValueError(f"kernel has a product of {len(chain)} factors, and at most {MOST_FACTORS} are accepted")
     if len(parts) == 1:
         return parts[0]
-    if len(parts) > MOST_FACTORS:
-        raise ValueError(f"kernel has a product of {len(parts)} factors, and at most {MOST_FACTORS} are accepted")
     factors = [Factor(type(part.measure)(), part.x1.width, len(part.profile.terms)) for part in parts]
     is_weighted = any([part.measure.weights is not None for part in parts])  # noqa: C419
     weights = _beside([_weights(part) for part in parts], -1) if is_weighted else None
@@ -88,4 +88,6 @@ def _side_by_side(parts: Sequence[Pass]) -> tuple[Points, Points | None]:
 def _beside(matrices: Sequence[Tensor], dim: int) -> Tensor:
     check_storage(*matrices)
     batch = batch_of(matrices)
-    return torch.cat([matrix.expand(*batch, -1, -1) for matrix in matrices] if batch else list(matrices), dim)
+    # Under autocast, `cat` refuses the other half type.
+    floats = [matrix.float() if matrix.itemsize < 4 else matrix for matrix in matrices]
+    return torch.cat([matrix.expand(*batch, -1, -1) for matrix in floats] if batch else floats, dim)

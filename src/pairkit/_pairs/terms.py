@@ -28,6 +28,8 @@ class Term(Record):
     # Whether f(u) f(v) = f(u + v); and whether it is 1 everywhere, and so may read any measure.
     is_exponential: ClassVar[bool] = False
     is_constant: ClassVar[bool] = False
+    # Whether its matrices are positive semi-definite. If not, they are so only for weights that sum to 0.
+    is_definite: ClassVar[bool] = True
 
     def log(self, u: Tensor, shape: Tensor) -> Tensor:
         raise NotImplementedError
@@ -110,7 +112,7 @@ class Matern(Term, name="matern"):
 
 
 class Negated(Term, name="negated"):
-    decays = False
+    decays = is_definite = False
 
     def value(self, u: Tensor, shape: Tensor, centred: bool) -> Tensor:
         return -u

@@ -82,6 +82,9 @@ def _values(measure: Measure, profile: Profile | None, form: Form, x: Tensor, y:
         fixed = fixed + (limit - limit.detach())
     # Small enough for any power of their product, and apart.
     _, clean = evaluate(stand_in(x, frozen.unsqueeze(-1), 2.0**-9), stand_in(y, frozen.unsqueeze(-1), 2.0**-8))
+    if form == "log":
+        # Scales of 0 leave no term anywhere. A spoiler would make that NaN, and pass it to the other factors.
+        spoilt = spoilt & (clean.detach() != -torch.inf)
     return torch.where(frozen, fixed + torch.where(spoilt, spoiler(clean), 0), clean)
 
 

@@ -84,8 +84,10 @@ def mmd2(
     left = torch.where(others.isfinite(), left, left.detach())
     share = own.squeeze((-2, -1)) + 2 * summed((left * others).flatten(-2))
     total = ring.gather(share, reduces_gradient=False).sum(-1)
-    # Only rounding makes the biased estimate negative, which is no reason to lose the gradient.
-    return (total if unbiased else total - total.detach().clamp(max=0)).to(dtype)
+    if unbiased or ready.has_signed_mmd():
+        return total.to(dtype)
+    # Only rounding makes it negative, which is no reason to lose the gradient.
+    return (total - total.detach().clamp(max=0)).to(dtype)
 
 
 def _as_weights(name: str, given: ArrayLike, size: int, points: Tensor) -> Tensor:

@@ -54,7 +54,8 @@ def mmd2(
     unbiased, title = bool(unbiased), "mmd2" if progress else ""
     # Small calls notice the slower test.
     if (type(x) is not Tensor or type(y) is not Tensor) and is_ragged(x, y):
-        return _finished(contrasts_by_set(x, y, kernel, unbiased, x_weights, y_weights, title), unbiased)
+        given = None if kernel is None else prepared(kernel)
+        return _finished(contrasts_by_set(x, y, given, unbiased, x_weights, y_weights, title), unbiased, given)
     has_weights = x_weights is not None or y_weights is not None
     pooled, n, dtype = pool(x, y, 2 if unbiased else 1, device_of(x_weights, y_weights) if has_weights else None)
     m = pooled.shape[-2] - n
@@ -66,13 +67,13 @@ def mmd2(
         ready = kernel_or_default(kernel, pooled)
         enters = ready.is_fixed and pooled.dtype is dtype and n + m <= _ENTERED_ROWS and not progress
         if enters and (total := enter(_statistic, pooled, None, ready, pooled.shape[-1], n, m, unbiased)) is not None:
-            return _finished(total, unbiased)
+            return _finished(total, unbiased, ready)
         place = place_of(pooled)
         is_small = place and n + m <= _CACHED_ROWS
         contrast = _kept_contrast(n, m, unbiased, place) if is_small else _uniform_contrast(n, m, unbiased, pooled)
     pairs = ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL
     total = ready.reduce(pooled, None, pairs, contrast, dtype, others, title)
-    return _finished(total.squeeze(-2, -1), unbiased)
+    return _finished(total.squeeze(-2, -1), unbiased, ready)
 
 
 @recipe
@@ -81,11 +82,13 @@ def _statistic(kernel: PreparedKernel, width: int, n: int, m: int, unbiased: boo
     return kernel.outline(width, ABOVE_DIAGONAL if unbiased else WITH_DIAGONAL, contrast, dropped=2)
 
 
-def _finished(total: Tensor, unbiased: bool) -> Tensor:
-    if not (unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0)):
-        # Only rounding makes it negative, which is no reason to lose the gradient.
-        total = total - total.detach().clamp(max=0)
-    return total
+def _finished(total: Tensor, unbiased: bool, kernel: PreparedKernel | None) -> Tensor:
+    if unbiased or (total.ndim == 0 and modes.is_readable(total) and total.item() >= 0):
+        return total
+    if kernel is not None and kernel.has_signed_mmd():
+        return total
+    # Only rounding makes it negative, which is no reason to lose the gradient.
+    return total - total.detach().clamp(max=0)
 
 
 def _uniform_contrast(n: int, m: int, unbiased: bool, like: Tensor) -> Contrast:
@@ -164,6 +167,5 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata:
     (group_labels,) = label_columns("groups", groups, points)
     order, members, bounds = arranged(group_labels, () if strata is None else label_columns("strata", strata, points))
     pairs = Segments(diagonal=True, bounds=bounds)
-    return _finished(
-        ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype).squeeze(), False
-    )
+    total = ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype)
+    return _finished(total.squeeze(), False, ready)

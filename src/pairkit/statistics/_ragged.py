@@ -13,7 +13,7 @@ from pairkit._kernels.prepared import PreparedKernel
 from pairkit._meeting import meet
 from pairkit._pairs.pairsets import SetTriangles, Triangle
 from pairkit._pairs.reductions import Contrast, Contrasts
-from pairkit.kernels import RBF, KernelLike, prepared
+from pairkit.kernels import RBF, prepared
 from pairkit.statistics._members import uniform_members_by_set, weighted_members_by_set
 from pairkit.statistics._samples import joined, kernel_or_default, pool
 from pairkit.statistics._weights import unpadded
@@ -25,7 +25,7 @@ _SMALL = 16
 def contrasts_by_set(
     x: ArrayLike,
     y: ArrayLike,
-    kernel: KernelLike | None,
+    kernel: PreparedKernel | None,
     unbiased: bool,
     x_weights: ArrayLike | None,
     y_weights: ArrayLike | None,
@@ -36,7 +36,7 @@ def contrasts_by_set(
     first, second, counted = meeting.first, meeting.second, None
     pooled, _, dtype = pool(meeting.x1, meeting.x2, 0)
     # The default kernel's lengthscale has no bearing on what is padding.
-    ready = prepared(RBF() if kernel is None else kernel)
+    ready = prepared(RBF()) if kernel is None else kernel
     ready.check_unbatched()
     if x_weights is None and y_weights is None:
         of_x, of_y = uniform_members_by_set(first, 0, unbiased), uniform_members_by_set(second, 1, unbiased)
