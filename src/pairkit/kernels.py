@@ -154,12 +154,15 @@ class Kernel:
         if type(self) is not Kernel:
             text = ", ".join(f"{name}={value!r}" for name, value in arguments if value is not None)
             return f"{type(self).__name__}({text})"
-        if kind in ("+", "*"):
-            return f" {kind} ".join([_operand_text(part, ("+",)) for part in parts])
+        if kind == "+":
+            return _sum_text(parts)
+        if kind == "*":
+            others = [_operand_text(part, ("+", "scaled")) for part in parts[1:]]
+            return " * ".join([_operand_text(parts[0], ("+",)), *others])
         ((_, value),) = arguments
         if kind == "on":
             return f"{_operand_text(parts[0], ('+', '*', 'scaled'))}.on({as_given(value)})"
-        return f"{value!r} * {_operand_text(parts[0], ('+', '*'))}" if parts else repr(value)
+        return f"{value!r} * {_operand_text(parts[0], ('+', '*', 'scaled'))}" if parts else repr(value)
 
 
 class KernelHolder:
@@ -185,23 +188,24 @@ def _identity(value: Any) -> Any:
     return ("tensor", id(value)) if isinstance(value, Tensor) else value
 
 
-def _composite(origin: tuple[Any, ...], *summands: Summand | Product) -> Kernel:
+def _composite(origin: tuple[Any, ...], summands: Summands) -> Kernel:
     result = object.__new__(Kernel)
-    result._define(origin, *summands)
+    object.__setattr__(result, "_terms", summands)
+    object.__setattr__(result, "_origin", origin)
     return result
 
 
-def _operands(kind: str, *kernels: Kernel) -> list[Kernel]:
-    """With those that are of this kind taken apart."""
-    found: list[Kernel] = []
-    for kernel in kernels:
-        found += described(kernel)[2] if type(kernel) is Kernel and described(kernel)[0] == kind else [kernel]
-    return found
+def _operands(kind: str, kernel: Kernel) -> tuple[Kernel, ...]:
+    """Its parts if it is of this kind, and otherwise itself."""
+    if type(kernel) is not Kernel:
+        return (kernel,)
+    own_kind, _, parts = described(kernel)
+    return parts if own_kind == kind else (kernel,)
 
 
 def _constant(constant: ArrayLike) -> Kernel:
     constant = as_parameter("constant", constant)
-    return _composite(("constant", constant), Summand(measures.Squared, terms.Constant(), scales=(constant,)))
+    return _composite(("constant", constant), (Summand(measures.Squared, terms.Constant(), scales=(constant,)),))
 
 
 def _with_constant(kernel: Kernel, constant: Any, order: int) -> Any:
@@ -213,22 +217,23 @@ def _with_constant(kernel: Kernel, constant: Any, order: int) -> Any:
 
 def _scaled(scale: ArrayLike, kernel: Kernel) -> Kernel:
     scale = as_parameter("scale", scale)
-    return _composite((scale, kernel), *[summand.scaled(scale) for summand in kernel._terms])
+    return _composite((scale, kernel), tuple([summand.scaled(scale) for summand in kernel._terms]))
 
 
-def _sum(*kernels: Kernel) -> Kernel:
-    summands = list(kernels[0]._terms)
-    for kernel in kernels[1:]:
-        summands += kernel._terms
-    return _composite(tuple(_operands("+", *kernels)), *summands)
+def _sum(first: Kernel, *others: Kernel) -> Kernel:
+    parts, summands = _operands("+", first), first._terms
+    for kernel in others:
+        parts, summands = parts + _operands("+", kernel), summands + kernel._terms
+    return _composite(parts, summands)
 
 
 def _product(*kernels: Kernel) -> Kernel:
-    return _composite(("*", *_operands("*", *kernels)), multiplied([kernel._terms for kernel in kernels]))
+    parts = [part for kernel in kernels for part in _operands("*", kernel)]
+    return _composite(("*", *parts), (multiplied([kernel._terms for kernel in kernels]),))
 
 
 def _restricted(selection: Selection, kernel: Kernel) -> Kernel:
-    return _composite(("on", selection, kernel), *[summand.on(selection) for summand in kernel._terms])
+    return _composite(("on", selection, kernel), tuple([summand.on(selection) for summand in kernel._terms]))
 
 
 def described(kernel: Kernel) -> tuple[str, tuple[tuple[str, Any], ...], tuple[Kernel, ...]]:
@@ -237,9 +242,9 @@ def described(kernel: Kernel) -> tuple[str, tuple[tuple[str, Any], ...], tuple[K
     if type(kernel) is not Kernel:
         kinds = [name for name, family in _FAMILIES.items() if isinstance(kernel, family)]
         return kinds[0] if kinds else type(kernel).__name__, origin, ()
-    first, rest = origin[0], origin[1:]
-    if isinstance(first, Kernel):
+    if isinstance(origin[0], Kernel):
         return "+", (), origin
+    first, rest = origin[0], origin[1:]
     if not isinstance(first, str):
         return "scaled", (("scale", first),), rest
     if first == "*":
@@ -256,6 +261,13 @@ def made(kind: str, arguments: dict[str, Any], parts: Sequence[Kernel]) -> Kerne
 
 def _operand_text(kernel: Kernel, looser: tuple[str, ...]) -> str:
     return f"({kernel!r})" if described(kernel)[0] in looser else repr(kernel)
+
+
+def _sum_text(parts: Sequence[Kernel]) -> str:
+    """Python would add two leading constants to each other."""
+    if len(parts) > 2 and described(parts[0])[0] == described(parts[1])[0] == "constant":
+        return f"{parts[0]!r} + ({_sum_text(parts[1:])})"
+    return " + ".join(map(repr, parts))
 
 
 class _Sum(Kernel):
