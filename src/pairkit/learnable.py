@@ -13,8 +13,8 @@ from pairkit.kernels import Energy, Kernel, KernelHolder, described, made
 _LEARNED = ("scale", "constant", "lengthscale", "gamma", "alpha", "period")
 
 # (kind, arguments, parts), as `described` gives them, in plain tuples that a pickle can hold. Each argument is (name,
-# how, what): a "fixed" value, or the attribute that holds a "tensor" or the "log" of one. The kind "module" has an
-# attribute's name for its arguments.
+# how, what): a "fixed" value, the attribute that holds a "tensor" or the "log" of one, or the names of a child and of
+# the tensor that is "held" there. The kind "module" has a child's name for its arguments.
 _Template: TypeAlias = tuple[str, Any, tuple[Any, ...]]
 
 
@@ -36,6 +36,7 @@ class Learnable(nn.Module, KernelHolder):
     # Makes NumPy hand `array * kernel` over.
     __array_ufunc__ = None
     _template: _Template
+    _is_assembled = False
 
     def __init__(self, kernel: Kernel) -> None:
         if not isinstance(kernel, Kernel):
@@ -51,7 +52,7 @@ class Learnable(nn.Module, KernelHolder):
         >>> pk.Learnable(pk.Matern(nu=1.5)).kernel.nu
         1.5
         """
-        return self._made(self._template)
+        return self._made(self._template, {})
 
     def forward(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Tensor:
         """The kernel between the rows of ``x1`` and ``x2``, as (..., n, m).
@@ -78,10 +79,12 @@ class Learnable(nn.Module, KernelHolder):
         return self._in_place_of_blank(_BLANK.on(columns))
 
     def __add__(self, other: Any) -> "Learnable":
-        return self._beside("+", other) if isinstance(other, Learnable) else self._in_place_of_blank(_BLANK + other)
+        if isinstance(other, Learnable):
+            return self._beside("+", other)
+        return self._in_place_of_blank(_BLANK.__add__(other))
 
     def __radd__(self, other: Any) -> "Learnable":
-        return self._in_place_of_blank(other + _BLANK)
+        return self._in_place_of_blank(other + _BLANK if isinstance(other, Kernel) else _BLANK.__radd__(other))
 
     def __mul__(self, other: Any) -> "Learnable":
         return self._beside("*", other) if isinstance(other, Learnable) else self._in_place_of_blank(_BLANK * other)
@@ -94,42 +97,93 @@ class Learnable(nn.Module, KernelHolder):
         values = [(name, _positive(tensor) if name.startswith("log_") else tensor) for name, tensor in tensors]
         return "\n".join(f"{name.removeprefix('log_')}={value.detach()!r}" for name, value in values)
 
-    def _made(self, template: _Template) -> Kernel:
+    def _made(self, template: _Template, known: dict[str, Any]) -> Kernel:
+        """Each attribute is evaluated once, so that terms which share a parameter can still share a pass."""
         kind, arguments, parts = template
         if kind == "module":
-            return getattr(self, arguments).kernel
-        values = {}
-        for name, how, what in arguments:
-            value = what if how == "fixed" else getattr(self, what)
-            values[name] = _positive(value) if how == "log" else value
-        return made(kind, values, [self._made(part) for part in parts])
+            if arguments not in known:
+                known[arguments] = getattr(self, arguments).kernel
+            return known[arguments]
+        values = {name: self._value(how, what, known) for name, how, what in arguments}
+        return made(kind, values, [self._made(part, known) for part in parts])
+
+    def _value(self, how: str, what: Any, known: dict[str, Any]) -> Any:
+        if how == "fixed":
+            return what
+        if how == "held":
+            return getattr(getattr(self, what[0]), what[1])
+        if what not in known:
+            known[what] = _positive(getattr(self, what)) if how == "log" else getattr(self, what)
+        return known[what]
 
     def _in_place_of_blank(self, kernel: Kernel) -> "Learnable":
+        if kernel is NotImplemented:
+            return NotImplemented
         if kernel is _BLANK:
             return self
-        result = _holding(self)
-        result._template = _Registrar(result, learns=False).template(kernel)
-        return result
+        assembly, holder = _Assembly(), Learnable(Energy())
+        template = _Registrar(holder, learns=False).template(kernel)
+        return assembly.finished(assembly.around(assembly.adopted(self), template, holder))
 
     def _beside(self, kind: str, other: "Learnable") -> "Learnable":
-        result = _holding(self, other)
-        result._template = kind, (), (_part(0), _part(1))
-        return result
+        assembly = _Assembly()
+        return assembly.finished(_flat(kind, (), [assembly.adopted(self), assembly.adopted(other)]))
 
 
 # Marks a module's place in an expression.
 _BLANK = Energy()
 
 
-def _part(number: int) -> _Template:
-    return "module", f"part_{number}", ()
+def _flat(kind: str, arguments: Any, parts: list[_Template]) -> _Template:
+    """A long sum or product must stay within Python's limit on recursion."""
+    if kind in ("+", "*"):
+        parts = [operand for part in parts for operand in (part[2] if part[0] == kind else [part])]
+    return kind, arguments, tuple(parts)
 
 
-def _holding(*parts: Learnable) -> Learnable:
-    result = Learnable(Energy())
-    for number, part in enumerate(parts):
-        result.add_module(_part(number)[1], part)
-    return result
+class _Assembly:
+    """Makes the module for an expression. Its children hold the tensors, and have no children of their own.
+
+    Each is registered once, as `functional_call` does not restore a module that has two names.
+    """
+
+    def __init__(self) -> None:
+        self._result = Learnable(Energy())
+        self._names: dict[int, str] = {}
+
+    def finished(self, template: _Template) -> Learnable:
+        self._result._template, self._result._is_assembled = template, True
+        return self._result
+
+    def adopted(self, module: Learnable) -> _Template:
+        return self._renamed(module._template, module) if module._is_assembled else ("module", self._name(module), ())
+
+    def around(self, inner: _Template, template: _Template, holder: Learnable) -> _Template:
+        """The template of an expression whose tensors the holder has, with `inner` for its blank."""
+        kind, arguments, parts = template
+        if kind == "blank":
+            return inner
+        sources = [
+            (name, how, what) if how == "fixed" else (name, "held", (self._name(holder), what))
+            for name, how, what in arguments
+        ]
+        return _flat(kind, tuple(sources), [self.around(inner, part, holder) for part in parts])
+
+    def _renamed(self, template: _Template, module: Learnable) -> _Template:
+        kind, arguments, parts = template
+        if kind == "module":
+            return kind, self._name(getattr(module, arguments)), ()
+        sources = [
+            (name, how, what if how == "fixed" else (self._name(getattr(module, what[0])), what[1]))
+            for name, how, what in arguments
+        ]
+        return kind, tuple(sources), tuple([self._renamed(part, module) for part in parts])
+
+    def _name(self, child: Learnable) -> str:
+        if id(child) not in self._names:
+            self._names[id(child)] = f"part_{len(self._names)}"
+            self._result.add_module(self._names[id(child)], child)
+        return self._names[id(child)]
 
 
 def _limit(dtype: torch.dtype) -> float:
@@ -150,7 +204,7 @@ class _Registrar:
         self._module, self._learns = module, learns
         self._counts: dict[str, int] = {}
         # By identity, so that a kernel or a tensor that is used twice stays one.
-        self._templates: dict[int, _Template] = {id(_BLANK): _part(0)}
+        self._templates: dict[int, _Template] = {id(_BLANK): ("blank", (), ())}
         self._attributes: dict[int, str] = {}
 
     def template(self, kernel: Kernel) -> _Template:
