@@ -42,9 +42,14 @@ class _Resolved(NamedTuple):
     def per_feature(self) -> bool:
         return isinstance(self.lengthscale, Tensor) and self.lengthscale.shape[-1] != 1
 
-    def parameters(self) -> list[tuple[str, Any]]:
-        names = "scale", "lengthscale", "gamma", self.summand.shape[0], "period"
-        return list(zip(names, (self.scale, self.lengthscale, self.gamma, self.shape, self.period), strict=True))
+    def parameters(self) -> tuple[tuple[str, Any], ...]:
+        return (
+            ("scale", self.scale),
+            ("lengthscale", self.lengthscale),
+            ("gamma", self.gamma),
+            (self.summand.shape[0], self.shape),
+            ("period", self.period),
+        )
 
 
 def check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None]) -> None:
@@ -61,7 +66,8 @@ def lower(
     resolved, batched = [_resolve(summand, x1) for summand in leaves(summands)], dict(others)
     for index, one in enumerate(resolved):
         for name, value in one.parameters():
-            if isinstance(value, Tensor) and value.ndim > 2:
+            # Small calls notice the slower test for a tensor.
+            if value is not None and type(value) is not float and isinstance(value, Tensor) and value.ndim > 2:
                 batched[f"{name} of term {index + 1}"] = value
     check_batches(x1, x2, batched)
     return [joined(chain) for chain in _chains(summands, resolved[::-1], Views(x1, x2), logarithm)]
@@ -121,10 +127,12 @@ def _may_vanish(group: list[_Resolved]) -> bool:
 def _resolve(summand: Summand, points: Tensor) -> _Resolved:
     scales = [current_value("scale", factor, points) for factor in summand.scales]
     scale = _product(scales[0], scales[1:]) if scales else 1.0
-    # A constant that has a pass to itself need not measure whole rows.
-    columns = (0,) if summand.term.is_constant else chosen(summand.columns, points.shape[-1])
+    columns = chosen(summand.columns, points.shape[-1]) if summand.columns else None
+    if summand.term.is_constant:
+        # If it has a pass to itself, it need not measure whole rows.
+        columns = (0,)
     lengthscale = _by_feature("lengthscale", summand.lengthscale, points, columns)
-    period = _by_feature("period", summand.period, points, columns)
+    period = None if summand.period is None else _by_feature("period", summand.period, points, columns)
     if period is not None and isinstance(lengthscale, Tensor) and lengthscale.shape[-1] != 1:
         lengthscale = torch.cat([lengthscale, lengthscale], -1)
     gamma = None if summand.gamma is None else current_value("gamma", summand.gamma, points)
@@ -140,15 +148,14 @@ def _by_feature(name: str, parameter: Parameter | None, points: Tensor, columns:
     value = None if parameter is None else current_value(name, parameter, points)
     if not isinstance(value, Tensor):
         return value
-    if value.shape[-1] == 0 and not points.any():
+    entries = value.shape[-1]
+    if entries == 0 and not points.any():
         # Points with no features were given one, which is 0.
-        value = torch.nn.functional.pad(value, (0, 1), value=1.0)
+        return torch.nn.functional.pad(value, (0, 1), value=1.0)
     width = points.shape[-1] if columns is None else len(columns)
     # Not `in`, which torch.compile gets wrong for a dynamic width.
-    if value.shape[-1] != 1 and value.shape[-1] != width:
-        raise ValueError(
-            f"{name} has {value.shape[-1]} entries; it must have 1, or one for each of the {width} features"
-        )
+    if entries != 1 and entries != width:
+        raise ValueError(f"{name} has {entries} entries; it must have 1, or one for each of the {width} features")
     return value
 
 
@@ -165,6 +172,7 @@ def _within(value: float | Tensor | None, factor: float) -> bool | None:
 
 def _build(group: list[_Resolved], views: Views) -> Pass:
     first = group[0]
+    per_feature = first.per_feature
     x1, x2 = views.of(first.columns, first.summand.period, first.period)
     measure, terms = first.summand.measure, [resolved.summand.term for resolved in group]
     rates = [one.summand.rate / x1.shape[-1] if one.summand.per_width else one.summand.rate for one in group]
@@ -182,7 +190,7 @@ def _build(group: list[_Resolved], views: Views) -> Pass:
         x1, x2 = x1.to(dtype), None if x2 is None else x2.to(dtype)
         if measure.is_stationary:
             varying = [resolved for resolved in group if not resolved.summand.term.is_constant]
-            unit = _power_of_two_unit(group[:1] if first.per_feature else varying, measure.degree, x1)
+            unit = _power_of_two_unit(group[:1] if per_feature else varying, measure.degree, x1)
             divisor = unit.to(dtype)
             x1, x2 = x1 / divisor, None if x2 is None else x2 / divisor
 
@@ -194,10 +202,10 @@ def _build(group: list[_Resolved], views: Views) -> Pass:
         if resolved.gamma is not None:
             # One factor at a time, as the unit's power may overflow.
             rate = rate * (resolved.gamma if unit is None else _product(resolved.gamma, [unit] * measure.degree))
-        elif resolved.lengthscale is not None and not first.per_feature:
+        elif resolved.lengthscale is not None and not per_feature:
             rate = rate * inverse_power(resolved.lengthscale, measure.degree)
         settings.append((resolved.scale, rate, resolved.shape))
-    weights = inverse_power(first.lengthscale, 2 if measure.sums_squares else 1) if first.per_feature else None
+    weights = inverse_power(first.lengthscale, 2 if measure.sums_squares else 1) if per_feature else None
     profile = Profile(tuple(terms), _table(settings, x1))
     return Pass(Points(x1), None if x2 is None else Points(x2), measure(weights=weights), profile)
 
