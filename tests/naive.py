@@ -48,6 +48,10 @@ def laplacian(x, y, lengthscale=1.0):
     return torch.exp(-(differences(x, y) / lengthscale).abs().sum(-1))
 
 
+def periodic(x, y, lengthscale=1.0, period=1.0):
+    return torch.exp(-2 * ((math.pi * differences(x, y) / period).sin() / lengthscale).square().sum(-1))
+
+
 def mmd2(x, y, kernel, unbiased=False, x_weights=None, y_weights=None):
     a, b = (torch.ones_like(z[..., 0]) if w is None else w for z, w in ((x, x_weights), (y, y_weights)))
     a, b = a / a.sum(-1, keepdim=True), b / b.sum(-1, keepdim=True)

@@ -41,6 +41,14 @@ def _factorised(ours, dense):
     return Operation(lambda x, y, w: ours(factor(x, w), x), lambda x, y, w: dense(_covariance(x, w), x))
 
 
+def _product(w):
+    return (w[0] + pk.Laplacian(w[1:]).on([2, 0])) * pk.RBF(w[1])
+
+
+def _naive_product(x, y, w):
+    return (w[0] + naive.laplacian(x[..., [2, 0]], y[..., [2, 0]], w[1:])) * naive.rbf(x, y, w[1])
+
+
 GROUPS, STRATA = [0, 1, 1, 2, 0], [0, 0, 0, 0, 1]
 
 OPERATIONS = {
@@ -100,6 +108,17 @@ OPERATIONS = {
             + naive.laplacian(x, y, w)
             - naive.cdist(x, y)
         ),
+    ),
+    "locally periodic": Operation(
+        lambda x, y, w: pk.kernel_logsumexp(x, y, pk.Periodic(period=w) * pk.RBF(w[0])),
+        lambda x, y, w: (naive.periodic(x, y, 1, w) * naive.rbf(x, y, w[0])).sum(-1).log(),
+    ),
+    "mmd2 of a product": Operation(
+        lambda x, y, w: pk.mmd2(x, y, _product(w)), lambda x, y, w: naive.mmd2(x, y, partial(_naive_product, w=w))
+    ),
+    "diag of a product": Operation(
+        lambda x, y, w: (pk.Polynomial(2, gamma=w[0]).on(slice(2)) * (pk.RBF() + 1)).diag(x),
+        lambda x, y, w: 2 * (w[0] * x[..., :2].square().sum(-1) + 1) ** 2,
     ),
     "kernel_matmul": Operation(
         lambda x, y, w: pk.kernel_matmul(x, y, y[:, :2], pk.Matern(w)),

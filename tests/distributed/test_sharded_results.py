@@ -117,6 +117,7 @@ KERNELS = {
     "ARD": lambda theta: theta[0] * pk.Matern(theta),
     "several passes": lambda theta: pk.RBF(theta) + pk.Polynomial(2, gamma=theta[1]) + pk.Energy(),
     "batched": lambda theta: pk.Laplacian(theta[:2, None, None]) + pk.RationalQuadratic(alpha=theta[2]),
+    "product": lambda theta: (pk.Periodic(period=theta[:2]).on([2, 0]) + theta[2]) * pk.Matern(theta) + 1,
 }
 THETA = torch.tensor([0.8, 1.3, 2.0], dtype=torch.float64)
 
@@ -169,6 +170,24 @@ def test_mmd2(ranks, split, kernel, unbiased):
         tensors = {"x": (x, split[0], -2), "y": (y, split[1], -2)}
         tensors |= {"x_weights": (x_weights, split[0], -1), "y_weights": (y_weights, split[1], -1)}
         compare(ranks, "mmd2", kernel, {"unbiased": unbiased}, tensors, **TIGHT)
+
+
+def test_an_energy_factor_can_make_a_biased_mmd2_negative(ranks):
+    x = torch.tensor([[[0.0]], [[1.0]]])
+    found = ranks.run(partial(pk.distributed.mmd2, kernel=pk.Energy() * pk.RBF()), list(x), list(x + 50))
+    assert found == pytest.approx([-math.exp(-0.5)] * 2)
+
+
+def learned_from(x, y, group="local"):
+    kernel = pk.Learnable(2 * pk.Periodic(period=3).on(0) * pk.Matern([1, 2, 3])).double()
+    loss = pk.mmd2(x, y, kernel) if group == "local" else pk.distributed.mmd2(x, y, kernel, group=group)
+    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(kernel.parameters()))])
+
+
+def test_a_learnable_kernel_gets_each_ranks_share(ranks):
+    split = SPLITS["three ranks"]
+    x, y = points(split)
+    assert_close(sum(ranks.run(learned_from, dealt(x, split[0]), dealt(y, split[1]))), learned_from(x, y), **TIGHT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

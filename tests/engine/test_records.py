@@ -19,6 +19,10 @@ PARTS = {PairSet: "pairs", Measure: "measure", Reduction: "reduction", Term: "pr
 KINDS = [(family, kind) for family in PARTS for kind in family.kinds.values()]
 # Only a device without float64 splits its points.
 ON_THE_CPU = [(family, kind) for family, kind in KINDS if not issubclass(kind, measures.Split)]
+# The fields that are neither numbers nor tensors.
+NESTED = {
+    measures.Factors: {"factors": (measures.Factor(measures.Squared(), 2, 1), measures.Factor(measures.Dot(), 1, 3))}
+}
 COMPANIONS = [
     (pairsets.ALL, reductions.DENSE),
     (pairsets.Rowwise(), reductions.DENSE),
@@ -46,12 +50,14 @@ def new_kinds(monkeypatch):
 def test_every_field_survives_the_operator(family, kind):
     settings = {field: number(place + 2.25) for place, (field, number) in enumerate(kind.settings.items())}
     tensors = {field: torch.ones(1, 1) for field in kind.tensor_fields}
-    record = kind(**settings, **tensors)
+    nested = NESTED.get(kind, {})
+    record = kind(**settings, **tensors, **nested)
     before = operation(**{PARTS[family]: Profile((record,), PARAMS) if family is Term else record})
     after = unflattened(*flattened(before), before.tensors(), before.dtype)
     (found,) = after.profile.terms if family is Term else [getattr(after, PARTS[family])]
     assert type(found) is kind
-    assert set(kind.fields) == settings.keys() | tensors.keys()
+    assert set(kind.fields) == settings.keys() | tensors.keys() | nested.keys()
+    assert {field: getattr(found, field) for field in nested} == nested
     assert {field: repr(getattr(found, field)) for field in settings} == {f: repr(v) for f, v in settings.items()}
     assert all(getattr(found, field) is tensor for field, tensor in tensors.items())
 
@@ -83,8 +89,10 @@ def test_a_name_is_taken_once(new_kinds):
 @pytest.mark.parametrize(("family", "kind"), ON_THE_CPU, ids=[kind.name for _, kind in ON_THE_CPU])
 def test_the_cpu_has_a_kernel_for_every_record(family, kind):
     """Without one, a call would still be right, and many times slower."""
-    record = kind(**dict.fromkeys(kind.settings, 1), **dict.fromkeys(kind.tensor_fields))
+    record = kind(**dict.fromkeys(kind.settings, 1), **dict.fromkeys(kind.tensor_fields), **NESTED.get(kind, {}))
     part = {PARTS[family]: Profile((record,), PARAMS) if family is Term else record}
+    if kind is measures.Factors:
+        part["profile"] = Profile((terms.Exponential(),) * 4, PARAMS.expand(4, 3))
     settings = [{"pairs": pairs, "reduction": reduction} for pairs, reduction in COMPANIONS]
     settings += [setting | {"x2": None} for setting in settings]
     assert any(cpu.supports(operation(**setting | part)) for setting in settings)

@@ -29,6 +29,7 @@ def reloaded(value):
         pk.Polynomial(2),
         2 * pk.Energy(),
         3 * (pk.RationalQuadratic(alpha=2) + pk.Laplacian()) + pk.RBF(),
+        (pk.Periodic(period=[2, 3]) + 1) * pk.Matern().on(slice(1)).on([1, 0]),
     ],
     ids=repr,
 )

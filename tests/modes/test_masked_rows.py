@@ -18,6 +18,8 @@ KERNELS = {
     "Laplacian": pk.Laplacian,
     "Polynomial": lambda w: pk.Polynomial(gamma=w[0], coef0=w[1]),
     "Energy": lambda w: w[0] * pk.Energy(),
+    "product": lambda w: (pk.Periodic(w, period=w[0]) + w[1]) * pk.Matern(w[1:]).on(slice(1, None)),
+    "growing product": lambda w: w[0] * pk.Polynomial(2) * pk.Energy().on(0) * pk.RBF(w),
 }
 PADDINGS = [math.nan, INF, -INF, 0.0, torch.finfo(torch.float32).max]
 
@@ -48,6 +50,9 @@ BY_ROW = {
     "kernel_matmul": lambda x, y, w: pk.kernel_matmul(x, y, y, pk.Matern(w)),
     "polynomial kernel_matmul": lambda x, y, w: pk.kernel_matmul(x, y, y, KERNELS["Polynomial"](w)),
     "kernel_logsumexp": lambda x, y, w: pk.kernel_logsumexp(x, y, KERNELS["RBF"](w), bias=y[:, 0]),
+    "kernel_logsumexp of a product": lambda x, y, w: pk.kernel_logsumexp(x, y, KERNELS["product"](w)),
+    "mmd2 of a product": lambda x, y, w: pk.mmd2(x[:, None], y, KERNELS["product"](w)),
+    "diag": lambda x, y, w: KERNELS["growing product"](w).diag(x) + KERNELS["product"](w).diag(x),
     "mmd2": lambda x, y, w: pk.mmd2(x[:, None], y, KERNELS["RBF"](w), y_weights=y[:, 0]),
 }
 
@@ -156,6 +161,11 @@ def test_in_every_mode(name, derivative):
     found = DERIVATIVES[derivative](loss(1))(padded(inputs, math.nan))
     expected = (func.grad if "compiled" in derivative else DERIVATIVES[derivative])(loss(0))(inputs)
     assert_same([found], [expected])
+
+
+@pytest.mark.parametrize("derivative", [name for name in DERIVATIVES if "compiled" not in name])
+def test_a_product_in_every_eager_mode(derivative):
+    test_in_every_mode("mmd2 of a product", derivative)
 
 
 @pytest.mark.parametrize("name", ["euclidean", "minkowski"])

@@ -12,7 +12,7 @@ from native_cases import operation
 
 from pairkit import _native
 from pairkit._backends import cpu
-from pairkit._pairs.measures import Dot, Euclidean, Measure, Similarity, Squared
+from pairkit._pairs.measures import Dot, Euclidean, Factor, Factors, Jaccard, Measure, Similarity, Squared
 from pairkit._pairs.operation import PairSet, Reduction
 from pairkit._pairs.pairsets import ALL, All, Listed, Rowwise, Triangle
 from pairkit._pairs.reductions import DENSE, Condensed, Dense, Matmul, Packed
@@ -93,6 +93,43 @@ def test_what_is_supported_runs_and_the_rest_is_refused():
 def test_settings_are_checked(make, message):
     with pytest.raises(ValueError, match=message):
         cases.forward(make(), 1)
+
+
+@pytest.mark.parametrize(
+    ("factors", "message"),
+    [
+        ([], "at least two factors"),
+        ([(Squared(), 3, 2)], "at least two factors"),
+        ([(Squared(), 2, 1), (Dot(), 2, 1)], "do not add up"),
+        ([(Squared(), 1, 1), (Dot(), 1, 1)], "do not add up"),
+        ([(Squared(), 2, 2), (Dot(), 1, 1)], "do not add up"),
+        ([(Squared(), 3, 1), (Dot(), 0, 1)], "needs features and terms"),
+        ([(Squared(), 4, 1), (Dot(), -1, 1)], "needs features and terms"),
+        ([(Squared(), 2, 2), (Dot(), 1, 0)], "needs features and terms"),
+        ([(Squared(), 2**62, 1), (Dot(), 3 - 2**62, 1)], "needs features and terms"),
+        ([(Squared(), 2, 1), (Similarity(0.0), 1, 1)], "no factor's"),
+        ([(Squared(), 2, 1), (Jaccard(), 1, 1)], "no factor's"),
+        ([(Squared(), 2, 1), (Factors(), 1, 1)], "no factor's"),
+        ([(Squared(), 2, 1), (unknown(Squared), 1, 1)], "no measure named 'unheard_of'"),
+    ],
+)
+def test_factors_are_checked(factors, message):
+    measure = Factors(tuple(Factor(*factor) for factor in factors))
+    with pytest.raises(ValueError, match=message):
+        cases.forward(operation((4, 3), measure=measure, profile=Profile((Exponential(),) * 2, torch.ones(2, 3))), 1)
+
+
+def test_factors_need_a_profile():
+    call = operation((4, 2), measure=Factors((Factor(Squared(), 1, 1),) * 2))
+    assert not cpu.supports(call)
+    with pytest.raises(ValueError, match="needs a profile"):
+        cases.forward(call, 1)
+
+
+def test_a_product_of_few_rows_runs_along_the_features(isa):
+    measure = Factors((Factor(Squared(), 71, 1),) * 2)
+    call = operation((1, 142), (50, 142), measure=measure, profile=Profile((Exponential(),) * 2, torch.ones(2, 3)))
+    assert cases.plan(call, 1)["layout"] == "along"
 
 
 def test_a_gradient_is_never_left_unfilled():
