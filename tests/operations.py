@@ -49,6 +49,19 @@ def _naive_product(x, y, w):
     return (w[0] + naive.laplacian(x[..., [2, 0]], y[..., [2, 0]], w[1:])) * naive.rbf(x, y, w[1])
 
 
+def _moments(x, y, w):
+    posterior = pk.gp_posterior(x, x[..., 0], pk.Matern(w), w[0])
+    return torch.cat([*posterior.predict(y), *posterior.leave_one_out()], -1)
+
+
+def _naive_moments(x, y, w):
+    inverse, cross = naive.inverse(_covariance(x, w)), naive.matern52(y, x, w)
+    weights, left_out = inverse @ x[..., 0], 1 / inverse.diagonal(0, -2, -1)
+    return torch.cat(
+        [cross @ weights, 1 - (cross @ inverse * cross).sum(-1), x[..., 0] - weights * left_out, left_out], -1
+    )
+
+
 GROUPS, STRATA = [0, 1, 1, 2, 0], [0, 0, 0, 0, 1]
 
 OPERATIONS = {
@@ -157,6 +170,14 @@ OPERATIONS = {
     "packed logdet": _factorised(lambda factor, x: factor.logdet(), lambda a, x: naive.logdet(a)),
     "packed inverse": _factorised(lambda factor, x: factor.inverse().to_dense(), lambda a, x: naive.inverse(a)),
     "packed lower": _factorised(lambda factor, x: factor.lower(), lambda a, x: torch.linalg.cholesky(a)),
+    "packed solve_lower": _factorised(
+        lambda factor, x: factor.solve_lower(x), lambda a, x: naive.inverse(torch.linalg.cholesky(a)) @ x
+    ),
+    "gp_posterior": Operation(_moments, _naive_moments),
+    "kernel_solve": Operation(
+        lambda x, y, w: pk.kernel_solve(x, x, pk.Matern(w), w[0], tol=64 * torch.finfo(x.dtype).eps),
+        lambda x, y, w: naive.inverse(_covariance(x, w)) @ x,
+    ),
     "gp_log_likelihood": Operation(
         lambda x, y, w: pk.gp_log_likelihood(x, x.mT, pk.Matern(w), w[0]),
         lambda x, y, w: naive.log_normal(x.mT, _covariance(x, w)),

@@ -113,7 +113,9 @@ def prediction_contest(x, y, new, kernel, noise, regressor, formula):
 def co2_prediction(m):
     (x, y), p = co2(), torch.tensor(THETA).exp()
     new, regressor = torch.linspace(1958, 2030, m, dtype=x.dtype)[:, None], co2_regressor(x, y, with_noise=False)
-    return prediction_contest(x, y, new, co2_kernel(p.tolist()), p[-1], regressor, partial(compiled(co2_formula), p=p))
+    return prediction_contest(
+        x, y, new, co2_kernel(p.tolist()), p[-1], regressor, lambda a, b: compiled(co2_formula)(a, b, p)
+    )
 
 
 def rbf_formula(x, y):

@@ -32,8 +32,8 @@ def kernel_solve(
     or ``max_iterations`` ends that sooner, there is a warning. A matrix that proves not to be positive definite raises
     ``torch.linalg.LinAlgError``. Backward is one more solve. ``progress`` shows a bar on long calls.
 
-    >>> pk.kernel_solve(torch.zeros(2, 1), torch.tensor([3.0, 3.0]), pk.RBF(), 1.0)
-    tensor([1.0000, 1.0000])
+    >>> pk.kernel_solve(torch.zeros(2, 1), torch.tensor([1.0, 1.0]), pk.RBF(), 1.0)
+    tensor([0.3333, 0.3333])
     """
     ready, limits = (
         prepared(kernel),

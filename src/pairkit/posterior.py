@@ -9,21 +9,24 @@ from torch import Tensor
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import float64_device
 from pairkit._dispatch.sizes import for_device
+from pairkit._engine.request import run
 from pairkit._gp.pieces import in_pieces
 from pairkit._gp.roots import root_of
 from pairkit._inputs.arguments import ArrayLike, as_integer
 from pairkit._inputs.points import as_points, common_batch
 from pairkit._kernels.prepared import PreparedKernel, prepare
 from pairkit._kernels.summands import Summands, holding, restored, stored, tensors_of
+from pairkit._pairs.measures import Dot
+from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
-from pairkit._pairs.reductions import DENSE, Matmul
+from pairkit._pairs.reductions import DENSE
 from pairkit.kernels import KernelLike, prepared
 from pairkit.packed import _layout, _operations
 from pairkit.packed._batches import by_columns
 from pairkit.packed._likelihood import observed
 
 # Of the covariances between the observations and a piece of the new points. A piece holds two such blocks.
-_BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 12 * 2**20, 2**27
+_BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 2**23, 2**27
 
 
 def gp_posterior(x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: ArrayLike) -> "GPPosterior":
@@ -74,21 +77,23 @@ class GPPosterior:
         The variance is never negative, and does not include the noise. The points are taken in pieces, so memory
         does not grow with n × m.
 
-        >>> pk.gp_posterior(torch.zeros(1, 1), torch.tensor([2.0]), pk.RBF(), 1.0).predict(torch.zeros(1, 1))
-        (tensor([1.]), tensor([0.5000]))
+        >>> pk.gp_posterior(torch.zeros(1, 1), torch.tensor([1.5]), pk.RBF(), 1.0).predict(torch.zeros(1, 1))
+        (tensor([0.7500]), tensor([0.5000]))
         """
         new, summands, factor = self._checked(new), self._summands, self._factor
 
-        def variance_of(points: Tensor, x: Tensor, factor: Tensor, *parameters: Tensor) -> Tensor:
+        def moments(points: Tensor, x: Tensor, factor: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
             kernel = _prepared(holding(summands, parameters))
-            explained = self._applied("quadratic", factor, kernel.reduce(x, points, ALL, DENSE, factor.dtype))
-            return kernel.diagonal(points, factor.dtype) - explained.squeeze(-2)
+            cross = kernel.reduce(points, x, ALL, DENSE, factor.dtype)
+            explained = self._applied("quadratic", factor, cross.mT).squeeze(-2)
+            variance = (kernel.diagonal(points, factor.dtype) - explained).clamp(min=0)
+            return torch.stack(torch.broadcast_tensors(_mean(cross, weights), variance))
 
         column = math.prod(common_batch({"new": new, "x": factor.unsqueeze(-1)})) * self._x.shape[-2] * factor.itemsize
         step = max(for_device(factor, _BLOCK_BYTES, _DEVICE_BLOCK_BYTES) // max(column, 1), 1)
-        variance = in_pieces(variance_of, new, [self._x, factor, *tensors_of(summands)], step).clamp(min=0)
-        mean = self._mean(new).to(self._dtype)
-        return mean, variance.to(self._dtype).expand_as(mean).contiguous()
+        both = in_pieces(moments, new, [self._x, factor, self._weights, *tensors_of(summands)], step)
+        mean, variance = [moment.to(self._dtype, copy=True) for moment in both.unbind()]
+        return mean, variance
 
     def sample(self, new: ArrayLike, size: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
         """Joint draws of the latent function at ``new`` (..., m, d), as (size, ..., m).
@@ -104,8 +109,9 @@ class GPPosterior:
             raise ValueError(f"size is {size}; it must not be negative")
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator is {generator!r}; it must be a torch.Generator or None")
-        kernel, mean, wide = _prepared(self._summands), self._mean(new), float64_device(factor)
-        cross = kernel.reduce(self._x, new, ALL, DENSE, factor.dtype)
+        kernel, wide = _prepared(self._summands), float64_device(factor)
+        cross = kernel.reduce(new, self._x, ALL, DENSE, factor.dtype).mT
+        mean = _mean(cross.mT, self._weights)
         parts = kernel.reduce(new, None, ALL, DENSE, factor.dtype), cross, self._applied("solve", factor, cross)
         prior, cross, solved = [part.to(wide).double() for part in parts]
         explained = cross.mT @ solved
@@ -121,8 +127,8 @@ class GPPosterior:
 
         The variance includes that observation's noise. It takes one more packed matrix.
 
-        >>> pk.gp_posterior(torch.zeros(2, 1), torch.tensor([2.0, 4.0]), pk.RBF(), 1.0).leave_one_out()
-        (tensor([2., 1.]), tensor([1.5000, 1.5000]))
+        >>> pk.gp_posterior(torch.zeros(2, 1), torch.tensor([0.5, 1.5]), pk.RBF(), 1.0).leave_one_out()
+        (tensor([0.7500, 0.2500]), tensor([1.5000, 1.5000]))
         """
         n = self._x.shape[-2]
         precision = _layout.diagonal(_operations.run("inverse", n, self._factor), n)
@@ -139,15 +145,6 @@ class GPPosterior:
         n = self._x.shape[-2]
         return by_columns(lambda part: _operations.run(operation, n, factor, part), factor.shape[:-1], name, b)
 
-    def _mean(self, new: Tensor) -> Tensor:
-        kernel, factor = _prepared(self._summands), self._factor
-
-        def product(weights: Tensor) -> Tensor:
-            return kernel.reduce(new, self._x, ALL, Matmul(weights), factor.dtype)
-
-        batch = common_batch({"new": new, "x": factor.unsqueeze(-1)})
-        return by_columns(product, batch, "y", self._weights).squeeze(-1)
-
     def __getstate__(self) -> dict[str, Any]:
         """Names no private class, and holds no graph."""
         state = {name: value.detach() if isinstance(value, Tensor) else value for name, value in vars(self).items()}
@@ -163,3 +160,14 @@ class GPPosterior:
 
 def _prepared(summands: Summands) -> PreparedKernel:
     return PreparedKernel(summands) if modes.is_compiling() else prepare(summands)
+
+
+def _mean(cross: Tensor, weights: Tensor) -> Tensor:
+    """cross @ weights, as (..., m), with compensated sums that no setting makes less precise."""
+    if cross.shape[-1] == 0:
+        return (cross @ weights).squeeze(-1).to(cross.dtype)
+
+    def product(columns: Tensor) -> Tensor:
+        return run(Operation(Points(cross), Points(columns.mT), ALL, Dot(), None, DENSE, cross.dtype))
+
+    return by_columns(product, cross.shape[:-2], "y", weights).squeeze(-1)

@@ -11,7 +11,8 @@ import pairkit as pk
 
 NOISE = 0.19**2
 # Ours, in the order of scikit-learn's theta.
-NAMES = "scale_0 lengthscale_0 scale_1 lengthscale_1 lengthscale_2 period_0 scale_2 alpha_0 lengthscale_3 scale_3 lengthscale_4"
+NAMES = """scale_0 lengthscale_0  scale_1 lengthscale_1 lengthscale_2 period_0
+scale_2 alpha_0 lengthscale_3  scale_3 lengthscale_4"""
 
 
 @pytest.fixture(scope="module")

@@ -262,3 +262,11 @@ def test_equal_rows_on_a_device_and_while_tracing(monkeypatch):
     assert pk.median_distance(x).isnan()
     with pytest.raises(ValueError, match="all rows are equal"):
         pk.mmd2(x, x)
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_either_half_type_under_autocast(half):
+    x, y = torch.randn(2, 9, 3).to(half)
+    with torch.autocast("cpu"):
+        found = pk.mmd2(x, y, pk.RBF())
+    assert torch.equal(found, pk.mmd2(x.float(), y.float(), pk.RBF()))

@@ -22,12 +22,20 @@ def covariance(*shape):
 
 def results(matrix, b):
     factor = matrix.cholesky()
-    return matrix @ b, factor.solve(b), factor.logdet(), factor.inverse().to_dense(), factor.lower()
+    return (
+        matrix @ b,
+        factor.solve(b),
+        factor.logdet(),
+        factor.inverse().to_dense(),
+        factor.solve_lower(b),
+        factor.lower(),
+    )
 
 
 def dense_results(a, b):
     a = a.tril() + a.tril(-1).mT
-    return a @ b, a.inverse() @ b, a.logdet(), a.inverse(), torch.linalg.cholesky(a)
+    lower = torch.linalg.cholesky(a)
+    return a @ b, a.inverse() @ b, a.logdet(), a.inverse(), lower.inverse() @ b, lower
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

@@ -43,6 +43,7 @@ def check_against_lapack(n, dtype):
     factor = matrix.cholesky()
     assert_near(factor.lower(), np.tril(lower))
     assert_near(factor.solve(b), lapack.dpftrs(n, expected, b.double().numpy(), **RFP)[0])
+    assert_near(factor.solve_lower(b), lapack.dtrtrs(lower, b.double().numpy(), lower=1)[0])
     assert_near(factor.inverse().data, lapack.dpftri(n, expected, **RFP)[0])
     oracle.assert_within(factor.logdet(), 2 * np.log(lower.diagonal()).sum(), 8 * n * oracle.eps(dtype))
 

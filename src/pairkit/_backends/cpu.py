@@ -11,6 +11,7 @@ from pairkit._pairs.operation import Gradients, Operation
 
 # Every instruction set has the same tables.
 _COMBINATIONS: frozenset[tuple[str, str, str, bool, bool, bool]] = _native.module.COMBINATIONS
+_MEASURES: frozenset[str] = _native.module.MEASURES
 _TERMS: frozenset[str] = _native.module.TERMS
 # From this width on, reading the result in backward is faster than computing it again.
 REUSE_WIDTH = 32
@@ -29,6 +30,9 @@ def supports(operation: Operation) -> bool:
     if profile is not None:
         for term in profile.terms:
             if term.name not in _TERMS:
+                return False
+        for factor in measure.parts():
+            if factor.measure.name not in _MEASURES:
                 return False
     return combination in _COMBINATIONS
 

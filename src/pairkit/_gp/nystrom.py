@@ -5,10 +5,11 @@ It only has to be positive definite: what it gets wrong costs iterations, and ne
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pairkit._dispatch.floats import HOST, float64_device
+from pairkit._dispatch.floats import float64_device
 from pairkit._gp.system import System
 
 _BLOCK, _MOST_ROWS, _MOST_BYTES = 128, 4096, 2**29
@@ -54,11 +55,11 @@ def _partial_factor(
     rows, residual = diagonal.new_empty(*batch, most, n), diagonal.clamp(min=0)
     pair_work = sum([_PAIR_WORK + _FEATURE_WORK * part.x1.width + _COLUMN_WORK * columns for part in system.passes])
     # Its own generator leaves the caller's random numbers alone, and makes the result repeatable.
-    generator, rank = torch.Generator().manual_seed(0), 0
+    generator, rank = np.random.default_rng(0), 0
     while rank < most:
         count, done = min(_BLOCK, most - rank), rows[..., :rank, :]
-        waits = torch.empty(n, dtype=torch.float32, device=HOST).exponential_(generator=generator)
-        pivots = (residual / noise / waits.to(residual.device)).topk(count, sorted=False).indices
+        waits = torch.from_numpy(generator.standard_exponential(n, np.float32)).to(residual.device)
+        pivots = (residual / noise / waits).topk(count, sorted=False).indices
         block = system.kernel_rows(pivots)
         block -= _at(done, pivots).mT @ done
         new = rows[..., rank : rank + count, :].copy_(_whitening(_at(block, pivots), rounding) @ block)

@@ -134,7 +134,10 @@ def solve_upper(n: int, factor: Tensor, b: Tensor) -> Tensor:
 
 def quadratic(n: int, factor: Tensor, b: Tensor) -> Tensor:
     """The diagonal of bᵀ A⁻¹ b, as one row."""
-    return solve_lower(n, factor, b).square_().sum(-2, keepdim=True)
+    # Column by column, it is a tenth faster.
+    solved = copied(b.mT).mT
+    _blocked.solve_lower(n, _flat(factor, 1), _flat(solved, 2))
+    return solved.square_().sum(-2, keepdim=True)
 
 
 def logdet(n: int, factor: Tensor) -> Tensor:

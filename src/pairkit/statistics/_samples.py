@@ -33,6 +33,9 @@ def pool(
     first, second, dtype = as_points(x, y, ("x", "y"), device)
     check_storage(first, second)
     second = first if second is None else second
+    if first.dtype is not dtype or second.dtype is not dtype:
+        # Under autocast, `cat` refuses the other half type.
+        first, second = [side.to(torch.promote_types(side.dtype, dtype)) for side in (first, second)]
     shape, other = first.shape, second.shape
     n, m = shape[-2], other[-2]
     if n < fewest or m < fewest:
