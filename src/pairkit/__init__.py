@@ -18,7 +18,7 @@ from pairkit.posterior import GPPosterior, gp_posterior
 from pairkit.ragged import Ragged
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
-from pairkit.sampling import AliasTable, WeightedRandomSampler, choice, multinomial
+from pairkit.sampling import AliasTable, DistributedWeightedSampler, WeightedRandomSampler, choice, multinomial
 from pairkit.statistics._mmd import grouped_mmd2, mmd2
 from pairkit.statistics._permutation import MMDTestResult, mmd_test
 from pairkit.statistics._samples import median_distance
@@ -28,6 +28,7 @@ __version__ = VERSION
 __all__ = [
     "RBF",
     "AliasTable",
+    "DistributedWeightedSampler",
     "Energy",
     "GPPosterior",
     "Index",

@@ -36,6 +36,20 @@ def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
     return shape, count
 
 
+def as_num_samples(num_samples: int) -> int:
+    if type(num_samples) is int and 0 <= num_samples < 2**40:
+        return num_samples
+    return as_shape("num_samples", as_integer("num_samples", num_samples))[1]
+
+
+def as_row(weights: ArrayLike, count: int, replace: bool = True, device: torch.device | None = None) -> Tensor:
+    row = as_weights("weights", weights, device)
+    if row.ndim != 1:
+        raise ValueError(f"weights has shape {tuple(row.shape)}; it must have one dimension")
+    check_population("weights", row.shape[0], count, replace)
+    return row
+
+
 def as_weights(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
     # Straight to float64, where large integers may round. If that fails, as_tensor says why.
     if (type(value) is list or type(value) is tuple) and _are_real_numbers(value):

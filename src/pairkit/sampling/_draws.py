@@ -61,6 +61,16 @@ def draw_weighted(name: str, weights: Tensor, count: int, replace: bool, generat
     return torch.ops.pairkit.draw_weighted(seed, name, weights.detach(), count, replace, backend)
 
 
+def draw_portably(name: str, weights: Tensor, count: int, replace: bool, key: int) -> Tensor:
+    """From one float64 row on the CPU. No back end, generator or instruction set changes the draws of a 62-bit key."""
+    if count == 0:
+        return weights.new_empty(0, dtype=torch.int64)
+    indices = _native_draws.draw_portably(key, weights.resolve_neg(), count, replace)
+    if indices is None:
+        _refuse(name, weights, count)
+    return indices
+
+
 def build_alias(weights: Tensor) -> Tensor:
     """The ``(n, 2)`` table: the 62-bit coin below which a column is kept, and its alias."""
     if _is_direct(weights):

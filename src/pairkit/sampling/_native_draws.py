@@ -63,6 +63,12 @@ def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int
     return _native.module.draw_weighted(_seed(source), weights, count, replace, allocate_on_cpu, threads)
 
 
+def draw_portably(key: int, weights: Tensor, count: int, replace: bool) -> Tensor | None:
+    """By the instruction set that every CPU has, as wider ones round their sums differently."""
+    seed, threads = torch.tensor(key, device="cpu"), torch.get_num_threads()
+    return _native.load("baseline").draw_weighted(seed, weights.contiguous(), count, replace, allocate_on_cpu, threads)
+
+
 def build_alias(weights: Tensor) -> Tensor | None:
     return _native.module.build_alias(weights.contiguous(), allocate_on_cpu, torch.get_num_threads())
 

@@ -7,9 +7,18 @@ import torch.utils.data
 from torch import Generator, Tensor
 
 from pairkit._dispatch.floats import widest
-from pairkit._inputs.arguments import ArrayLike, as_integer
+from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.conversion import is_read_only
-from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator, check_population
+from pairkit.sampling._checks import (
+    Size,
+    as_flag,
+    as_num_samples,
+    as_row,
+    as_shape,
+    as_weights,
+    check_generator,
+    check_population,
+)
 from pairkit.sampling._draws import build_alias, draw_alias, draw_weighted
 
 
@@ -31,7 +40,7 @@ def multinomial(
     weights = as_weights("input", input, None if generator is None or isinstance(input, Tensor) else generator.device)
     if weights.ndim == 0:
         raise ValueError("input is a 0-d tensor; it must be weights of shape (..., n)")
-    count = _as_num_samples(num_samples)
+    count = as_num_samples(num_samples)
     if type(replacement) is not bool:
         replacement = as_flag("replacement", replacement)
     check_population("a row of input", weights.shape[-1], count, replacement)
@@ -50,7 +59,7 @@ class AliasTable:
     """
 
     def __init__(self, weights: ArrayLike) -> None:
-        self._table = build_alias(_as_row(weights, 1))
+        self._table = build_alias(as_row(weights, 1))
 
     def sample(self, size: Size = None, *, generator: Generator | None = None) -> Tensor:
         """Draw int64 indices of shape ``size``. ``None`` is one draw, as a 0-d tensor.
@@ -84,11 +93,11 @@ class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
         generator: Generator | None = None,
     ) -> None:
         try:
-            self.num_samples = _as_num_samples(num_samples)
+            self.num_samples = as_num_samples(num_samples)
             self.replacement = as_flag("replacement", replacement)
         except TypeError as error:
             raise ValueError(*error.args) from None  # as torch's does
-        row = _as_row(weights, self.num_samples, self.replacement)
+        row = as_row(weights, self.num_samples, self.replacement)
         # Users edit this attribute in place.
         self.weights = row.to(widest(row), copy=is_read_only(weights))
         if generator is not None:
@@ -96,22 +105,8 @@ class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
         self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
-        weights = _as_row(self.weights, self.num_samples, self.replacement)
+        weights = as_row(self.weights, self.num_samples, self.replacement)
         indices = draw_weighted("weights", weights, self.num_samples, self.replacement, self.generator)
         # A list of Python integers takes five times the tensor's memory.
         for piece in indices.cpu().split(2**16):
             yield from piece.tolist()
-
-
-def _as_num_samples(num_samples: int) -> int:
-    if type(num_samples) is int and 0 <= num_samples < 2**40:
-        return num_samples
-    return as_shape("num_samples", as_integer("num_samples", num_samples))[1]
-
-
-def _as_row(weights: ArrayLike, count: int, replace: bool = True) -> Tensor:
-    row = as_weights("weights", weights)
-    if row.ndim != 1:
-        raise ValueError(f"weights has shape {tuple(row.shape)}; it must have one dimension")
-    check_population("weights", row.shape[0], count, replace)
-    return row
