@@ -1,15 +1,76 @@
 """Turns labels of any kind into integers."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.conversion import has_subclass, item_types
 from pairkit._pairs.arithmetic import widen
+
+# From here on, float64 no longer tells all integers apart.
+_EXACT_INTEGERS = 2.0**53
+_NOT_LABELS = (tuple, Tensor, complex, np.complexfloating)
 
 
 def is_label(value: ArrayLike) -> bool:
     return isinstance(value, (str, bytes, int, float)) or getattr(value, "ndim", None) == 0
+
+
+def as_labels(name: str, labels: ArrayLike, device: torch.device) -> Tensor:
+    """int64 or floats that are equal where the labels are. A missing label raises."""
+    try:
+        tensor = as_tensor(name, labels, device, exact=True).detach()
+    except TypeError:
+        objects = _as_objects(labels)
+        if objects is None:
+            raise
+        return _object_codes(name, objects, device)
+    if not tensor.is_floating_point():
+        return tensor.long()
+    if not isinstance(labels, Tensor) and tensor.numel():
+        if tensor.abs().max().item() < _EXACT_INTEGERS:
+            return tensor
+        # Integers were rounded if they were objects, or stood beside floats.
+        is_unconverted = isinstance(labels, np.ndarray) and labels.dtype.kind == "f"
+        if not is_unconverted and (objects := _as_objects(labels)) is not None:
+            return _object_codes(name, objects, device)
+    if tensor.isnan().any():
+        raise _missing(name, "NaN")
+    return tensor
+
+
+def _as_objects(labels: ArrayLike) -> np.ndarray | None:
+    """Each label as it was given, or None unless they are an array of single values that compare by equality."""
+    if isinstance(labels, Tensor) or has_subclass(item_types(labels), Tensor, np.ma.MaskedArray):
+        return None
+    if isinstance(labels, np.ma.MaskedArray) and np.ma.is_masked(labels):
+        return None
+    try:
+        # A frame would first give all its columns one type.
+        objects = np.asarray(labels.astype(object) if hasattr(labels, "astype") else labels, dtype=object)
+    except ValueError:
+        return None
+    types = set(map(type, objects.flat))
+    are_values = all([issubclass(kind, Hashable) for kind in types]) and not has_subclass(types, *_NOT_LABELS)  # noqa: C419
+    return objects if objects.ndim and are_values else None
+
+
+def _object_codes(name: str, objects: np.ndarray, device: torch.device) -> Tensor:
+    codes: dict[Hashable, int] = {}
+    numbered = [codes.setdefault(label, len(codes)) for label in objects.ravel().tolist()]
+    for label in codes:
+        # NaN and NaT differ from themselves, and comparing pandas' NA gives no boolean.
+        is_itself = label == label
+        if label is None or not (isinstance(is_itself, (bool, np.bool_)) and is_itself):
+            raise _missing(name, "NaN" if isinstance(label, float) else repr(label))
+    return torch.as_tensor(np.array(numbered, np.int64).reshape(objects.shape), device=device)
+
+
+def _missing(name: str, label: str) -> ValueError:
+    return ValueError(f"{name} holds {label}, a missing label; drop those rows, or give them a label of their own")
 
 
 def label_codes(name: str, first: ArrayLike, second: ArrayLike, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from pairkit import _backends, _native
 from pairkit._dispatch import modes
-from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.arguments import ArrayLike
+from pairkit._inputs.labels import as_labels
 from pairkit._inputs.parameters import extremes
 from pairkit._pairs.arithmetic import widen
 
@@ -16,17 +17,18 @@ _MOST_CODES = 2**31
 
 
 def label_columns(name: str, labels: ArrayLike, points: Tensor) -> tuple[Tensor, ...]:
-    """The columns of the labels."""
-    labels, n = as_tensor(name, labels, points.device, exact=True).detach(), points.shape[0]
-    several = name == "strata"
-    if labels.ndim not in (1, 2) or labels.shape[0] != n or not (several or labels.numel() == n):
-        accepted = f"({n},) or ({n}, columns)" if several else f"({n},)"
-        raise ValueError(f"{name} has shape {tuple(labels.shape)}; it must be {accepted}, one label for each row")
-    if not labels.is_floating_point():
-        labels = labels.long()
-    elif labels.isnan().any():
-        raise ValueError(f"{name} holds NaN; labels must be integers or other floats")
+    """The columns of the labels, as int64 or floats."""
+    labels, n = as_labels(name, labels, points.device), points.shape[0]
+    if labels.ndim not in (1, 2) or labels.shape[0] != n or (name == "groups" and not labels.numel()):
+        raise ValueError(
+            f"{name} has shape {tuple(labels.shape)}; it must be ({n},) or ({n}, columns), one label for each row"
+        )
     return (labels,) if labels.ndim == 1 else labels.unbind(1)
+
+
+def combined(columns: Sequence[Tensor]) -> Tensor:
+    """One column of labels that are equal where all the columns are."""
+    return columns[0] if len(columns) == 1 else _key([_codes(column) for column in columns])
 
 
 def arranged(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,12 +37,7 @@ def arranged(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, 
         labels = [_codes(column)[0] if column.is_floating_point() else column for column in (*strata, groups)]
         return _native.module.group(labels, modes.allocate_on_cpu)
     columns = [_codes(column) for column in (*strata, groups)]
-    key, count = columns[0]
-    for codes, size in columns[1:]:
-        if count > _MOST_CODES:
-            key, count = _codes(key)
-        key, count = codes.add(key, alpha=size), count * size
-    key, order = key.sort(stable=True)
+    key, order = _key(columns).sort(stable=True)
     cells, cell_of_row, cell_sizes = key.unique_consecutive(return_inverse=True, return_counts=True)
     cell_strata = cells // columns[-1][1]
     _, stratum_of_cell, cell_counts = cell_strata.unique_consecutive(return_inverse=True, return_counts=True)
@@ -55,6 +52,16 @@ def arranged(groups: Tensor, strata: Sequence[Tensor]) -> tuple[Tensor, Tensor, 
         kept = members[:, 1] > 0
         order, members, sizes = order[kept], members[kept], sizes[cell_counts > 1]
     return order, members, torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).unsqueeze(-1)
+
+
+def _key(columns: Sequence[tuple[Tensor, int]]) -> Tensor:
+    """An integer for each row, whose digits are its codes."""
+    key, count = columns[0]
+    for codes, size in columns[1:]:
+        if count > _MOST_CODES:
+            key, count = _codes(key)
+        key, count = codes.add(key, alpha=size), count * size
+    return key
 
 
 def _codes(labels: Tensor) -> tuple[Tensor, int]:

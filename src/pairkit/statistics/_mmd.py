@@ -18,7 +18,7 @@ from pairkit._meeting import is_ragged
 from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
 from pairkit.kernels import KernelLike, prepared
-from pairkit.statistics._groups import arranged, label_columns
+from pairkit.statistics._groups import arranged, combined, label_columns
 from pairkit.statistics._members import uniform_members, weighted_members
 from pairkit.statistics._ragged import contrasts_by_set
 from pairkit.statistics._samples import joined, kernel_or_default, pool
@@ -153,10 +153,10 @@ def _members(given: _Weights, sample: int, unbiased: bool) -> Tensor:
 def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata: ArrayLike | None = None) -> Tensor:
     """The sum of the biased :func:`mmd2` over all unordered pairs of groups inside each stratum, as a scalar.
 
-    ``z`` is (n, d). ``groups`` is (n,) and ``strata`` is (n,) or (n, columns); labels are any integers or floats
-    but NaN. A stratum with one group adds 0.
+    ``z`` is (n, d). ``groups`` and ``strata`` are (n,) or (n, columns), where rows belong together if all their columns
+    agree. Labels are numbers or strings, and a missing one raises. A stratum with one group adds 0.
 
-    >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), [0, 1, 1], pk.Energy(), strata=[7, 7, 8])
+    >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), ["a", "b", "b"], pk.Energy(), strata=[7, 7, 8])
     tensor(2.)
     """
     ready = prepared(kernel)
@@ -164,7 +164,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata:
     if points.ndim != 2 or points.shape[0] == 0:
         raise ValueError(f"z has shape {tuple(points.shape)}; it must be (n, d), and not empty")
     check_storage(points)
-    (group_labels,) = label_columns("groups", groups, points)
+    group_labels = combined(label_columns("groups", groups, points))
     order, members, bounds = arranged(group_labels, () if strata is None else label_columns("strata", strata, points))
     pairs = Segments(diagonal=True, bounds=bounds)
     total = ready.reduce(points.index_select(0, order), None, pairs, Contrast(members), dtype)
