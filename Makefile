@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint bench chart gpu sanitize arm clean
+.PHONY: demo test lint bench chart dowhy dowhy-bench gpu sanitize arm clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,15 @@ bench: $(VENV)/.bench $(VENV)/.built
 
 chart: $(VENV)/.bench $(VENV)/.built
 	$(BIN)/python -m benchmarks.chart
+
+# DoWhy needs an older SciPy, so it has an environment of its own, which finds all other packages in VENV.
+DOWHY := build/dowhy
+dowhy: $(DOWHY)/.installed $(VENV)/.built
+	$(DOWHY)/bin/python -c "import dowhy.causal_prediction.algorithms.cacm"
+	$(DOWHY)/bin/python -m pytest -q tests/kernels/test_cacm_in_dowhy.py $(ARGS)
+
+dowhy-bench: $(DOWHY)/.installed $(VENV)/.built
+	$(DOWHY)/bin/python -m benchmarks cacm $(ARGS)
 
 # For a machine with a CUDA device. It needs no network, so PYTHON must have what docs/gpu.md lists.
 GPU_TESTS := $(wildcard tests/gpu/test_cuda*.py tests/gpu/test_triton*.py)
@@ -80,6 +89,13 @@ $(VENV)/.base:
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: requirements-%.txt $(VENV)/.base
 	$(BIN)/pip install -q -r $<
+	touch $@
+
+PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+$(DOWHY)/.installed: requirements-dowhy.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear $(DOWHY)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$($(DOWHY)/bin/python $(PACKAGES))/shared.pth"
+	$(DOWHY)/bin/python -m pip install -q -r $<
 	touch $@
 
 $(VENV)/.built: $(VENV)/.base $(NATIVE) CMakeLists.txt pyproject.toml

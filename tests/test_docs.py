@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The distributed tests start the ones that need torchrun.
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "torchrun" not in path.read_text()]
-MODULES = ["pairkit", "pairkit.gpytorch", "pairkit.distributed", "pairkit.sklearn"]
+MODULES = ["pairkit", "pairkit.gpytorch", "pairkit.distributed", "pairkit.dowhy", "pairkit.sklearn"]
 PUBLIC = [(module, name) for module in MODULES for name in importlib.import_module(module).__all__]
 
 
