@@ -77,6 +77,19 @@ def grouped_mmd2(z, groups, kernel, strata):
     return total
 
 
+def hsic(first, second, unbiased=False, normalize=False):
+    """Of two kernel matrices. The unbiased estimate is that of Song, Smola, Gretton, Bedo and Borgwardt."""
+    if normalize:
+        return hsic(first, second, unbiased) / (hsic(first, first, unbiased) * hsic(second, second, unbiased)).sqrt()
+    n = first.shape[-1]
+    identity = torch.eye(n, dtype=first.dtype, device=first.device)
+    if not unbiased:
+        return ((first @ (identity - 1 / n)) * ((identity - 1 / n) @ second)).sum((-2, -1)) / n**2
+    a, b = first * (1 - identity), second * (1 - identity)
+    totals, rows = a.sum((-2, -1)) * b.sum((-2, -1)), (a.sum(-1) * b.sum(-1)).sum(-1)
+    return ((a * b).sum((-2, -1)) + totals / ((n - 1) * (n - 2)) - 2 * rows / (n - 2)) / (n * (n - 3))
+
+
 def correlation(x, y, w):
     x, y = ((z - (z * w).sum(-1, keepdim=True) / w.sum()) * w.sqrt() for z in (x, y))
     return 1 - cosine(x[:, None], y)

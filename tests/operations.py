@@ -153,6 +153,14 @@ OPERATIONS = {
         lambda x, y, w: pk.mmd2(x, y[:3], w[0] * pk.RBF(), unbiased=True, y_weights=w),
         lambda x, y, w: w[0] * naive.mmd2(x, y[:3], naive.rbf, True, None, w),
     ),
+    "hsic": Operation(
+        lambda x, y, w: pk.hsic(x, x[:, 0], pk.Matern(w) + pk.Laplacian(), pk.RBF(w[0])),
+        lambda x, y, w: naive.hsic(naive.matern52(x, x, w) + naive.laplacian(x, x), naive.rbf(*[x[:, :1]] * 2, w[0])),
+    ),
+    "unbiased CKA": Operation(
+        lambda x, y, w: pk.hsic(x[:, :1], x, pk.RBF(), pk.Energy(), unbiased=True, normalize=True),
+        lambda x, y, w: naive.hsic(naive.rbf(x[:, :1], x[:, :1]), -naive.cdist(x, x), True, True),
+    ),
     "from_kernel": Operation(
         lambda x, y, w: pk.PackedSymmetric.from_kernel(x, pk.Matern(w) + pk.Laplacian(), w[0]).to_dense(),
         lambda x, y, w: _covariance(x, w) + naive.laplacian(x, x),

@@ -19,9 +19,12 @@ from pairkit.ragged import Ragged
 from pairkit.reductions import kernel_logsumexp, kernel_matmul
 from pairkit.rowwise import cosine_similarity, pairwise_distance
 from pairkit.sampling import AliasTable, DistributedWeightedSampler, WeightedRandomSampler, choice, multinomial
+from pairkit.statistics._hsic import hsic
+from pairkit.statistics._hsic_test import hsic_test
 from pairkit.statistics._mmd import grouped_mmd2, mmd2
-from pairkit.statistics._permutation import MMDTestResult, mmd_test
+from pairkit.statistics._permutation import mmd_test
 from pairkit.statistics._samples import median_distance
+from pairkit.statistics._verdict import MMDTestResult
 from pairkit.switch import accelerate
 
 __version__ = VERSION
@@ -57,6 +60,8 @@ __all__ = [
     "gp_log_likelihood",
     "gp_posterior",
     "grouped_mmd2",
+    "hsic",
+    "hsic_test",
     "kernel_logsumexp",
     "kernel_matmul",
     "kernel_solve",

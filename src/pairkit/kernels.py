@@ -410,10 +410,10 @@ _COMPOSERS: dict[str, Callable[..., Kernel]] = {
 }
 
 
-def prepared(kernel: Any) -> PreparedKernel:
+def prepared(kernel: Any, name: str = "kernel") -> PreparedKernel:
     if not isinstance(kernel, Kernel):
         if not isinstance(kernel, KernelHolder):
-            raise TypeError(f"kernel is {kernel!r}; it must be a pairkit kernel, such as RBF(1.0)")
+            raise TypeError(f"{name} is {kernel!r}; it must be a pairkit kernel, such as RBF(1.0)")
         kernel = kernel.kernel
     if is_compiling():
         return PreparedKernel(kernel._terms)

@@ -12,13 +12,13 @@ from scipy.stats import binomtest, kstest
 
 import pairkit as pk
 from pairkit._kernels.prepared import PreparedKernel
-from pairkit.statistics import _permutation
+from pairkit.statistics import _labellings
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     for name, size in (("_HEIGHT", 8), ("_WIDTH", 16), ("_LOT", 24)):
-        monkeypatch.setattr(_permutation, name, size)
+        monkeypatch.setattr(_labellings, name, size)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
@@ -107,13 +107,13 @@ def test_autocast_and_a_lowered_matmul_precision_leave_the_statistic_exact():
 
 
 def test_tf32_does_not_reach_the_products(monkeypatch):
-    seen, products = set(), _permutation._products
+    seen, products = set(), _labellings._products
 
     def watched(*arguments):
         seen.add(torch.backends.mkldnn.matmul.fp32_precision)
         return products(*arguments)
 
-    monkeypatch.setattr(_permutation, "_products", watched)
+    monkeypatch.setattr(_labellings, "_products", watched)
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
     pk.mmd_test(*torch.randn(2, 30, 2).half(), permutations=9)
     assert seen == {"ieee"}

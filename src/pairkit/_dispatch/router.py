@@ -101,6 +101,24 @@ def run(task: Task, doubtful: Sequence[Tensor] | None = None) -> Outputs:
     return task.call_operator() if route == "operator" else task.formula()
 
 
+def batch_first(
+    tensors: Sequence[Tensor], dims: Sequence[int | None], size: int, is_own: Sequence[bool]
+) -> tuple[list[Tensor], dict[int, torch.Size]]:
+    """For the vmap rule of a task of matrices: makes the mapped dimension their first batch dimension.
+
+    Each sample gets its own of those that `is_own` marks. Gives the shapes of the mapped ones too, by their places.
+    """
+    inputs = list(zip(tensors, dims, is_own, strict=True))
+    rank = max(tensor.ndim - (dim is not None) for tensor, dim, _ in inputs)
+    moved, shapes = list(tensors), {}
+    for index, (tensor, dim, own) in enumerate(inputs):
+        if dim is not None or own:
+            tensor = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+            shapes[index] = tensor.shape
+            moved[index] = tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
+    return moved, shapes
+
+
 def run_inside_operator(task: Task) -> Outputs:
     """An operator's autograd kernel. It is written out because `register_autograd` gives zeros in forward mode."""
     if modes.in_forward_mode() or modes.in_transform():

@@ -135,17 +135,9 @@ class Request(router.Task):
         return tuple(torch.ops.pairkit.operation(*flattened(self.operation), *settings, list(self.tensors)))
 
     def mapped(self, size: int, dims: Sequence[int | None], run: Callable[[Self], Outputs]) -> Outputs:
-        """Makes the mapped dimension the first batch dimension."""
-        inputs = list(zip(self.tensors, dims, strict=True))
-        rank = max(tensor.ndim - (dim is not None) for tensor, dim in inputs)
-        tensors, shapes = list(self.tensors), {}
-        for index, (tensor, dim) in enumerate(inputs):
-            # Each sample has its own gradient, even of an input that they share, and so its own cotangents.
-            per_sample = index >= len(self.named) or any(mask >> index & 1 for mask in self.masks)
-            if dim is not None or per_sample:
-                tensor = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-                shapes[index] = tensor.shape
-                tensors[index] = tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
+        # Each sample has its own gradient, even of an input that they share, and so its own cotangents.
+        is_own = [i >= len(self.named) or any(mask >> i & 1 for mask in self.masks) for i in range(len(self.tensors))]
+        tensors, shapes = router.batch_first(self.tensors, dims, size, is_own)
         outputs = run(self.holding(tensors))
         if not self.masks:
             return outputs

@@ -100,6 +100,13 @@ def as_points(
     return first, second, dtype
 
 
+def as_sample(name: str, sample: ArrayLike, device: torch.device | None) -> Tensor:
+    """Ready for `as_points`, with (n,) as n points of one feature."""
+    if not isinstance(sample, Tensor):
+        sample = as_tensor(name, _as_rows(sample), device, exact=True)
+    return sample.unsqueeze(-1) if not sample.is_nested and sample.ndim == 1 and sample.layout is _STRIDED else sample
+
+
 def as_bit_rows(
     x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str] = ("x1", "x2")
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import float64_device
-from pairkit._inputs.arguments import ArrayLike
-from pairkit._inputs.points import as_points, check_storage, common_batch, computing_dtype
+from pairkit._inputs.arguments import ArrayLike, device_of
+from pairkit._inputs.points import as_points, as_sample, check_storage, common_batch, computing_dtype
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.shapes import broadcast
 from pairkit.distances import cdist, pdist
@@ -30,6 +30,10 @@ def pool(
     """The rows of x then y, the number from x, and the result's dtype."""
     if y is None:
         raise TypeError("y is None; it must be a sample of shape (..., m, d)")
+    # Small calls notice the conversion.
+    if type(x) is not Tensor or type(y) is not Tensor or x.ndim == 1 or y.ndim == 1:
+        device = device_of(x, y) or device
+        x, y = as_sample("x", x, device), as_sample("y", y, device)
     first, second, dtype = as_points(x, y, ("x", "y"), device)
     check_storage(first, second)
     second = first if second is None else second
@@ -61,7 +65,12 @@ def kernel_or_default(kernel: KernelLike | None, pooled: Tensor, counted: Tensor
     if kernel is not None:
         return prepared(kernel)
     # The default kernel may wait for a device.
-    median = _median(pooled.detach(), not modes.is_observed() and modes.is_plain(pooled), counted)
+    return median_kernel(pooled, not modes.is_observed() and modes.is_plain(pooled), counted)
+
+
+def median_kernel(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> PreparedKernel:
+    """If it `checks`, rows that are all equal raise."""
+    median = _median(pooled.detach(), checks, counted)
     # Points that are not finite will show in the statistic. Equal rows give 0 at any lengthscale.
     return prepared(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
 
@@ -76,7 +85,7 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
     tensor(2.)
     """
     if y is None:
-        pooled, _, dtype = as_points(x, None, ("x", "y"))
+        pooled, _, dtype = as_points(as_sample("x", x, None), None, ("x", "y"))
         check_storage(pooled)
     else:
         pooled, _, dtype = pool(x, y, 0)

@@ -1,0 +1,89 @@
+"""The Hilbert-Schmidt independence criterion, and with it CKA and distance correlation."""
+
+import torch
+from torch import Tensor
+
+from pairkit import _backends
+from pairkit._inputs.arguments import ArrayLike, device_of
+from pairkit._inputs.points import as_points, as_sample, check_storage, common_batch
+from pairkit._kernels.prepared import PreparedKernel
+from pairkit._pairs.arithmetic import corrected
+from pairkit.kernels import RBF, KernelLike, prepared
+from pairkit.statistics._alignment import Settings, inner_products
+from pairkit.statistics._centred import Centred, centred
+from pairkit.statistics._samples import median_kernel
+
+# Roundings of its offsets that can be left in a matrix which is 0 once it is centred.
+_NOISE = 4
+
+
+def hsic(
+    x: ArrayLike,
+    y: ArrayLike,
+    x_kernel: KernelLike | None = None,
+    y_kernel: KernelLike | None = None,
+    *,
+    unbiased: bool = False,
+    normalize: bool = False,
+) -> Tensor:
+    """``tr(K H L H) / n²`` for paired rows ``x`` (..., n, d) and ``y`` (..., n, e), as (...), in O(n) memory.
+
+    K and L are the kernels' matrices, and H subtracts the mean. A sample of shape (n,) is n scalars. A kernel's
+    default is the ``RBF`` of its sample's median distance, with no gradient through that. ``unbiased`` leaves out the
+    diagonals, needs four rows, and may be negative. ``normalize`` divides by ``sqrt(hsic(x, x) hsic(y, y))``, or gives
+    0 if that is 0. That is CKA, and with ``Energy`` kernels the squared distance correlation.
+
+    >>> x = torch.linspace(-1, 1, 101)
+    >>> pk.hsic(x, x**2, pk.Energy(), pk.Energy(), normalize=True).sqrt()
+    tensor(0.4915)
+    """
+    settings = Settings(_backends.forced(), bool(unbiased), bool(normalize))
+    x, y, dtype = paired(x, y, 4 if unbiased else 1)
+    kernels, n = [kernel_for("x", x_kernel, x), kernel_for("y", y_kernel, y)], x.shape[-2]
+    computed = torch.promote_types(dtype, torch.float32)
+    sides = [
+        centred(kernel, points, computed, settings.unbiased) for kernel, points in zip(kernels, (x, y), strict=True)
+    ]
+    common_batch({"x and its kernel": sides[0].offsets, "y and its kernel": sides[1].offsets})
+    value, *squares = inner_products(sides[0], sides[1], settings).unbind(-1)
+    if normalize:
+        # A NaN goes round the quotient, whose backward would turn a gradient of 0 into NaN.
+        is_plain = ~(_is_flat(sides[0], squares[0]) | _is_flat(sides[1], squares[1]) | value.isnan())
+        first, second = [torch.where(is_plain, square, 1).rsqrt() for square in squares]
+        value = torch.where(is_plain, torch.where(is_plain, value, 0) * first * second, 0 * value)
+    else:
+        value = value / (n * (n - 3) if unbiased else n * n)
+    # Only rounding takes it out of its range, which is no reason to lose the gradient.
+    is_signed = unbiased or kernels[0].has_signed_mmd() or kernels[1].has_signed_mmd()
+    return corrected(value, value.clamp(-torch.inf if is_signed else 0, 1 if normalize else torch.inf)).to(dtype)
+
+
+def paired(x: ArrayLike, y: ArrayLike, fewest: int) -> tuple[Tensor, Tensor, torch.dtype]:
+    """Both as points, and the result's dtype."""
+    device = device_of(x, y)
+    x, y = as_sample("x", x, device), as_sample("y", y, device)
+    (first, _, of_x), (second, _, of_y) = as_points(x, None, ("x", "")), as_points(y, None, ("y", ""))
+    if x.device != y.device:
+        raise ValueError(f"y is on {y.device}, but the other tensors are on {x.device}")
+    if first.shape[-2] != second.shape[-2]:
+        raise ValueError(f"x has {first.shape[-2]} rows and y has {second.shape[-2]}; they must be paired, row by row")
+    if first.shape[-2] < fewest:
+        raise ValueError(f"x and y have {first.shape[-2]} rows; this statistic needs at least {fewest}")
+    common_batch({"x": first, "y": second})
+    check_storage(first, second)
+    # As in torch, integers do not widen floats.
+    floats = [own for given, own in ((x, of_x), (y, of_y)) if given.is_floating_point()] or [of_x]
+    dtype = torch.promote_types(floats[0], floats[-1])
+    return (first.double(), second.double(), dtype) if dtype is torch.float64 else (first, second, dtype)
+
+
+def kernel_for(name: str, kernel: KernelLike | None, points: Tensor) -> PreparedKernel:
+    if kernel is None:
+        # Equal rows give 0 at any lengthscale.
+        return median_kernel(points, checks=False) if points.shape[-2] > 1 else prepared(RBF())
+    return prepared(kernel, f"{name}_kernel")
+
+
+def _is_flat(side: Centred, squares: Tensor) -> Tensor:
+    noise = _NOISE * torch.finfo(side.offsets.dtype).eps * side.offsets.to(squares.dtype)
+    return squares <= 4 * noise.shape[-2] * noise.square().sum((-2, -1))

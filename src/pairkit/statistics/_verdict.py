@@ -1,0 +1,55 @@
+"""What the permutation tests share: their arguments, and the way from statistics to a p-value."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairkit._inputs.arguments import as_integer
+
+# Statistics this many times their rounding error apart count as equal.
+_TIE = 32
+
+
+class _Pair(NamedTuple):
+    statistic: Tensor
+    pvalue: Tensor
+
+
+class MMDTestResult(_Pair):
+    """The result of :func:`mmd_test` or :func:`hsic_test`. It unpacks as its ``statistic`` and ``pvalue``, two scalars.
+
+    ``null_distribution`` holds the statistic of each random permutation.
+
+    >>> result = pk.mmd_test(torch.zeros(2, 1), torch.zeros(2, 1), pk.RBF(), permutations=3)
+    >>> result, result.null_distribution
+    (MMDTestResult(statistic=tensor(0.), pvalue=tensor(1.)), tensor([0., 0., 0.]))
+    """
+
+    # None in one that was made from its two fields, or stored by version 0.1.
+    null_distribution: Tensor | None = None
+
+
+def checked_permutations(permutations: int, generator: torch.Generator | None) -> int:
+    permutations = as_integer("permutations", permutations)
+    if permutations < 1:
+        raise ValueError(f"permutations is {permutations}; it must be at least 1")
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator is {generator!r}; it must be a torch.Generator or None")
+    return permutations
+
+
+def random_order(points: Tensor, generator: torch.Generator | None) -> Tensor:
+    """In it, the observed statistic's sums stay as small as the others', and round alike."""
+    device = torch.device("cpu") if generator is None else generator.device
+    return torch.randperm(len(points), generator=generator, device=device).to(points.device)
+
+
+def verdict(statistics: Tensor, rounding: Tensor, dtype: torch.dtype, device: torch.device) -> MMDTestResult:
+    """The statistics are float64, with the observed one first, and `rounding` is the size of their error."""
+    observed = statistics[0]
+    pvalue = (statistics >= observed - _TIE * rounding).double().mean()
+    pvalue = torch.where(observed.isfinite(), pvalue, torch.nan).to(torch.promote_types(dtype, torch.float32))
+    result = MMDTestResult(observed.to(dtype, copy=True).to(device), pvalue.to(device))
+    result.null_distribution = statistics[1:].to(dtype).to(device)
+    return result
