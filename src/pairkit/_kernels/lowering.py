@@ -63,13 +63,19 @@ def check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None
 def lower(
     summands: Summands, x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:
-    resolved, batched = [_resolve(summand, x1) for summand in leaves(summands)], dict(others)
+    # Small calls notice the work that a lone term does not need.
+    lone = summands[0] if len(summands) == 1 and isinstance(summands[0], Summand) else None
+    resolved = [_resolve(summand, x1) for summand in leaves(summands)] if lone is None else [_resolve(lone, x1)]
+    batched = dict(others)
     for index, one in enumerate(resolved):
         for name, value in one.parameters():
             # Small calls notice the slower test for a tensor.
             if value is not None and type(value) is not float and isinstance(value, Tensor) and value.ndim > 2:
                 batched[f"{name} of term {index + 1}"] = value
-    check_batches(x1, x2, batched)
+    if batched:
+        check_batches(x1, x2, batched)
+    if lone is not None:
+        return [_build(resolved, Views(x1, x2))]
     return [joined(chain) for chain in _chains(summands, resolved[::-1], Views(x1, x2), logarithm)]
 
 

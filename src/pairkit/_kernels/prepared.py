@@ -88,7 +88,8 @@ class PreparedKernel(Setting):
     ) -> list[Pass]:
         """`others` are the call's other matrices, whose batch dimensions must broadcast with these."""
         kept = self._kept_passes(x1, logarithm)
-        if kept is None or logarithm:
+        is_narrow = x1.dtype is not torch.float64 or (x2 is not None and x2.dtype is not torch.float64)
+        if is_narrow and (kept is None or logarithm):
             largest = _SAFE_SCALED if logarithm else min([_largest_safe(summand) for summand in self.leaves])
             if largest < math.inf and (_exceeds(x1, largest) or (x2 is not None and _exceeds(x2, largest))):
                 x1, x2 = widen(x1), None if x2 is None else widen(x2)

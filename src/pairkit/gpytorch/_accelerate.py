@@ -44,7 +44,7 @@ def _fused(
     if type(kernel).covar_dist is not kernels.Kernel.covar_dist or settings.trace_mode.on():
         return None
     translation = translated(kernel, x1.shape[-1], last_dim_is_batch, family)
-    if translation is None or is_low_rank(translation.formula):
+    if translation is None or (family is kernels.ProductKernel and is_low_rank(translation.formula)):
         return None
     formula = translation.formula
     x1, x2, *parameters = arguments(x1, x2, translation.parameters, last_dim_is_batch)

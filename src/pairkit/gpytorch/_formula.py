@@ -24,7 +24,7 @@ def kernel_of(formula: Formula, parameters: Sequence[Tensor]) -> Kernel:
 
 def _built(formula: Formula, parameters: Iterator[Tensor]) -> Kernel:
     kind, setting, inner = formula
-    parts = [_built(part, parameters) for part in inner]
+    parts = [_built(part, parameters) for part in inner] if inner else []
     match kind:
         case "matern":
             return Matern(next(parameters), nu=setting)
@@ -62,19 +62,19 @@ def result_dtype(x: Tensor, parameters: Sequence[Tensor]) -> torch.dtype:
 
 def widened(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """Integers are not rounded to float32 on the way."""
-    dtype = result_dtype(x, parameters)
+    if x.dtype is torch.float64 or (dtype := result_dtype(x, parameters)) is x.dtype:
+        return x
     return x.to(dtype) if x.is_floating_point() or dtype is torch.float64 else x
 
 
 def arguments(x1: Tensor, x2: Tensor, parameters: Sequence[Tensor], last_dim_is_batch: bool) -> list[Tensor]:
     """The points and then the parameters, as pairkit takes them. If the points were one tensor, they still are."""
-
-    def arranged(tensor: Tensor) -> Tensor:
-        return tensor.mT.unsqueeze(-1) if last_dim_is_batch else tensor
-
-    first = arranged(widened(x1, parameters))
-    second = first if x2 is x1 else arranged(widened(x2, parameters))
-    return [first, second, *[arranged(parameter) for parameter in parameters]]
+    first = widened(x1, parameters)
+    second = first if x2 is x1 else widened(x2, parameters)
+    if not last_dim_is_batch:
+        return [first, second, *parameters]
+    first, second, *others = [tensor.mT.unsqueeze(-1) for tensor in (first, second, *parameters)]
+    return [first, first if x2 is x1 else second, *others]
 
 
 def row_by_row(formula: Formula, x1: Tensor, x2: Tensor, parameters: Sequence[Tensor]) -> Tensor:
