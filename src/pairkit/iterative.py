@@ -4,10 +4,14 @@ import torch
 from torch import Tensor
 
 from pairkit import _backends
+from pairkit._dispatch.floats import widest
 from pairkit._gp.implicit import Limits, solve
 from pairkit._gp.system import System
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tensor, device_of
 from pairkit._inputs.points import as_points, check_storage
+from pairkit._kernels.outlines import tensors_in
+from pairkit._kernels.prepared import PreparedKernel
+from pairkit._pairs.operation import Operation
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import DENSE
 from pairkit._pairs.shapes import batch_of
@@ -35,13 +39,10 @@ def kernel_solve(
     >>> pk.kernel_solve(torch.zeros(2, 1), torch.tensor([1.0, 1.0]), pk.RBF(), 1.0)
     tensor([0.3333, 0.3333])
     """
-    ready, limits = (
-        prepared(kernel),
-        Limits(as_number("tol", tol), as_integer("max_iterations", max_iterations), bool(progress)),
-    )
-    if not 0 < limits.tol < 1:
+    ready, tol, max_iterations = prepared(kernel), as_number("tol", tol), as_integer("max_iterations", max_iterations)
+    if not 0 < tol < 1:
         raise ValueError(f"tol is {tol}; it must be above 0 and below 1")
-    if limits.max_iterations < 1:
+    if max_iterations < 1:
         raise ValueError(f"max_iterations is {max_iterations}; it must be at least 1")
     x, _, dtype = as_points(x, None, ("x", ""), device_of(y, noise))
     y, n, computed = as_tensor("y", y, x.device), x.shape[-2], torch.promote_types(dtype, torch.float32)
@@ -49,11 +50,19 @@ def kernel_solve(
         raise ValueError(f"y has shape {tuple(y.shape)}; it must be ({n},) or (..., {n}, c), with a row for each of x")
     check_storage(x, y)
     columns, variances = (y if y.ndim > 1 else y.unsqueeze(-1)).to(computed), as_noise(noise, x).unsqueeze(-1)
-    passes = [
-        part.operation(ALL, DENSE, computed) for part in ready.passes(x, None, {"y": columns, "noise": variances})
-    ]
-    if not batch_of([columns, *[tensor for part in passes for tensor in part.tensors().values()]]):
+    others: dict[str, Tensor | None] = {"y": columns, "noise": variances}
+    passes = [part.operation(ALL, DENSE, computed) for part in ready.passes(x, None, others)]
+    if not batch_of([columns, *tensors_in(passes)]):
         warn_of_rows("noise", variances.shape[:-2], n)
-    system = System(passes, variances.to(computed).expand(*variances.shape[:-2], n, 1), _backends.forced())
-    solution = solve(system, columns, limits).to(dtype)
+    variances = variances.to(computed).expand(*variances.shape[:-2], n, 1)
+    system = System(passes, variances, _backends.forced(), _exact_passes(ready, x, computed))
+    solution = solve(system, columns, Limits(tol, max_iterations, bool(progress), dtype)).to(dtype)
     return solution if y.ndim > 1 else solution.squeeze(-1)
+
+
+def _exact_passes(kernel: PreparedKernel, x: Tensor, dtype: torch.dtype) -> list[Operation]:
+    """Points that are lifted to circles are rounded there, which widening them afterwards would not undo."""
+    if x.dtype is widest(x) or all([summand.period is None for summand in kernel.leaves]):  # noqa: C419
+        return []
+    passes = [part.operation(ALL, DENSE, dtype) for part in kernel.passes(x.to(widest(x)), None, {})]
+    return [part.holding({name: tensor.detach() for name, tensor in part.tensors().items()}) for part in passes]

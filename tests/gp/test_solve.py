@@ -8,6 +8,7 @@ from footprint import peak_mib
 from gp_oracle import covariance, dense_of, kernel_of, parameters
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import pairkit as pk
@@ -63,8 +64,9 @@ def test_any_shape_with_a_noise_for_each_row(n, columns, tol, seed):
         (lambda: torch.randn(1000, 2), 0 * pk.RBF(), 0.1, 2),
         (lambda: torch.randn(1000, 2), 1e-20 * pk.RBF(), 1e-21, 8),
         (lambda: torch.randn(1000, 2), 1e20 * pk.RBF(), 1e19, 8),
+        (lambda: torch.randn(500, 2), 1e36 * pk.RBF(), 1e35, 8),
     ],
-    ids=["smooth", "duplicates", "one point", "no noise", "low rank", "no kernel", "tiny", "huge"],
+    ids=["smooth", "duplicates", "one point", "no noise", "low rank", "no kernel", "tiny", "huge", "near overflow"],
 )
 def test_few_products_suffice(products, points, kernel, noise, most):
     x = points()
@@ -124,6 +126,42 @@ def test_it_warns_with_the_true_residual(weak_preconditioner):
         assert warning.filename == __file__
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"),
+    [(torch.bfloat16, 1.0, 1.0), (torch.half, 1e3, 1e-3), (torch.float32, 1e-37, 1e6)],
+    ids=["few digits", "overflow", "underflow"],
+)
+def test_it_warns_if_the_type_cannot_hold_the_solution(dtype, size, scale):
+    x, y, kernel = torch.randn(50, 3).to(dtype), size * torch.randn(50), scale * pk.Matern()
+    with pytest.warns(UserWarning, match="no further; use float64") as caught:
+        solution = pk.kernel_solve(x, y, kernel, scale / 8)
+    matrix = oracle.wide(kernel(x.double())) + scale / 8 * np.eye(50)
+    residual = float(residuals(matrix, solution, y)[0]) if solution.isfinite().all() else np.inf
+    assert f"residual of {residual:.2g}," in str(caught[0].message)
+
+
+def test_a_periodic_kernel_of_float32_points_meets_the_tolerance():
+    """Rounding their places on the circle would leave twice the residual."""
+    x, period = 100 * torch.randn(800, 1), torch.tensor(3.25, requires_grad=True)
+    y, kernel = torch.randn(800), pk.Periodic(0.2, period=period)
+    solution = pk.kernel_solve(x, y, kernel, 2**-8)
+    matrix = kernel(x.double()) + 2**-8 * torch.eye(800)
+    assert residuals(oracle.wide(matrix.detach()), solution.detach(), y) <= 1e-4
+
+
+def test_a_periodic_kernel_of_float32_points_under_transforms():
+    def solved(x, period):
+        return pk.kernel_solve(x, x[..., :1], pk.Periodic(period=period) + pk.RBF(), 0.5, tol=1e-6)
+
+    def results(x):
+        period = torch.tensor(3.0, dtype=x.dtype, requires_grad=True)
+        traced = make_fx(solved)(x[0], period)(x[1], period)
+        return traced, torch.vmap(solved, (0, None))(x, period), *torch.autograd.grad(traced.square().sum(), period)
+
+    x = torch.randn(2, 6, 2)
+    assert_close(results(x), tuple(part.float() for part in results(x.double())), rtol=1e-4, atol=1e-5)
+
+
 def test_it_repeats_and_leaves_the_random_numbers_alone():
     x, y = torch.randn(2, 400, 3)
     state, first = torch.get_rng_state(), pk.kernel_solve(x, y, KERNEL, 0.1)
@@ -135,12 +173,10 @@ def test_it_repeats_and_leaves_the_random_numbers_alone():
 def test_inputs_as_users_have_them():
     x, y = torch.arange(12).view(4, 3) % 5, torch.tensor([1, 0, 2, 1])
     expected = pk.kernel_solve(x.double(), y.double(), KERNEL, 0.5, tol=1e-12)
-    for form, dtype in [
-        (lambda t: t.numpy(), torch.float32),
-        (torch.Tensor.tolist, torch.float32),
-        (torch.Tensor.half, torch.half),
-    ]:
-        assert_close(pk.kernel_solve(form(x), form(y), pk.Learnable(KERNEL), 0.5, tol=1e-6), expected.to(dtype))
+    for form in (torch.Tensor.numpy, torch.Tensor.tolist):
+        assert_close(pk.kernel_solve(form(x), form(y), pk.Learnable(KERNEL), 0.5, tol=1e-6), expected.float())
+    with pytest.warns(UserWarning, match="rounding"):
+        assert_close(pk.kernel_solve(x.half(), y.half(), KERNEL, 0.5, tol=1e-6), expected.half())
     assert pk.kernel_solve(x[:0], y[:0], KERNEL, 0.5).shape == (0,)
     assert pk.kernel_solve(x, torch.zeros(0, 4, 2), KERNEL, 0.5).shape == (0, 4, 2)
 

@@ -17,8 +17,13 @@ from pairkit.packed._routines import CURES
 _MARGIN = 0.7
 
 
-def solve(system: System, b: Tensor, tol: float, max_iterations: int, report: Callable[[float], None]) -> Tensor:
-    """`b` is (..., n, c), with the system's batch. `report` takes the share that is done."""
+def solve(
+    system: System, b: Tensor, result: torch.dtype, tol: float, max_iterations: int, report: Callable[[float], None]
+) -> Tensor:
+    """`b` is (..., n, c), with the system's batch. The solution is checked as it will be in the type `result`.
+
+    `report` takes the share that is done.
+    """
     dtype, wide = b.dtype, widest(b)
     diagonal = system.kernel_diagonal().expand(b.shape[:-1])
     if not (diagonal + system.noise.squeeze(-1)).log().isfinite().all():
@@ -33,7 +38,6 @@ def solve(system: System, b: Tensor, tol: float, max_iterations: int, report: Ca
     while is_open.any() and iteration.count < max_iterations:
         is_first = iteration.count == 0
         goal = torch.where(is_open, (error * torch.finfo(dtype).eps).clamp(min=_MARGIN * tol), math.inf)
-        # What is checked is what will be returned.
         tried = (solution + iteration.correction(residual, goal, max_iterations)).to(dtype).to(wide)
         left = target - exact.times(tried)
         new_error = iteration.relative(left)
@@ -41,9 +45,13 @@ def solve(system: System, b: Tensor, tol: float, max_iterations: int, report: Ca
         is_open = is_open & (new_error > tol) & (new_error < _MARGIN * error)
         solution, residual = torch.where(is_taken, tried, solution), torch.where(is_taken, left, residual)
         error = torch.where(is_taken, new_error, error)
+    is_cut_short = iteration.count >= max_iterations and bool((error > tol).any())
+    # A half type loses digits here, and any type may overflow or underflow.
+    returned = torch.where(unit.isnan(), 0, (solution * unit).to(result).to(wide) / unit)
+    if not torch.equal(returned, solution):
+        error = iteration.relative(target - exact.times(returned)).nan_to_num_(math.inf, math.inf)
     if not (worst := error.max().item()) <= tol:
-        is_cut_short = iteration.count >= max_iterations
-        cure = "raise max_iterations" if is_cut_short else "raise tol" if dtype is torch.float64 else "use float64"
+        cure = "raise max_iterations" if is_cut_short else "raise tol" if result is torch.float64 else "use float64"
         warn(
             f"kernel_solve reached a relative residual of {worst:.2g}, not tol = {tol:.2g}, in {iteration.count} "
             f"iterations{'' if is_cut_short else ', and rounding lets it get no further'}; {cure}, or add more noise"

@@ -25,6 +25,7 @@ class Limits(NamedTuple):
     tol: float
     max_iterations: int
     shows_progress: bool
+    dtype: torch.dtype  # that the solution will be rounded to
 
 
 def solve(system: System, b: Tensor, limits: Limits) -> Tensor:
@@ -45,12 +46,12 @@ class _Solve(router.Task):
     def execute(self) -> Outputs:
         if 0 in (*batch_of(self.tensors), *self.b.shape):
             return self.allocate()
-        tol, max_iterations, shows_progress = self.limits
+        tol, max_iterations, shows_progress, dtype = self.limits
         title = "kernel_solve" if shows_progress else ""
         with torch.no_grad(), full_precision(self.b), progress.reporting(title) as report:
 
             def of_columns(columns: Tensor) -> Tensor:
-                return conjugate.solve(self.system, columns, tol, max_iterations, report)
+                return conjugate.solve(self.system, columns, dtype, tol, max_iterations, report)
 
             # Forward must not return a view, or the result could not be edited in place.
             return (self.allocate()[0].copy_(by_columns(of_columns, self.system.batch(), "y", self.b)),)
@@ -62,10 +63,13 @@ class _Solve(router.Task):
             return (torch.linalg.solve_triangular(factor.mT, half, upper=True),)
 
     def call_operator(self) -> Outputs:
-        flat = [flattened(part) for part in self.system.passes]
+        system = self.system
+        passes = [*system.passes, *system.exact]
+        flat = [flattened(part) for part in passes]
         records, settings = "\n".join([text for text, _ in flat]), [number for _, own in flat for number in own]
-        names = "\n".join([" ".join(list(part.tensors())) for part in self.system.passes])
-        return (torch.ops.pairkit.solve(records, settings, names, self.system.backend, *self.limits, self.tensors),)
+        names = "\n".join([" ".join(list(part.tensors())) for part in passes])
+        count = len(system.passes)
+        return (torch.ops.pairkit.solve(records, settings, names, count, system.backend, *self.limits, self.tensors),)
 
     def mapped(self, size: int, dims: Sequence[int | None], run: Callable[[Self], Outputs]) -> Outputs:
         """Makes the mapped dimension the first batch dimension."""
@@ -75,7 +79,7 @@ class _Solve(router.Task):
         return run(self.holding(moved))
 
     def backward(self, outputs: Outputs | None) -> tuple[router.Backward, Sequence[Tensor]]:
-        outline, limits = self.system.outline(), self.limits
+        outline, limits = self.system.outline(), self.limits._replace(dtype=self.b.dtype)
         # Not a saved tensor: editing the result in place must cost another solve, not raise.
         kept = None if outputs is None else outputs[0].detach()
         edits = None if kept is None else modes.edit_count(kept)
@@ -100,22 +104,22 @@ def _of_product(system: System, v: Tensor, upstream: Tensor, needed: Sequence[bo
     for part in system.passes:
         own = [*itertools.islice(needs, len(part.tensors())), False]
         gradients += pull_back(system.reduced(part, Matmul(v), v.dtype), system.backend, own, upstream)[:-1]
-    return gradients
+    return gradients + [None for _ in needs]
 
 
-def _task_of(records: str, settings: list[float], names: str, backend: str, *rest: Any) -> _Solve:
+def _task_of(records: str, settings: list[float], names: str, count: int, backend: str, *rest: Any) -> _Solve:
     *limits, (b, noise, *tensors) = rest
     numbers, waiting = iter(settings), iter(tensors)
     passes = [
         unflattened(text, numbers, dict(zip(own.split(), waiting, strict=False)), b.dtype)
         for text, own in zip(records.split("\n"), names.split("\n"), strict=True)
     ]
-    return _Solve(System(passes, noise, backend), b, Limits(*limits))
+    return _Solve(System(passes[:count], noise, backend, passes[count:]), b, Limits(*limits))
 
 
 define_task(
-    "solve(str records, float[] settings, str names, str backend, float tol, SymInt max_iterations, bool progress,"
-    " Tensor[] tensors) -> Tensor",
+    "solve(str records, float[] settings, str names, int count, str backend, float tol, SymInt max_iterations,"
+    " bool progress, ScalarType dtype, Tensor[] tensors) -> Tensor",
     _task_of,
     reads_values=True,
 )

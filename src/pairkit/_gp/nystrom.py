@@ -23,7 +23,7 @@ class Preconditioner:
     def __init__(self, system: System, diagonal: Tensor, columns: int) -> None:
         """`diagonal` is K's, (..., n), with the whole batch."""
         noise, self._slack = system.noise.squeeze(-1), _SLACK * torch.finfo(diagonal.dtype).eps
-        rounding = self._slack * diagonal.abs().mean(-1, keepdim=True)
+        rounding = (self._slack * diagonal).abs().mean(-1, keepdim=True)
         floor = (noise + rounding).clamp(min=torch.finfo(diagonal.dtype).tiny)
         rows, residual = _partial_factor(system, diagonal, floor, rounding, columns)
         # Where there is little noise, what F leaves of K takes its place.

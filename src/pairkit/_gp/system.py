@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pairkit._dispatch import router
 from pairkit._engine.request import Request
+from pairkit._kernels.outlines import outline_of, tensors_in
 from pairkit._kernels.passes import Pass
 from pairkit._pairs.operation import Operation, Points, Reduction
 from pairkit._pairs.pairsets import ALL
@@ -21,17 +22,19 @@ class System:
     passes: Sequence[Operation]  # each gives its part of K, densely
     noise: Tensor  # (..., n, 1), in the type that is computed in
     backend: str
+    # The same passes in the widest float, if making them rounded the points. They only check a solution.
+    exact: Sequence[Operation] = ()
 
     def tensors(self) -> list[Tensor]:
-        return [self.noise, *[tensor for part in self.passes for tensor in part.tensors().values()]]
+        return [self.noise, *tensors_in([*self.passes, *self.exact])]
 
     def outline(self) -> Callable[[Sequence[Tensor]], "System"]:
         """Holds none of its tensors, and makes the system again from them."""
-        outlines, backend = [part.outline() for part in self.passes], self.backend
+        passes, exact, backend = outline_of(self.passes), outline_of(self.exact), self.backend
 
         def again(tensors: Sequence[Tensor]) -> System:
             rest = iter(tensors[1:])
-            return System([outline(rest) for outline in outlines], tensors[0], backend)
+            return System(passes(rest), tensors[0], backend, exact(rest))
 
         return again
 
@@ -43,7 +46,8 @@ class System:
         return self._sum([self.reduced(part, Matmul(v), v.dtype) for part in self.passes]) + self.noise * v
 
     def widened(self, dtype: torch.dtype) -> "System":
-        return replace(self, passes=[part.holding({"x1": part.x1.data.to(dtype)}) for part in self.passes])
+        passes = self.exact or [part.holding({"x1": part.x1.data.to(dtype)}) for part in self.passes]
+        return System(passes, self.noise, self.backend)
 
     def kernel(self) -> Tensor:
         return self._sum(self.passes)

@@ -114,16 +114,16 @@ def _solve_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Te
 
 def _solve_lower_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Tensor) -> tuple[Any, Tensor]:
     of_b = run("solve_upper", n, factor, upstream)
-    return _lower_backward(n, needed, -of_b @ run("solve_lower", n, factor, b).mT, factor)[0] if needed[
-        0
-    ] else None, of_b
+    if not needed[0]:
+        return None, of_b
+    return _lower_backward(n, needed, -of_b @ run("solve_lower", n, factor, b).mT, factor)[0], of_b
 
 
 def _solve_upper_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Tensor) -> tuple[Any, Tensor]:
     of_b = run("solve_lower", n, factor, upstream)
-    return _lower_backward(n, needed, -run("solve_upper", n, factor, b) @ of_b.mT, factor)[0] if needed[
-        0
-    ] else None, of_b
+    if not needed[0]:
+        return None, of_b
+    return _lower_backward(n, needed, -run("solve_upper", n, factor, b) @ of_b.mT, factor)[0], of_b
 
 
 def _quadratic_backward(n: int, needed: Any, upstream: Tensor, factor: Tensor, b: Tensor) -> tuple[Any, Tensor]:

@@ -16,6 +16,7 @@ from pairkit._engine.request import pull_back, run
 from pairkit._inputs.arguments import ArrayLike, warn
 from pairkit._inputs.parameters import as_parameter, checked_beside
 from pairkit._inputs.points import common_batch
+from pairkit._kernels.outlines import outline_of, tensors_in
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL, WITH_DIAGONAL
 from pairkit._pairs.reductions import DENSE, Packed
@@ -87,14 +88,14 @@ class KernelSource(Source):
     backend: str
 
     def tensors(self) -> list[Tensor]:
-        return [self.noise, *[tensor for part in self.passes for tensor in part.tensors().values()]]
+        return [self.noise, *tensors_in(self.passes)]
 
     def outline(self) -> Callable[[Iterable[Tensor]], Source]:
-        outlines, backend = [part.outline() for part in self.passes], self.backend
+        passes, backend = outline_of(self.passes), self.backend
 
         def again(tensors: Iterable[Tensor]) -> Source:
             rest = iter(tensors)
-            return KernelSource(next(rest), [outline(rest) for outline in outlines], backend)
+            return KernelSource(next(rest), passes(rest), backend)
 
         return again
 
@@ -158,7 +159,7 @@ def kernel_source(x: Tensor, kernel: KernelLike, noise: ArrayLike, dtype: torch.
     column = as_noise(noise, x).unsqueeze(-1)
     passes = prepared(kernel).passes(x, None, {"noise": column})
     packed = [part.operation(WITH_DIAGONAL, Packed(), dtype) for part in passes]
-    batch = batch_of([column, *[tensor for part in packed for tensor in part.tensors().values()]])
+    batch = batch_of([column, *tensors_in(packed)])
     if batch:
         packed = [part.holding({"x1": part.x1.data.expand(*batch, -1, -1)}) for part in packed]
     return KernelSource(column.squeeze(-1).to(dtype).expand(*batch, n), packed, _backends.choose(x))
