@@ -1,6 +1,7 @@
 """A Gaussian process, conditioned on its observations."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.floats import float64_device
 from pairkit._dispatch.sizes import for_device
 from pairkit._engine.request import run
-from pairkit._gp.pieces import in_pieces
+from pairkit._gp.pieces import as_more_rows, in_pieces
 from pairkit._gp.roots import root_of
 from pairkit._inputs.arguments import ArrayLike, as_integer
 from pairkit._inputs.points import as_points, common_batch
 from pairkit._kernels.prepared import PreparedKernel, prepare
 from pairkit._kernels.summands import Summands, holding, restored, stored, tensors_of
+from pairkit._pairs.masking import nan_unless
 from pairkit._pairs.measures import Dot
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
@@ -82,18 +84,20 @@ class GPPosterior:
         """
         new, summands, factor = self._checked(new), self._summands, self._factor
 
-        def moments(points: Tensor, x: Tensor, factor: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
+        def moments(points: Tensor, x: Tensor, factor: Tensor, weights: Tensor, *parameters: Tensor) -> list[Tensor]:
             kernel = _prepared(holding(summands, parameters))
             cross = kernel.reduce(points, x, ALL, DENSE, factor.dtype)
             explained = self._applied("quadratic", factor, cross.mT).squeeze(-2)
-            variance = (kernel.diagonal(points, factor.dtype) - explained).clamp(min=0)
-            return torch.stack(torch.broadcast_tensors(_mean(cross, weights), variance))
+            return [_mean(cross, weights), (kernel.diagonal(points, factor.dtype) - explained).clamp(min=0)]
 
-        column = math.prod(common_batch({"new": new, "x": factor.unsqueeze(-1)})) * self._x.shape[-2] * factor.itemsize
-        step = max(for_device(factor, _BLOCK_BYTES, _DEVICE_BLOCK_BYTES) // max(column, 1), 1)
-        both = in_pieces(moments, new, [self._x, factor, self._weights, *tensors_of(summands)], step)
-        mean, variance = [moment.to(self._dtype, copy=True) for moment in both.unbind()]
-        return mean, variance
+        def of_rows(rows: Tensor) -> Sequence[Tensor]:
+            batch = common_batch({"new": rows, "x": factor.unsqueeze(-1)})
+            column = math.prod(batch) * self._x.shape[-2] * factor.itemsize
+            step = max(for_device(factor, _BLOCK_BYTES, _DEVICE_BLOCK_BYTES) // max(column, 1), 1)
+            return in_pieces(moments, rows, [self._x, factor, self._weights, *tensors_of(summands)], step)
+
+        mean, variance = as_more_rows(of_rows, new, self._weights.ndim - 2)
+        return self._result(mean), self._result(variance.expand_as(mean))
 
     def sample(self, new: ArrayLike, size: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
         """Joint draws of the latent function at ``new`` (..., m, d), as (size, ..., m).
@@ -112,15 +116,19 @@ class GPPosterior:
         kernel, wide = _prepared(self._summands), float64_device(factor)
         cross = kernel.reduce(new, self._x, ALL, DENSE, factor.dtype).mT
         mean = _mean(cross.mT, self._weights)
-        parts = kernel.reduce(new, None, ALL, DENSE, factor.dtype), cross, self._applied("solve", factor, cross)
+        prior = kernel.reduce(new, None, ALL, DENSE, factor.dtype)
+        # A row of padding stands apart with a variance of 1, so that it spoils no other.
+        valid = prior.diagonal(0, -2, -1).isfinite().unsqueeze(-2)
+        cross = torch.where(valid, cross, 0)
+        prior = torch.where(valid & valid.mT, prior, (~valid.squeeze(-2)).to(prior.dtype).diag_embed())
+        parts = prior, cross, self._applied("solve", factor, cross)
         prior, cross, solved = [part.to(wide).double() for part in parts]
         explained = cross.mT @ solved
-        slack = torch.finfo(factor.dtype).eps ** 0.5 * prior.detach().diagonal(0, -2, -1).abs().sum(-1)
-        root = root_of(prior - (explained + explained.mT) / 2, slack)
+        root = root_of(prior - (explained + explained.mT) / 2, prior.diagonal(0, -2, -1), factor.dtype)
         device = factor.device if generator is None else generator.device
         normals = torch.randn(size, *mean.shape, 1, generator=generator, dtype=factor.dtype, device=device)
         deviations = by_columns(root.matmul, root.shape[:-2], "new", normals.to(wide).double()).squeeze(-1)
-        return (mean + deviations.to(factor.dtype).to(factor.device)).to(self._dtype)
+        return nan_unless(valid.squeeze(-2), mean + deviations.to(factor.dtype).to(factor.device)).to(self._dtype)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each observation given the others, each (..., n).
@@ -140,6 +148,9 @@ class GPPosterior:
         as_points(new, self._x, ("new", "x"))
         common_batch({"new": new, "the posterior": self._weights})
         return new
+
+    def _result(self, moment: Tensor) -> Tensor:
+        return moment.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _applied(self, operation: str, factor: Tensor, b: Tensor, name: str = "new") -> Tensor:
         n = self._x.shape[-2]

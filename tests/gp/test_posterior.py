@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import pairkit as pk
 from pairkit import posterior as posterior_module
+from pairkit.packed._operations import OPERATIONS
 
 KERNEL, PRIOR = kernel_of(parameters().tolist()), 3.5
 
@@ -110,6 +111,49 @@ def test_a_row_of_nan_that_is_not_used_spoils_nothing():
     assert_close(gradient(padded), gradient(new))
 
 
+def test_a_row_of_nan_spoils_no_other_draw():
+    (x, y, new), w = problem(6, 3), parameters().requires_grad_()
+
+    def results(first):
+        points = torch.cat([new, torch.full((1, 3), first)])
+        draws = pk.gp_posterior(x, y, kernel_of(w), 0.1).sample(points, 2, generator=torch.Generator().manual_seed(0))
+        assert (draws[:, 3].isfinite() == math.isfinite(first)).all()
+        return draws[:, :3], *torch.autograd.grad(draws[:, :3].square().sum(), w)
+
+    # With a Cholesky factor, a draw does not depend on later points.
+    assert_close([results(math.nan), results(math.inf)], [results(9.0)] * 2)
+
+
+@pytest.mark.parametrize("moment", [0, 1])
+def test_backward_of_one_moment_alone(small_pieces, monkeypatch, moment):
+    x, y, new = problem(6, 9)
+    inputs = [y.requires_grad_(), new.requires_grad_(), parameters().requires_grad_()]
+
+    def gradients(weight):
+        moments = pk.gp_posterior(x, y, kernel_of(inputs[2]), 0.1).predict(new)
+        loss = moments[moment].sin().sum() + (0 if weight is None else weight * moments[1 - moment].sum())
+        return torch.autograd.grad(loss, inputs, materialize_grads=True)
+
+    expected = gradients(0.0)
+    if moment == 0:
+        # The variance's backward takes n² for each new point, and the mean's n.
+        monkeypatch.setitem(OPERATIONS, "quadratic", OPERATIONS["quadratic"]._replace(backward=None))
+    assert_close(gradients(None), expected)
+    variance = pk.gp_posterior(x, y, KERNEL, 0.1).predict(new.detach())[1]
+    assert not torch.autograd.grad(variance.sum(), y, materialize_grads=True)[0].any()
+
+
+def test_pieces_end_within_a_batch_of_new_points(small_pieces, monkeypatch):
+    x, y, _ = problem(5)
+    posterior, new = pk.gp_posterior(x, torch.stack([y, -y]), KERNEL, 0.1), torch.randn(3, 4, 1, 2, 3).double()
+    each = [posterior.predict(points) for points in new.flatten(0, 1)]
+    sizes, mean = [], posterior_module._mean
+    monkeypatch.setattr(posterior_module, "_mean", lambda cross, w: sizes.append(cross.nbytes) or mean(cross, w))
+    assert_close(posterior.predict(new), [torch.stack(part).view(3, 4, 2, 2) for part in zip(*each, strict=True)])
+    assert max(sizes) <= 200
+    assert posterior.predict(new[:0])[1].shape == (0, 4, 2, 2)
+
+
 @pytest.mark.parametrize("batched", ["x", "y", "new", "noise", "scale", "period"])
 def test_batches(small_pieces, batched):
     def arguments(shift):
@@ -159,6 +203,24 @@ def test_samples_on_a_fine_grid_are_smooth_and_have_a_gradient(dtype):
     assert draws.diff(2).abs().max() < (1e-2 if dtype is torch.float32 else 1e-3)
     # The covariance is in proportion to the scale.
     assert_close(torch.autograd.grad(draws.square().sum(), scale)[0], draws.square().sum(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_variance_does_not_hide_the_small_ones(dtype):
+    x = torch.linspace(0, 5, 20, dtype=dtype)[:, None]
+    posterior = pk.gp_posterior(x, x[:, 0].sin(), pk.Polynomial(2) + pk.RBF(), 0.5)
+    new = torch.cat([x, x, 1e4 * x])
+    draws = posterior.sample(new, 4000, generator=torch.Generator().manual_seed(0))
+    assert_close(draws.var(0), posterior.predict(new)[1], rtol=5 * math.sqrt(2 / 4000), atol=0)
+
+
+def test_the_gradient_of_draws_at_equal_points_in_float32():
+    """Rounding often leaves their covariance a positive pivot."""
+    for _ in range(12):
+        (x, y, new), scale = problem(8, 3, torch.float32), torch.tensor(1.0, requires_grad=True)
+        draws = pk.gp_posterior(x, 0 * y, scale * pk.RBF(), scale / 4).sample(new[[0, 1, 2, 0]], 3)
+        # The covariance is in proportion to the scale.
+        assert_close(torch.autograd.grad(draws.square().sum(), scale)[0], draws.square().sum(), rtol=1e-3, atol=0)
 
 
 def test_samples_repeat_with_their_generator_and_pass_gradcheck():
