@@ -80,6 +80,14 @@ def test_equal_numbers_are_one_label_beside_text():
     assert_groups_as([1, 1.0, True, np.int8(1), "1", np.str_("1"), 0.0, -0.0], [0, 0, 0, 0, 1, 1, 2, 2])
 
 
+@pytest.mark.parametrize("kind", ["list", "series"])
+def test_text_in_a_compiled_function(kind):
+    z, codes = torch.randn(6, 2), np.arange(6) % 3
+    labels = COLUMNS[kind](codes)
+    compiled = torch.compile(lambda z: pk.grouped_mmd2(z, labels, pk.RBF()), backend="eager")
+    torch.testing.assert_close(compiled(z), pk.grouped_mmd2(z, codes, pk.RBF()))
+
+
 MISSING = {
     "None": ["a", None],
     "None beside a number": [1, None],

@@ -21,6 +21,11 @@ def is_label(value: ArrayLike) -> bool:
 
 def as_labels(name: str, labels: ArrayLike, device: torch.device) -> Tensor:
     """int64 or floats that are equal where the labels are. A missing label raises."""
+    if not isinstance(labels, (Tensor, np.ndarray)) and torch.compiler.is_dynamo_compiling():
+        types = item_types(labels)
+        if not types or not types <= {bool, int, float}:
+            # The compiler fails on text, with an error that cannot be caught here.
+            return torch.compiler.disable(as_labels)(name, labels, device)
     try:
         tensor = as_tensor(name, labels, device, exact=True).detach()
     except TypeError:
