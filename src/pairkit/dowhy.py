@@ -60,7 +60,10 @@ class Regularizer:
         self.E_conditioned, self.ci_test, self.kernel_type, self.gamma = E_conditioned, ci_test, kernel_type, gamma
 
     def mmd(self, x: Tensor, y: Tensor) -> Tensor:
-        return mmd2(x, y, RBF(gamma=self.gamma)) if self.kernel_type == "gaussian" else self._stock().mmd(x, y)
+        if self.kernel_type != "gaussian":
+            return self._stock().mmd(x, y)
+        # DoWhy's means run over batch dimensions too.
+        return mmd2(x, y, RBF(gamma=self.gamma)).mean()
 
     def unconditional_reg(
         self, classifs: Sequence[Tensor], attribute_labels: Sequence[Tensor], num_envs: int, E_eq_A: bool = False

@@ -95,6 +95,11 @@ def test_a_setting_changed_later_takes_effect(name, conditional):
     assert_same(*[regularizer.mmd(*data.logits) for regularizer in both], data.logits)
 
 
+def test_mmd_averages_over_a_batch():
+    inputs = [torch.randn(2, rows, 3).double().requires_grad_() for rows in (5, 7)]
+    assert_same(*[regularizer.mmd(*inputs) for regularizer in regularizers()], inputs)
+
+
 def test_another_kernel_is_left_alone():
     model = CACM(network(), kernel_type=None)
     stock = model.CACMRegularizer
