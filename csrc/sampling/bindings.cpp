@@ -34,9 +34,12 @@ Seed seed_in(nb::handle tensor) {
   return Seed(*seed.as<uint64_t>() % (uint64_t{1} << 62));
 }
 
+bool are_rows(const Array& array) {
+  return array.dims >= 1 && array.elements() > 0 && (array.size(-1) == 1 || array.stride(-1) == 1);
+}
+
 bool are_weights(const Array& weights) {
-  return (weights.dtype == Dtype::kFloat32 || weights.dtype == Dtype::kFloat64) && weights.dims >= 1 &&
-         weights.elements() > 0 && (weights.size(-1) == 1 || weights.stride(-1) == 1);
+  return (weights.dtype == Dtype::kFloat32 || weights.dtype == Dtype::kFloat64) && are_rows(weights);
 }
 
 Array read_weights(nb::handle tensor) {
@@ -67,19 +70,26 @@ nb::object subsets(nb::handle seed_tensor, int64_t population, int64_t rows, int
   return result;
 }
 
+template <auto Draw = draw_weighted>
 nb::object by_weights(const Seed seed, const Array& weights, int64_t count, bool replace, nb::handle allocate,
                       int threads) {
   Array out = weights;
   out.shape[out.dims - 1] = count;
   nb::object result = new_indices(allocate, out);
-  const auto draw = [&](Workers workers) {
-    return draw_weighted(seed, weights, count, replace, out.as<int64_t>(), workers);
-  };
+  const auto draw = [&](Workers workers) { return Draw(seed, weights, count, replace, out.as<int64_t>(), workers); };
   return run(threads, weights.elements() + out.elements(), draw) ? result : nb::none();
 }
 
 nb::object weighted(nb::handle seed, nb::handle tensor, int64_t count, bool replace, nb::handle allocate, int threads) {
   return by_weights(seed_in(seed), read_weights(tensor), count, replace, allocate, threads);
+}
+
+nb::object by_logits(nb::handle seed, nb::handle tensor, int64_t count, bool replace, nb::handle allocate,
+                     int threads) {
+  const Array logits = read_tensor(tensor);
+  require(logits.dtype <= Dtype::kFloat64 && are_rows(logits),
+          "logits must be contiguous rows of floats that are not empty");
+  return by_weights<draw_logits>(seed_in(seed), logits, count, replace, allocate, threads);
 }
 
 // The native entry. `p` is the caller's own argument, and None comes back unless it is plain or absent. Only then is
@@ -134,6 +144,7 @@ void bind_sampling(nb::module_& module) {
   module.def("draw_uniform", uniform);
   module.def("draw_subsets", subsets);
   module.def("draw_weighted", weighted);
+  module.def("draw_logits", by_logits);
   module.def("build_alias", alias_table);
   module.def("draw_alias", alias);
   module.def("philox", philox);

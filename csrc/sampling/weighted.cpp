@@ -1,5 +1,7 @@
 #include "sampling/weighted.h"
 
+#include "sampling/envelope.h"
+#include "sampling/logit_race.h"
 #include "sampling/race.h"
 #include "sampling/sprint.h"
 
@@ -10,10 +12,11 @@ namespace {
 template <class T>
 class RowSampler {
  public:
-  RowSampler(int64_t size, int64_t count, Workers workers) : size_(size), count_(count), workers_(workers) {}
+  RowSampler(int64_t size, int64_t count, bool replace, Workers workers)
+      : size_(size), count_(count), replace_(replace), workers_(workers) {}
 
-  bool draw(Streams streams, const T* weights, bool replace, int64_t* out) {
-    const bool distinct = !replace && count_ > 1;
+  bool draw(Streams streams, const T* weights, int64_t* out) {
+    const bool distinct = !replace_ && count_ > 1;
     const bool searches = distinct || count_ < size_ / 2 + kAliasOverhead;
     if (!sums_.build(weights, size_, searches ? count_ : 1, workers_)) return false;
     if (distinct) {
@@ -80,6 +83,7 @@ class RowSampler {
   }
 
   int64_t size_, count_;
+  bool replace_;
   Workers workers_;
   Cumulative<T> sums_;
   Buffer<AliasColumn> table_;
@@ -87,6 +91,93 @@ class RowSampler {
   SeenBits seen_;
   Sprint sprint_;
   Race race_;
+};
+
+// The same for logits.
+template <class T>
+class LogitSampler {
+ public:
+  LogitSampler(int64_t size, int64_t count, bool replace, Workers workers)
+      : size_(size),
+        count_(count),
+        distinct_(!replace && count > 1),
+        workers_(workers),
+        envelope_(size, depth()),
+        by_weights_(size, count, replace, workers) {}
+
+  bool draw(Streams streams, const T* logits, int64_t* out) {
+    if (!envelope_.read(logits, workers_) || !envelope_.weigh(workers_)) return false;
+    const bool has_all_weights = envelope_.depth() == 1;
+    if (has_all_weights && (!distinct_ || weights_suffice()))
+      return by_weights_.draw(streams, envelope_.weights(), out);
+    if (!distinct_) {
+      keep_repeats(streams, out);
+      return true;
+    }
+    seen_.reset(size_);
+    const int64_t taken = has_all_weights ? 0 : drop_repeats(streams, out);
+    return taken == count_ ||
+           race_.run(streams.second.retry(), logits, size_, seen_, count_ - taken, out + taken, workers_);
+  }
+
+ private:
+  int64_t depth() const {
+    const int64_t best = Envelope<T>::best_depth(size_, count_);
+    // Distinct draws weigh the groups again and again, so there must be far fewer of them than items.
+    return distinct_ && best < 8 ? 1 : best;
+  }
+
+  // Whether, up to the last draw, some weight is left that is 2^200 times any that underflowed.
+  bool weights_suffice() const {
+    const double* weights = envelope_.weights();
+    int64_t large = 0;
+    for (int64_t i = 0; i < size_ && large < count_; ++i) large += weights[i] > 0x1p-800;
+    return large == count_;
+  }
+
+  void keep_repeats(Streams streams, int64_t* out) {
+    envelope_.prepare(count_, workers_);
+    for (int64_t batch = 0, taken = 0, accepted[kBatch]; taken < count_; ++batch) {
+      const int found = try_batch(streams, batch, accepted);
+      for (int i = 0; i < found && taken < count_; ++i) out[taken++] = accepted[i];
+    }
+  }
+
+  int try_batch(Streams streams, int64_t batch, int64_t* accepted) const {
+    if (batch % 1024 == 1023) workers_.allow_interrupt();
+    return envelope_.try_batch(streams, batch, accepted, workers_);
+  }
+
+  // Keeps first occurrences until that has cost as much as a race. The envelope follows the logits that are left, so
+  // they may be any distance below those that were drawn.
+  int64_t drop_repeats(Streams streams, int64_t* out) {
+    int64_t taken = 0, lowered = 0, accepted[kBatch], trials_left = size_ / 4;
+    envelope_.prepare(count_, workers_);
+    for (int64_t batch = 0; trials_left > 0; ++batch, trials_left -= kBatch) {
+      const int found = try_batch(streams, batch, accepted);
+      bool is_loose = false;
+      for (int i = 0; i < found; ++i) {
+        if (!seen_.insert(accepted[i])) continue;
+        out[taken++] = accepted[i];
+        if (taken == count_) return taken;
+        is_loose = envelope_.spend(accepted[i]);
+      }
+      if (!is_loose) continue;
+      for (; lowered < taken; ++lowered) envelope_.lower(out[lowered], seen_);
+      if (!envelope_.weigh(workers_)) break;
+      envelope_.prepare(count_ - taken, workers_);
+      trials_left -= envelope_.groups() / Envelope<T>::kGroupsPerTrial;
+    }
+    return taken;
+  }
+
+  int64_t size_, count_;
+  bool distinct_;
+  Workers workers_;
+  Envelope<T> envelope_;
+  RowSampler<double> by_weights_;
+  SeenBits seen_;
+  LogitRace race_;
 };
 
 int64_t row_offset(const Array& weights, int64_t row) {
@@ -97,7 +188,7 @@ int64_t row_offset(const Array& weights, int64_t row) {
   return offset + row * weights.strides[0];
 }
 
-template <class T>
+template <class T, template <class> class Sampler = RowSampler>
 bool draw_rows(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out, Workers workers) {
   const int64_t size = weights.size(-1), rows = weights.elements() / size;
   // In units of reading one weight.
@@ -106,10 +197,10 @@ bool draw_rows(const Seed& seed, const Array& weights, int64_t count, bool repla
   const bool share_rows = row_cost < 1 << 20 || rows >= 2 * workers.shards(rows, 1) + 2;
   std::atomic<bool> valid{true};
   (share_rows ? workers : workers.alone()).for_ranges(rows, grain, [&](int64_t begin, int64_t end) {
-    RowSampler<T> sampler(size, count, share_rows && rows >= 2 * grain ? workers.alone() : workers);
+    Sampler<T> sampler(size, count, replace, share_rows && rows >= 2 * grain ? workers.alone() : workers);
     for (int64_t row = begin; row < end && valid; ++row) {
       const T* from = weights.as<T>() + row_offset(weights, row);
-      if (!sampler.draw(Streams(seed, row), from, replace, out + row * count)) valid = false;
+      if (!sampler.draw(Streams(seed, row), from, out + row * count)) valid = false;
     }
   });
   return valid;
@@ -128,6 +219,13 @@ bool tabulate(const T* weights, int64_t size, AliasColumn* table, Workers worker
 bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out, Workers workers) {
   const auto draw = weights.dtype == Dtype::kFloat32 ? draw_rows<float> : draw_rows<double>;
   return draw(seed, weights, count, replace, out, workers);
+}
+
+bool draw_logits(const Seed& seed, const Array& logits, int64_t count, bool replace, int64_t* out, Workers workers) {
+  // In the order of Dtype.
+  constexpr std::array kDraws{draw_rows<HalfLogit, LogitSampler>, draw_rows<BrainLogit, LogitSampler>,
+                              draw_rows<float, LogitSampler>, draw_rows<double, LogitSampler>};
+  return kDraws[int(logits.dtype)](seed, logits, count, replace, out, workers);
 }
 
 bool tabulate_alias(const Array& weights, AliasColumn* table, Workers workers) {

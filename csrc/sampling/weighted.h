@@ -10,4 +10,7 @@ namespace pairkit::sampling {
 bool draw_weighted(const Seed& seed, const Array& weights, int64_t count, bool replace, int64_t* out, Workers workers);
 bool tabulate_alias(const Array& weights, AliasColumn* table, Workers workers);
 
+// As draw_weighted, with the weights' logarithms, which may also be float16 or bfloat16.
+bool draw_logits(const Seed& seed, const Array& logits, int64_t count, bool replace, int64_t* out, Workers workers);
+
 }  // namespace pairkit::sampling

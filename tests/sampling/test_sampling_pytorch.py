@@ -15,12 +15,15 @@ from torch.utils.data import DataLoader
 
 import pairkit as pk
 from pairkit.sampling import _tensor_draws as tensor_path
+from pairkit.sampling import _tensor_logits
 
 CALLS = {
     "uniform": lambda w, k, **g: pk.choice(w, k, **g),
     "uniform distinct": lambda w, k, **g: pk.choice(w, k, False, **g),
     "weighted": lambda w, k, **g: pk.choice(len(w), k, p=w, **g),
     "weighted distinct": lambda w, k, **g: pk.multinomial(w, k, **g),
+    "logits": lambda w, k, **g: pk.multinomial(w, k, True, from_logits=True, **g),
+    "logits distinct": lambda w, k, **g: pk.multinomial(w, k, from_logits=True, **g),
     "alias": lambda w, k, **g: pk.AliasTable(w).sample(k, **g),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -63,6 +66,8 @@ def test_distributions_on_each_device(device):
     assert {result.device for result in (*draws, pairs, uniform)} == {w.device}
     assert_follows(torch.cat(draws).cpu(), w.cpu())
     assert_tuples_follow(pairs.cpu(), w.tolist())
+    assert_follows(pk.multinomial(w.log(), 30_000, True, from_logits=True).cpu(), w.cpu())
+    assert_tuples_follow(pk.multinomial(w.log().expand(30_000, -1), 2, from_logits=True).cpu(), w.tolist())
     assert_follows(uniform.cpu() >> 58, [1] * 16)
 
 
@@ -174,7 +179,7 @@ def test_inductor_draws_afresh_for_each_call():
     compiled = torch.compile(lambda w: [call(w, 20).float() for call in [*CALLS.values()] * 2], fullgraph=True)
     w = torch.rand(100)
     samples = seeded(compiled, w)
-    assert len(torch.stack(samples + compiled(w)).unique(dim=0)) == 20
+    assert len(torch.stack(samples + compiled(w)).unique(dim=0)) == 4 * len(CALLS)
     assert all(map(torch.equal, seeded(compiled, w), samples))
 
 
@@ -295,6 +300,7 @@ def test_the_tensor_path_takes_few_operations_and_synchronises_at_most_once(n, k
         (1, lambda: tensor_path.draw_weighted(None, w, k, True)),
         (1, lambda: tensor_path.draw_weighted(None, w, k, False)),
         (1, lambda: tensor_path.build_alias(w)),
+        (1, lambda: _tensor_logits.draw_logits(None, w, k, True)),
     ]:
         with Operations() as seen:
             call()
@@ -302,7 +308,17 @@ def test_the_tensor_path_takes_few_operations_and_synchronises_at_most_once(n, k
         assert seen.names.count("_local_scalar_dense.default") == synchronisations
 
 
-def test_ctrl_c_stops_a_long_call(threads):
+@pytest.mark.parametrize("n", [10, 10**5])
+def test_the_tensor_race_of_logits_takes_few_operations_and_synchronises_once(n):
+    logits = torch.randn(n)
+    with Operations() as seen:
+        _tensor_logits.draw_logits(None, logits, 5, False)
+    assert len(seen.names) < 80
+    assert seen.names.count("_local_scalar_dense.default") == 1
+
+
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_ctrl_c_stops_a_long_call(threads, from_logits):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -311,7 +327,7 @@ def test_ctrl_c_stops_a_long_call(threads):
     signal.setitimer(signal.ITIMER_REAL, 0.05)
     try:
         with pytest.raises(KeyboardInterrupt):
-            pk.multinomial(weights, 1)
+            pk.multinomial(weights, 1, from_logits=from_logits)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

@@ -4,8 +4,6 @@ The operators are pure, and take a seed that ``torch.randint`` drew. A compiler 
 operator that drew its own.
 """
 
-from typing import NoReturn
-
 import torch
 from torch import Generator, Tensor
 
@@ -14,7 +12,8 @@ from pairkit._dispatch.floats import widest
 from pairkit._dispatch.modes import is_compiling
 from pairkit._dispatch.operators import define_on_host
 from pairkit._dispatch.router import route_of
-from pairkit.sampling import _native_draws, _tensor_draws
+from pairkit.sampling import _native_draws, _tensor_draws, _tensor_logits
+from pairkit.sampling._refusals import refuse_logits, refuse_weights
 
 _SEEDS = 2**62
 _CPU = torch.empty(0, dtype=torch.int64, device="cpu")
@@ -48,7 +47,9 @@ def draw_subsets(population: int, rows: int, count: int, generator: Generator | 
     return _native_draws.draw_subsets(_draw_seed(like, generator), population, rows, count)
 
 
-def draw_weighted(name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None) -> Tensor:
+def draw_weighted(
+    name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None, from_logits: bool = False
+) -> Tensor:
     """``count`` indices from each row of the weights, which errors call ``name``."""
     if count == 0 or weights.numel() == 0:
         return torch.empty(*weights.shape[:-1], count, dtype=torch.int64, device=weights.device)
@@ -56,9 +57,9 @@ def draw_weighted(name: str, weights: Tensor, count: int, replace: bool, generat
         _check_device(generator, weights)
     backend = choose(weights)
     if _is_direct(weights):
-        return _weighted(generator, name, weights, count, replace, backend)
-    seed = _draw_seed(weights, generator)
-    return torch.ops.pairkit.draw_weighted(seed, name, weights.detach(), count, replace, backend)
+        return (_logits if from_logits else _weighted)(generator, name, weights, count, replace, backend)
+    operator = torch.ops.pairkit.draw_logits if from_logits else torch.ops.pairkit.draw_weighted
+    return operator(_draw_seed(weights, generator), name, weights.detach(), count, replace, backend)
 
 
 def draw_portably(name: str, weights: Tensor, count: int, replace: bool, key: int) -> Tensor:
@@ -67,7 +68,7 @@ def draw_portably(name: str, weights: Tensor, count: int, replace: bool, key: in
         return weights.new_empty(0, dtype=torch.int64)
     indices = _native_draws.draw_portably(key, weights.resolve_neg(), count, replace)
     if indices is None:
-        _refuse(name, weights, count)
+        refuse_weights(name, weights, count)
     return indices
 
 
@@ -121,7 +122,22 @@ def _weighted(
     module = _native_draws if backend == "cpu" else _tensor_draws
     indices = module.draw_weighted(source, weights, count, replace)
     if indices is None:
-        _refuse(name, weights, count)
+        refuse_weights(name, weights, count)
+    return indices
+
+
+def _logits(
+    source: Generator | Tensor | None, name: str, logits: Tensor, count: int, replace: bool, backend: str
+) -> Tensor:
+    if widest(logits) is torch.float32:
+        seed = source if isinstance(source, Tensor) else _draw_seed(logits, source)
+        return _logits(seed.cpu(), name, logits.cpu(), count, replace, "cpu").to(logits.device)
+    if logits.dtype is not torch.bfloat16 and logits.dtype is not torch.float16:
+        logits = _widened(logits)
+    module = _native_draws if backend == "cpu" else _tensor_logits
+    indices = module.draw_logits(source, logits, count, replace)
+    if indices is None:
+        refuse_logits(name, logits, count)
     return indices
 
 
@@ -131,7 +147,7 @@ def _alias_table(weights: Tensor, backend: str) -> Tensor:
     weights = _widened(weights)
     table = (_native_draws if backend == "cpu" else _tensor_draws).build_alias(weights)
     if table is None:
-        _refuse("weights", weights, 1)
+        refuse_weights("weights", weights, 1)
     return table
 
 
@@ -146,26 +162,6 @@ def _widened(weights: Tensor) -> Tensor:
     return weights.detach().to(torch.float32 if dtype.itemsize <= 2 else torch.float64)
 
 
-def _refuse(name: str, weights: Tensor, count: int) -> NoReturn:
-    """Finds out why a back end could not draw."""
-
-    def first(mask: Tensor) -> tuple[tuple[int, ...], str]:
-        index = tuple(mask.nonzero()[0].tolist())
-        return index, f"{name}{list(index)}" if index else name
-
-    for cause, mask in [("NaN", weights.isnan()), ("negative", weights < 0), ("infinite", weights.isinf())]:
-        if mask.any():
-            raise ValueError(f"{first(mask)[1]} is {cause}; weights must be finite and non-negative")
-    positive = (weights > 0).sum(-1)
-    if not positive.all():
-        raise ValueError(f"{first(positive == 0)[1]} is all zero; at least one weight must be positive")
-    index, row = first(positive < count)
-    raise ValueError(
-        f"cannot make {count} draws without replacement: the number of non-zero weights in {row} is "
-        f"{int(positive[index])}"
-    )
-
-
 # Under vmap, its `randomness` has decided whether the seed is batched.
 define_on_host(
     "draw_uniform(Tensor seed, SymInt population, SymInt count, bool replace, str backend) -> Tensor",
@@ -176,6 +172,11 @@ define_on_host(
     "draw_weighted(Tensor seed, str name, Tensor weights, SymInt count, bool replace, str backend) -> Tensor",
     _weighted,
     lambda seed, name, weights, count, replace, backend: seed.new_empty(*weights.shape[:-1], count),
+)
+define_on_host(
+    "draw_logits(Tensor seed, str name, Tensor logits, SymInt count, bool replace, str backend) -> Tensor",
+    _logits,
+    lambda seed, name, logits, count, replace, backend: seed.new_empty(*logits.shape[:-1], count),
 )
 define_on_host(
     "build_alias(Tensor weights, str backend) -> Tensor",

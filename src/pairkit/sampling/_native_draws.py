@@ -63,6 +63,12 @@ def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int
     return _native.module.draw_weighted(_seed(source), weights, count, replace, allocate_on_cpu, threads)
 
 
+def draw_logits(source: Generator | Tensor | None, logits: Tensor, count: int, replace: bool) -> Tensor | None:
+    if logits.stride()[-1] != 1:
+        logits = logits.contiguous()
+    return _native.module.draw_logits(_seed(source), logits, count, replace, allocate_on_cpu, torch.get_num_threads())
+
+
 def draw_portably(key: int, weights: Tensor, count: int, replace: bool) -> Tensor | None:
     """By the instruction set that every CPU has, as wider ones round their sums differently."""
     seed, threads = torch.tensor(key, device="cpu"), torch.get_num_threads()

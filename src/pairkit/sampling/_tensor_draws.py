@@ -15,7 +15,7 @@ _HALF_BITS = 31
 _HALF = 2**_HALF_BITS
 
 
-def _generator(source: Generator | Tensor | None) -> Generator | None:
+def as_generator(source: Generator | Tensor | None) -> Generator | None:
     return Generator(source.device).manual_seed(int(source)) if isinstance(source, Tensor) else source
 
 
@@ -51,7 +51,7 @@ def _distinct_integers(generator: Generator | None, population: int, count: int,
 
 
 def draw_uniform(source: Generator | Tensor | None, population: int, count: int, replace: bool, like: Tensor) -> Tensor:
-    generator = _generator(source)
+    generator = as_generator(source)
     if replace:
         return _integers(generator, population, count, like)
     if population >= 4 * count + 256:
@@ -66,14 +66,14 @@ def _normalisable(weights: Tensor, positive: int) -> Tensor | None:
     return high if (enough & (low >= 0) & (high < math.inf)).all() else None
 
 
-def _masses(weights: Tensor, high: Tensor, total: int) -> Tensor:
+def _masses(weights: Tensor, high: Tensor | None, total: int) -> Tensor:
     """Integers in the weights' proportions, whose sum over a row is ``total`` but for rounding."""
-    if weights.dtype is torch.float64:
+    if weights.dtype is torch.float64 and high is not None:
         weights = weights / high  # or the sum could overflow
     return (weights * (float(total) / weights.sum(-1, keepdim=True, dtype=torch.float64))).long()
 
 
-def _top(keys: Tensor, count: int) -> Tensor:
+def top(keys: Tensor, count: int) -> Tensor:
     """The indices of ``topk``. For few of many, it looks only inside the groups with the largest maxima."""
     size = keys.shape[-1]
     members = min(64, math.isqrt(size // count))
@@ -87,13 +87,17 @@ def _top(keys: Tensor, count: int) -> Tensor:
     return candidates.gather(-1, keys.gather(-1, candidates).topk(count).indices)
 
 
+def exponential_times(generator: Generator | None, like: Tensor) -> Tensor:
+    times = like.new_empty(like.shape, dtype=torch.float64).exponential_(generator=generator)
+    return times.clamp_(min=1e-200)  # a zero weight over a zero time would be NaN, which ranks first
+
+
 def _race(generator: Generator | None, weights: Tensor, count: int) -> Tensor:
     """The largest of weight / E, with E exponential, come in the order of successive draws."""
-    times = weights.new_empty(weights.shape, dtype=torch.float64).exponential_(generator=generator)
-    times.clamp_(min=1e-200)  # a zero weight over a zero time would be NaN, which ranks first
+    times = exponential_times(generator, weights)
     if weights.dtype is torch.float64:
-        return _top(weights.log().sub_(times.log_()), count)  # the quotient could overflow or underflow
-    return _top(torch.div(weights, times, out=times), count)
+        return top(weights.log().sub_(times.log_()), count)  # the quotient could overflow or underflow
+    return top(torch.div(weights, times, out=times), count)
 
 
 def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int, replace: bool) -> Tensor | None:
@@ -101,9 +105,14 @@ def draw_weighted(source: Generator | Tensor | None, weights: Tensor, count: int
     high = _normalisable(weights, 1 if replace else count)
     if high is None:
         return None
-    generator = _generator(source)
+    generator = as_generator(source)
     if not replace and count > 1:
         return _race(generator, weights, count)
+    return search(generator, weights, count, high)
+
+
+def search(generator: Generator | None, weights: Tensor, count: int, high: Tensor | None = None) -> Tensor:
+    """With replacement. `high` is each row's largest weight, unless that is 1."""
     cumulative = _masses(weights, high, _WORD).cumsum_(-1).contiguous()
     # The total is within rounding of the words' bound, so wrapping them is no bias beyond that rounding.
     targets = _words(generator, weights, *weights.shape[:-1], count).remainder_(cumulative[..., -1:])
@@ -133,7 +142,7 @@ def build_alias(weights: Tensor) -> Tensor | None:
 
 
 def draw_alias(source: Generator | Tensor | None, table: Tensor, count: int) -> Tensor:
-    generator = _generator(source)
+    generator = as_generator(source)
     columns = _integers(generator, len(table), count, table)
     keep, alias = table[columns].unbind(1)
     return torch.where(_words(generator, table, count) < keep, columns, alias)

@@ -23,7 +23,12 @@ from pairkit.sampling._draws import build_alias, draw_alias, draw_weighted
 
 
 def multinomial(
-    input: ArrayLike, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+    input: ArrayLike,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: Generator | None = None,
+    from_logits: bool = False,
 ) -> Tensor:
     """Draw indices from each row of weights, as ``torch.multinomial`` does, without its cap of 2²⁴ weights.
 
@@ -31,9 +36,14 @@ def multinomial(
     result is ``(..., num_samples)``, int64. Rows are independent, and a zero weight is never drawn. Without
     replacement, a row is in the order of successive draws.
 
+    With ``from_logits``, the weights are ``softmax(input, -1)``, which is never built. A logit of -inf is never
+    drawn, and NaN and +inf raise. Without replacement, every finite logit can be drawn, however low it is.
+
     >>> pk.multinomial(torch.tensor([[0, 5, 0], [0, 0, 2]]), 2, replacement=True)
     tensor([[1, 1],
             [2, 2]])
+    >>> pk.multinomial([-2000, 0, -torch.inf, -1000], 3, from_logits=True)
+    tensor([1, 3, 0])
     """
     if generator is not None:
         check_generator(generator)
@@ -43,8 +53,10 @@ def multinomial(
     count = as_num_samples(num_samples)
     if type(replacement) is not bool:
         replacement = as_flag("replacement", replacement)
+    if type(from_logits) is not bool:
+        from_logits = as_flag("from_logits", from_logits)
     check_population("a row of input", weights.shape[-1], count, replacement)
-    return draw_weighted("input", weights, count, replacement, generator)
+    return draw_weighted("input", weights, count, replacement, generator, from_logits)
 
 
 class AliasTable:
