@@ -1,4 +1,4 @@
-"""`choice` and `AliasTable` against NumPy, torch and SciPy, and a sweep of k/n from 1e-6 to 1.
+"""`choice`, `AliasTable` and draws from logits against NumPy, torch and SciPy, and a sweep of k/n from 1e-6 to 1.
 
 A sample's error is how far its mean index lies from the expected one, in standard errors, or infinity if it
 is not a valid sample at all.
@@ -12,6 +12,7 @@ import torch
 from scipy.stats.sampling import DiscreteAliasUrn
 
 import pairkit as pk
+from benchmarks.peers import compiled
 from benchmarks.workloads import MIB, Call, Contest, Memory, Speed
 
 TOLERANCE = 5.0
@@ -131,6 +132,71 @@ def alias_contest(k: int, n: int) -> Contest:
     )
 
 
+def normal_logits(rows: int, n: int) -> torch.Tensor:
+    return torch.randn(rows, n)
+
+
+def peaked_logits(rows: int, n: int) -> torch.Tensor:
+    """Shaped like a language model's: a wide bulk, and a few tokens that hold nearly all the probability."""
+    leaders = 22 - 2.5 * torch.arange(1.0, 41).log() + torch.randn(rows, 40)
+    return (2.5 * torch.randn(rows, n)).scatter_(1, torch.randint(n, (rows, 40)), leaders)
+
+
+def top_k_logits(rows: int, n: int) -> torch.Tensor:
+    logits = peaked_logits(rows, n)
+    return logits.masked_fill_(logits < logits.topk(50).values[:, -1:], -math.inf)
+
+
+def token_by_search(logits: torch.Tensor) -> torch.Tensor:
+    sums = logits.softmax(-1, dtype=torch.float32).cumsum_(-1)
+    return torch.searchsorted(sums, torch.rand(len(sums), 1).mul_(sums[:, -1:]))
+
+
+def token_by_blocks(logits: torch.Tensor) -> torch.Tensor:
+    """A few rows at a time, whose probabilities stay in the cache."""
+    return torch.cat([token_by_search(rows) for rows in logits.split(8)])
+
+
+def token_by_gumbel(logits: torch.Tensor) -> torch.Tensor:
+    return (logits - torch.rand(logits.shape).log_().neg_().log_()).argmax(-1, keepdim=True)
+
+
+def token_error(tokens: torch.Tensor, logits: torch.Tensor) -> float:
+    """How far the tokens' places in their rows' laws, from the likeliest down, are from uniform. In standard errors."""
+    p = logits.double().softmax(-1)
+    own = p.gather(-1, tokens)
+    if tokens.shape != (len(logits), 1) or not own.all():
+        return math.inf
+    places = (p * (p > own)).sum(-1) + (p * (p == own)).sum(-1) / 2
+    return abs(float(places.mean()) - 0.5) * math.sqrt(12 * len(places))
+
+
+def token_contest(rows: int, n: int, make_logits, dtype: torch.dtype) -> Contest:
+    logits = make_logits(rows, n).to(dtype)
+    return Contest(
+        ours=lambda: pk.multinomial(logits, 1, from_logits=True),
+        usual={
+            "softmax + cumsum + searchsorted": lambda: token_by_search(logits),
+            "softmax + torch.multinomial": lambda: torch.multinomial(logits.softmax(-1, dtype=torch.float32), 1),
+        },
+        skilled={
+            "compiled softmax + cumsum + searchsorted": lambda: compiled(token_by_search)(logits),
+            "softmax + cumsum + searchsorted, 8 rows at a time": lambda: token_by_blocks(logits),
+            "compiled Gumbel argmax": lambda: compiled(token_by_gumbel)(logits),
+        },
+        error=lambda tokens: token_error(tokens, logits),
+        tolerance=TOLERANCE,
+        peer_tolerance=TOLERANCE,
+        bytes=logits.nbytes,
+    )
+
+
+def token_speed(rows: int, n: int, make_logits, dtype: torch.dtype) -> Speed:
+    kind = {normal_logits: "normal", peaked_logits: "peaked", top_k_logits: "top-50"}[make_logits]
+    name = f"one token from {kind} logits, {rows} × {n:,}, {str(dtype).removeprefix('torch.')}"
+    return Speed(name, 3, functools.partial(token_contest, rows, n, make_logits, dtype), best_target=3)
+
+
 def uniform_call(k: int, n: int, replace: bool) -> Call:
     return lambda: pk.choice(n, k, replace)
 
@@ -141,12 +207,19 @@ TARGETS = [
     *[(10**4, 10**7, *mode, target) for mode, target in zip(MODES[1:], [1.5, 6, 15], strict=True)],
     *[(6, 10, *mode, 0.8) for mode in MODES],
 ]
+TOKENS = [
+    *[(64, 128_256, make_logits, torch.float32) for make_logits in (normal_logits, peaked_logits, top_k_logits)],
+    (64, 128_256, peaked_logits, torch.bfloat16),
+    (1, 128_256, peaked_logits, torch.float32),
+    (61, 50_257, peaked_logits, torch.float32),
+]
 # Both sides of each change of algorithm: 1/256 and 3/4 for uniform draws, 1/2 for weighted ones.
 SWEEP = [1, 10, 100, 1000, 3800, 4000, *[n * 10**4 for n in (1, 3, 10, 25, 49, 51, 74, 76, 100)]]
 
 WORKLOADS = [
     *[choice_speed(*row, from_tensor) for from_tensor in (False, True) for row in TARGETS],
     Speed("AliasTable.sample, 1,000,000 of 1,000,000", 2, functools.partial(alias_contest, 10**6, 10**6)),
+    *[token_speed(*row) for row in TOKENS],
     *[choice_speed(k, 10**6, *mode, None, prefix="sweep") for mode in [*MODES, (zipf_weights, False)] for k in SWEEP],
     # O(k), read as 64 bytes a draw, whatever n is.
     *[
