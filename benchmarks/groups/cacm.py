@@ -52,14 +52,23 @@ def step(model, batches):
     return call
 
 
-def cacm_step(classes, batch):
+def two_environments(batch, classes):
+    return [environment(batch, classes, agreement) for agreement in (0.9, 0.8)]
+
+
+def three_balanced_environments(batch, classes):
+    """The strata and groups of the `kernels` group's `grouped_mmd2` row: five values of the attribute, at random."""
+    return [(*environment(batch, classes, 1)[:2], torch.randint(5, (batch, 1)).float()) for _ in range(3)]
+
+
+def cacm_step(classes, batch, environments=two_environments):
     from dowhy.causal_prediction.algorithms.cacm import CACM
 
     from pairkit.dowhy import accelerate
 
     # At a rate of 0 Adam does all its work, and each call meets the same weights.
     stock = CACM(network(classes), lr=0.0, gamma=1e-2, attr_types=["causal"], lambda_causal=100.0)
-    batches = [environment(batch, classes, agreement) for agreement in (0.9, 0.8)]
+    batches = environments(batch, classes)
     expected = cache(step(copy.deepcopy(stock).double(), [(x.double(), y, a) for x, y, a in batches]))
     return Contest(
         step(accelerate(copy.deepcopy(stock)), batches),
@@ -76,7 +85,7 @@ def cacm_penalty(classes, batch):
     from pairkit.dowhy import accelerate
 
     stock = CACM(network(classes), gamma=1e-2)
-    images, targets, colours = zip(*[environment(batch, classes, agreement) for agreement in (0.9, 0.8)], strict=True)
+    images, targets, colours = zip(*two_environments(batch, classes), strict=True)
     outputs, attribute = stock.model(torch.cat(images)).detach(), [colour[:, 0] for colour in colours]
 
     def penalty(model, logits):
@@ -102,6 +111,12 @@ def row(name, target, prepare, classes, batch):
 ROWS = [
     row("step", 22, cacm_step, 10, 256),
     row("step", 22, cacm_step, 10, 128),
+    Speed(
+        "CACM step, 10 classes, 3 environments of 256, 5 balanced attributes",
+        22,
+        partial(cacm_step, 10, 256, three_balanced_environments),
+        budget=3,
+    ),
     row("step", None, cacm_step, 2, 64),
     row("penalty +grad", None, cacm_penalty, 10, 256),
 ]

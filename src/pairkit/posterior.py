@@ -10,7 +10,7 @@ from torch import Tensor
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import float64_device
 from pairkit._dispatch.sizes import for_device
-from pairkit._engine.request import run
+from pairkit._engine.products import dot_products
 from pairkit._gp.pieces import as_more_rows, in_pieces
 from pairkit._gp.roots import root_of
 from pairkit._inputs.arguments import ArrayLike, as_integer
@@ -18,8 +18,6 @@ from pairkit._inputs.points import as_points, common_batch
 from pairkit._kernels.prepared import PreparedKernel, prepare
 from pairkit._kernels.summands import Summands, holding, restored, stored, tensors_of
 from pairkit._pairs.masking import nan_unless
-from pairkit._pairs.measures import Dot
-from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import DENSE
 from pairkit.kernels import KernelLike, prepared
@@ -179,6 +177,6 @@ def _mean(cross: Tensor, weights: Tensor) -> Tensor:
         return (cross @ weights).squeeze(-1).to(cross.dtype)
 
     def product(columns: Tensor) -> Tensor:
-        return run(Operation(Points(cross), Points(columns.mT), ALL, Dot(), None, DENSE, cross.dtype))
+        return dot_products(cross, columns.mT)
 
     return by_columns(product, cross.shape[:-2], "y", weights).squeeze(-1)

@@ -152,6 +152,17 @@ def test_the_median_of_a_subsample():
     agree(pk.median_distance(there(x)), pk.median_distance(x), 1e-6)
 
 
+def test_the_fused_and_the_independence_test():
+    x = torch.arange(120.0).view(60, 2).sin()
+    for test in (
+        lambda x: pk.mmd_test(x, 3 * x, "adaptive", permutations=99),
+        lambda x: pk.hsic_test(x, x**2, permutations=99),
+    ):
+        found = test(there(x))
+        agree(found, test(x))
+        assert found.null_distribution.device == found.pvalue.device
+
+
 def test_mmd_test():
     x, y = there(torch.randn(30, 2), torch.randn(40, 2))
     statistic, pvalue = pk.mmd_test(x, y + 3, permutations=99)

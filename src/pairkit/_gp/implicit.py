@@ -12,8 +12,8 @@ from pairkit._dispatch import modes, router
 from pairkit._dispatch.operators import define_task
 from pairkit._dispatch.precision import full_precision
 from pairkit._dispatch.router import Outputs
-from pairkit._engine.flattening import flattened, unflattened
 from pairkit._engine.request import pull_back
+from pairkit._engine.several import flattened_all, unflattened_all
 from pairkit._gp import conjugate
 from pairkit._gp.system import System
 from pairkit._pairs.reductions import Matmul
@@ -64,19 +64,11 @@ class _Solve(router.Task):
 
     def call_operator(self) -> Outputs:
         system = self.system
-        passes = [*system.passes, *system.exact]
-        flat = [flattened(part) for part in passes]
-        records, settings = "\n".join([text for text, _ in flat]), [number for _, own in flat for number in own]
-        names = "\n".join([" ".join(list(part.tensors())) for part in passes])
-        count = len(system.passes)
-        return (torch.ops.pairkit.solve(records, settings, names, count, system.backend, *self.limits, self.tensors),)
+        flat, count = flattened_all([*system.passes, *system.exact]), len(system.passes)
+        return (torch.ops.pairkit.solve(*flat, count, system.backend, *self.limits, self.tensors),)
 
     def mapped(self, size: int, dims: Sequence[int | None], run: Callable[[Self], Outputs]) -> Outputs:
-        """Makes the mapped dimension the first batch dimension."""
-        inputs = list(zip(self.tensors, dims, strict=True))
-        rank = max(tensor.ndim - (dim is not None) for tensor, dim in inputs)
-        moved = [t if dim is None else t.movedim(dim, 0)[:, *[None] * (rank + 1 - t.ndim)] for t, dim in inputs]
-        return run(self.holding(moved))
+        return run(self.holding(router.batch_first(self.tensors, dims, size, [False] * len(dims))[0]))
 
     def backward(self, outputs: Outputs | None) -> tuple[router.Backward, Sequence[Tensor]]:
         outline, limits = self.system.outline(), self.limits._replace(dtype=self.b.dtype)
@@ -107,18 +99,14 @@ def _of_product(system: System, v: Tensor, upstream: Tensor, needed: Sequence[bo
     return gradients + [None for _ in needs]
 
 
-def _task_of(records: str, settings: list[float], names: str, count: int, backend: str, *rest: Any) -> _Solve:
+def _task_of(records: str, settings: list[float], count: int, backend: str, *rest: Any) -> _Solve:
     *limits, (b, noise, *tensors) = rest
-    numbers, waiting = iter(settings), iter(tensors)
-    passes = [
-        unflattened(text, numbers, dict(zip(own.split(), waiting, strict=False)), b.dtype)
-        for text, own in zip(records.split("\n"), names.split("\n"), strict=True)
-    ]
+    passes = unflattened_all(records, settings, iter(tensors), b.dtype)
     return _Solve(System(passes[:count], noise, backend, passes[count:]), b, Limits(*limits))
 
 
 define_task(
-    "solve(str records, float[] settings, str names, int count, str backend, float tol, SymInt max_iterations,"
+    "solve(str records, float[] settings, int count, str backend, float tol, SymInt max_iterations,"
     " bool progress, ScalarType dtype, Tensor[] tensors) -> Tensor",
     _task_of,
     reads_values=True,

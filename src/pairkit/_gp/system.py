@@ -1,15 +1,12 @@
 """The matrix K + noise·I of an iterative solve, which is only ever multiplied or read a few rows at a time."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import router
-from pairkit._engine.request import Request
-from pairkit._kernels.outlines import outline_of, tensors_in
+from pairkit._engine.several import outline_of, sum_of, tensors_in
 from pairkit._kernels.passes import Pass
 from pairkit._pairs.operation import Operation, Points, Reduction
 from pairkit._pairs.pairsets import ALL
@@ -43,14 +40,14 @@ class System:
 
     def times(self, v: Tensor) -> Tensor:
         """In the type of `v`, though the kernel is computed in that of the points."""
-        return self._sum([self.reduced(part, Matmul(v), v.dtype) for part in self.passes]) + self.noise * v
+        return sum_of([self.reduced(part, Matmul(v), v.dtype) for part in self.passes], self.backend) + self.noise * v
 
     def widened(self, dtype: torch.dtype) -> "System":
         passes = self.exact or [part.holding({"x1": part.x1.data.to(dtype)}) for part in self.passes]
         return System(passes, self.noise, self.backend)
 
     def kernel(self) -> Tensor:
-        return self._sum(self.passes)
+        return sum_of(self.passes, self.backend)
 
     def kernel_rows(self, numbers: Tensor) -> Tensor:
         """(..., rows, n), from numbers (..., rows) that have the whole batch."""
@@ -59,16 +56,13 @@ class System:
             points = part.x1.data.expand(*numbers.shape[:-1], -1, -1)
             rows = points.gather(-2, numbers.unsqueeze(-1).expand(*numbers.shape, points.shape[-1]))
             parts.append(replace(part, x1=Points(rows), x2=part.x1))
-        return self._sum(parts)
+        return sum_of(parts, self.backend)
 
     def kernel_diagonal(self) -> Tensor:
         """(..., n)"""
         passes = [Pass(part.x1, None, part.measure, part.profile).diagonal() for part in self.passes if part.profile]
-        return self._sum([part.operation(ALL, DENSE, self.noise.dtype) for part in passes])[..., 0, 0]
+        return sum_of([part.operation(ALL, DENSE, self.noise.dtype) for part in passes], self.backend)[..., 0, 0]
 
     @staticmethod
     def reduced(part: Operation, reduction: Reduction, dtype: torch.dtype) -> Operation:
         return replace(part, reduction=reduction, dtype=dtype)
-
-    def _sum(self, parts: Sequence[Operation]) -> Tensor:
-        return functools.reduce(torch.add, (router.run(Request(part, self.backend))[0] for part in parts))

@@ -13,10 +13,10 @@ from pairkit import _backends
 from pairkit._dispatch import modes
 from pairkit._dispatch.constants import constant
 from pairkit._engine.request import pull_back, run
+from pairkit._engine.several import outline_of, tensors_in
 from pairkit._inputs.arguments import ArrayLike, warn
 from pairkit._inputs.parameters import as_parameter, checked_beside
 from pairkit._inputs.points import common_batch
-from pairkit._kernels.outlines import outline_of, tensors_in
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL, WITH_DIAGONAL
 from pairkit._pairs.reductions import DENSE, Packed
