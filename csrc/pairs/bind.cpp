@@ -7,6 +7,7 @@
 #include "pairs/entry.h"
 #include "pairs/fold.h"
 #include "pairs/groups.h"
+#include "pairs/permuted.h"
 #include "pairs/search/bind.h"
 #include "pairs/search/harvest.h"
 
@@ -76,6 +77,14 @@ void fold_square(nb::handle square, nb::handle flat, bool mirror, int threads) {
   from.dtype == Dtype::kFloat64 ? fold<double>(from, to, mirror, team) : fold<float>(from, to, mirror, team);
 }
 
+void permuted(nb::handle fixed, nb::handle moved, nb::handle orders, nb::handle sums, int threads) {
+  const Array first = read_tensor(fixed), second = read_tensor(moved), places = read_tensor(orders),
+              to = read_output(sums);
+  Team team = make_team(threads);
+  nb::gil_scoped_release released;
+  (first.dtype == Dtype::kFloat64 ? sum_permuted<double> : sum_permuted<float>)(first, second, places, to, team);
+}
+
 nb::tuple group(const nb::list& labels, nb::handle allocate) {
   std::vector<Array> columns;
   for (const nb::handle column : labels) columns.push_back(read_tensor(column));
@@ -105,6 +114,7 @@ void bind_pairs(nb::module_& module) {
   module.def("plan", plan_of, "operation"_a, "result"_a.none(), "upstream"_a.none(), "gradients"_a, "threads"_a,
              "What `backward` would do with these arguments, or `forward` if there is no upstream.");
   module.def("fold", fold_square);
+  module.def("sum_permuted", permuted);
   module.def("group", group);
   bind_entry(module);
   bind_search(module);

@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "base/simd.h"
+#include "base/halves.h"
 
 namespace pairkit::sampling {
 
@@ -17,13 +17,8 @@ using HalfLogit = Narrow<10>;
 using BrainLogit = Narrow<7>;
 
 PK_INLINE double value_of(double logit) { return logit; }
-PK_INLINE double value_of(BrainLogit logit) { return std::bit_cast<float>(uint32_t(logit.bits) << 16); }
-PK_INLINE double value_of(HalfLogit logit) {
-  const int32_t size = logit.bits & 0x7fff, is_special = -(size >= HalfLogit::kInfinite), is_tiny = -(size < 0x400);
-  const int32_t normal = ((size << 13) + (112 << 23)) | (is_special & 0xff << 23);
-  const int32_t tiny = std::bit_cast<int32_t>(float(size) * 0x1p-24f);
-  return std::bit_cast<float>((tiny & is_tiny) | (normal & ~is_tiny) | (logit.bits & INT32_MIN));
-}
+PK_INLINE double value_of(BrainLogit logit) { return BFloat16::widen(logit.bits); }
+PK_INLINE double value_of(HalfLogit logit) { return Float16::widen(logit.bits); }
 
 // The same for every type and instruction set, so that neither changes the draws.
 inline constexpr int kTileColumns = 32;

@@ -17,11 +17,17 @@ from statsmodels.stats.dist_dependence_measures import distance_correlation
 from torch.testing import assert_close
 
 import pairkit as pk
-from pairkit.statistics import _centred, _hsic_test
+from pairkit.statistics import _centred, _hsic, _hsic_test
+
+
+@pytest.fixture(params=["kept", "recomputed"])
+def storage(request, monkeypatch):
+    for module in (_hsic, _hsic_test) if request.param == "recomputed" else ():
+        monkeypatch.setattr(module, "_KEPT_BYTES", 0)
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_blocks(storage, monkeypatch):
     monkeypatch.setattr(_centred, "_BLOCK", 64)
     monkeypatch.setattr(_centred, "_LEAST_SIDE", 8)
     monkeypatch.setattr(_hsic_test, "_INDICES", 1)
@@ -56,7 +62,7 @@ def assert_exact(x, y, family, lengthscale, unbiased):
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 @pytest.mark.parametrize("lengthscale", [0.1, 2.0, 1e4])
-def test_it_keeps_its_digits_at_any_width(engine, lengthscale, dtype, unbiased):
+def test_it_keeps_its_digits_at_any_width(engine, storage, lengthscale, dtype, unbiased):
     x, y = dependent(150, dtype)
     found, expected = assert_exact(x + 1000, y, "RBF", lengthscale, unbiased)
     assert abs(found.item() / expected - 1) < 256 * oracle.eps(dtype)
@@ -129,7 +135,7 @@ def test_the_default_kernels_and_inputs_as_users_have_them():
 
 @pytest.mark.parametrize("kernel", [None, pk.Energy(), pk.Polynomial(1)], ids=repr)
 @pytest.mark.parametrize("unbiased", [False, True])
-def test_a_constant_sample_has_a_correlation_of_0(kernel, unbiased):
+def test_a_constant_sample_has_a_correlation_of_0(storage, kernel, unbiased):
     x, constant = torch.randn(37, 2, requires_grad=True), torch.full((37, 2), 0.3)
     value = pk.hsic(x, constant, kernel, kernel, unbiased=unbiased, normalize=True)
     assert value == 0 and not torch.autograd.grad(value, x)[0].any()
@@ -137,7 +143,7 @@ def test_a_constant_sample_has_a_correlation_of_0(kernel, unbiased):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_nan_stays_in_its_entry_of_a_batch(normalize):
+def test_nan_stays_in_its_entry_of_a_batch(storage, normalize):
     x, y = torch.randn(2, 2, 9, 2)
     x[1, 3] = math.nan
     y = y[0].requires_grad_()
@@ -166,7 +172,7 @@ def test_errors():
     "kernel", [pk.RBF(), pk.RBF(gamma=1e-6), pk.Energy() + pk.Laplacian(), pk.Polynomial()], ids=repr
 )
 @pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
-def test_the_pvalue_and_the_null_distribution_against_all_pairings(backend, tied, kernel):
+def test_the_pvalue_and_the_null_distribution_against_all_pairings(engine, storage, tied, kernel):
     x, y = (torch.tensor([[0, 0, 1, 1, 2], [0, 1, 1, 1, 0]])[..., None] * 0.3) if tied else dependent(5)
     orders = torch.tensor(list(itertools.permutations(range(5))))
     statistics = naive.hsic(*[kernel(t) - kernel(t)[..., :1, :1] for t in (x.double(), y.double()[orders])])
@@ -177,7 +183,7 @@ def test_the_pvalue_and_the_null_distribution_against_all_pairings(backend, tied
     assert_close(result.statistic, pk.hsic(x, y, kernel, kernel), rtol=0, atol=1e-5 * statistics.max().item())
 
 
-def test_ties_in_a_large_table_count():
+def test_ties_in_a_large_table_count(storage):
     """The statistic of two binary samples rises with the distance of one count from its mean."""
     x, y = torch.arange(800) % 2, torch.cat([torch.arange(780) // 2 % 2, torch.arange(20) % 2])
     result = pk.hsic_test(x, y, permutations=299)
@@ -195,6 +201,18 @@ def test_many_blocks_and_lots(small_blocks):
     assert_close(result.statistic, pk.hsic(x, y))
     expected = pk.hsic(x, y[torch.rand(800, 21).argsort()], y_kernel=pk.RBF(pk.median_distance(y)))
     assert kstest(result.null_distribution, expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+@pytest.mark.parametrize("n", [2, 17, 700])
+def test_kept_and_recomputed_matrices_agree(isa, monkeypatch, n, dtype):
+    x, y = dependent(n, dtype)
+    kept = pk.hsic_test(x, y, permutations=20, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(_hsic_test, "_KEPT_BYTES", 0)
+    again = pk.hsic_test(x, y, permutations=20, generator=torch.Generator().manual_seed(0))
+    assert_close(
+        (*kept, kept.null_distribution), (*again, again.null_distribution), rtol=64 * oracle.eps(dtype), atol=0
+    )
 
 
 def test_level():

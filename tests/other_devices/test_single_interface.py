@@ -163,6 +163,12 @@ def test_the_fused_and_the_independence_test():
         assert found.null_distribution.device == found.pvalue.device
 
 
+def test_logits():
+    logits = there(torch.tensor([-2000.0, 0.0, -torch.inf, -1000.0]))
+    assert pk.multinomial(logits, 3, from_logits=True).tolist() == [1, 3, 0]
+    assert pk.multinomial(logits, 3, True, from_logits=True).tolist() == [1, 1, 1]
+
+
 def test_mmd_test():
     x, y = there(torch.randn(30, 2), torch.randn(40, 2))
     statistic, pvalue = pk.mmd_test(x, y + 3, permutations=99)

@@ -6,6 +6,7 @@ Centring is a projection, and both matrices lie in its range. So the first deriv
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -130,13 +131,14 @@ class _Alignment(router.Task):
         return tuple([out.reshape(shapes[place]) for out, place in zip(outputs, self.places, strict=True)])
 
     def backward(self, outputs: Outputs | None) -> tuple[router.Backward, Sequence[Tensor]]:
-        outline = self._outline()
+        outline, wholes = self._outline(), [None if outputs is None else side.whole for side in self.sides]
 
         def backward(saved: Sequence[Tensor], needed: Sequence[bool], cotangents: Sequence[Tensor]) -> Any:
             task, places = outline(saved), [place for place, need in enumerate(needed) if need]
             if task.places:
                 return in_their_places(_pulled_back(task, places, cotangents), needed)
-            return in_their_places(router.run(_Alignment(task.sides, task.settings, places, cotangents)), needed)
+            sides = [replace(side, whole=whole) for side, whole in zip(task.sides, wholes, strict=True)]
+            return in_their_places(router.run(_Alignment(sides, task.settings, places, cotangents)), needed)
 
         return backward, self.tensors
 

@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pairkit import _backends
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import widest
 from pairkit._dispatch.sizes import for_device
 from pairkit._engine.request import run
 from pairkit._engine.several import outline_of, sum_of, tensors_in
+from pairkit._kernels.passes import Pass
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
-from pairkit._pairs.reductions import Dense, Matmul
+from pairkit._pairs.reductions import DENSE, Dense, Matmul
+from pairkit._pairs.shapes import batch_of
 from pairkit._pairs.sums import summed
 
 # Elements in a block, over the whole batch.
@@ -29,6 +32,7 @@ class Centred:
 
     passes: Sequence[Operation]  # each gives its part of K, densely, with any constant added
     offsets: Tensor  # (..., n, 1), which no derivative passes through
+    whole: Tensor | None = None  # the matrix, if it is small. That only saves work, so an outline drops it.
 
     def tensors(self) -> list[Tensor]:
         return [self.offsets, *tensors_in(self.passes)]
@@ -38,12 +42,11 @@ class Centred:
         return lambda tensors: Centred(offsets=next(tensors), passes=passes(tensors))
 
     def block(self, rows: slice, columns: slice, backend: str, unbiased: bool) -> Tensor:
-        """Outside autograd."""
+        """Outside autograd. It must not be modified."""
+        if self.whole is not None:
+            return self.whole[..., rows, columns]
         values = sum_of([cut(part, rows, columns) for part in self.passes], backend)
-        values.sub_(self.offsets[..., rows, :]).sub_(self.offsets[..., columns, :].mT)
-        if unbiased and rows == columns:
-            values.diagonal(0, -2, -1).zero_()
-        return values
+        return _less(values, self.offsets[..., rows, :], self.offsets[..., columns, :], unbiased and rows == columns)
 
     def dense(self, backend: str, unbiased: bool) -> Tensor:
         """The whole matrix in the widest float, as differentiable tensor code."""
@@ -53,32 +56,47 @@ class Centred:
         return torch.where(counted, values - offsets - offsets.mT, 0)
 
 
-def centred(kernel: PreparedKernel, points: Tensor, dtype: torch.dtype, unbiased: bool) -> Centred:
-    """`dtype` is the one to compute in."""
-    passes, sums = [], points.new_zeros((), dtype=widest(points))
-    for part in kernel.passes(points, None, {}):
-        whole = part.operation(ALL, Dense(True), dtype)
-        is_centred = not _is_narrow(whole)
-        passes.append(replace(whole, reduction=Dense(is_centred)))
-        fixed = _detached(part.operation(ALL, Matmul(sums.new_ones(points.shape[-2], 1), is_centred), sums.dtype))
-        sums = sums + run(fixed)
+def centred(kernel: PreparedKernel, points: Tensor, dtype: torch.dtype, unbiased: bool, kept_bytes: int) -> Centred:
+    """`dtype` is the one to compute in. Eager code keeps a matrix of up to `kept_bytes`."""
+    parts, wide = kernel.passes(points, None, {}), widest(points)
+    passes = [part.operation(ALL, Dense(not _is_narrow(part, dtype)), dtype) for part in parts]
+    tensors = tensors_in(passes)
+    if modes.is_eager(*tensors) and math.prod(batch_of(tensors)) * points.shape[-2] ** 2 * dtype.itemsize <= kept_bytes:
+        with torch.no_grad():
+            whole = sum_of(passes, _backends.forced())
+            if unbiased:
+                whole.diagonal(0, -2, -1).zero_()
+            offsets = _offsets(summed(whole, keepdim=True).to(wide), unbiased).to(dtype)
+            return Centred(passes, offsets, _less(whole, offsets, offsets, unbiased))
+    sums = points.new_zeros((), dtype=wide)
+    for part, whole_pass in zip(parts, passes, strict=True):
+        is_centred = whole_pass.reduction.form == "centred"
+        sums = sums + _constant(part.operation(ALL, Matmul(sums.new_ones(points.shape[-2], 1), is_centred), wide))
         if unbiased:
-            sums = sums - run(_detached(part.diagonal().operation(ALL, Dense(is_centred), sums.dtype))).squeeze(-1)
+            sums = sums - _constant(part.diagonal().operation(ALL, Dense(is_centred), wide)).squeeze(-1)
     return Centred(passes, _offsets(sums, unbiased).to(dtype))
 
 
-def _detached(operation: Operation) -> Operation:
-    return operation.holding({name: tensor.detach() for name, tensor in operation.tensors().items()})
+def _less(values: Tensor, of_rows: Tensor, of_columns: Tensor, clears_diagonal: bool) -> Tensor:
+    """In place."""
+    values.sub_(of_rows).sub_(of_columns.mT)
+    if clears_diagonal:
+        values.diagonal(0, -2, -1).zero_()
+    return values
 
 
-def _is_narrow(operation: Operation) -> bool:
-    """Whether k has more digits left than k - k(0). False if the values cannot be looked at."""
+def _constant(operation: Operation) -> Tensor:
+    return run(operation.holding({name: tensor.detach() for name, tensor in operation.tensors().items()}))
+
+
+def _is_narrow(part: Pass, dtype: torch.dtype) -> bool:
+    """Whether k is nearer to 0 than to k(0), and so has more digits than k - k(0). False if that cannot be seen."""
+    operation = part.operation(ALL, DENSE, dtype)
     if not all([modes.is_readable(tensor) for tensor in operation.tensors().values()]):  # noqa: C419
         return False
-    operation, step = _detached(operation), max(operation.x1.count // _PROBED_ROWS, 1)
-    probe = operation.holding({"x1": operation.x1.data[..., ::step, :]})
-    plain, less = [run(replace(probe, reduction=Dense(form))).triu(1).abs().sum((-2, -1)) for form in (False, True)]
-    return bool((plain < less).all())
+    with torch.no_grad():
+        probe = run(operation.holding({"x1": part.x1.data[..., :: max(part.x1.count // _PROBED_ROWS, 1), :]}))
+    return bool((2 * probe.sum((-2, -1)) < (probe.shape[-1] + 1) * probe.diagonal(0, -2, -1).sum(-1)).all())
 
 
 def _offsets(row_sums: Tensor, unbiased: bool) -> Tensor:

@@ -15,6 +15,8 @@ from pairkit.statistics._samples import median_kernel
 
 # Roundings of its offsets that can be left in a matrix which is 0 once it is centred.
 _NOISE = 4
+# Matrices of up to this size are kept from forward to backward.
+_KEPT_BYTES = 2**24
 
 
 def hsic(
@@ -42,7 +44,8 @@ def hsic(
     kernels, n = [kernel_for("x", x_kernel, x), kernel_for("y", y_kernel, y)], x.shape[-2]
     computed = torch.promote_types(dtype, torch.float32)
     sides = [
-        centred(kernel, points, computed, settings.unbiased) for kernel, points in zip(kernels, (x, y), strict=True)
+        centred(kernel, points, computed, settings.unbiased, _KEPT_BYTES)
+        for kernel, points in zip(kernels, (x, y), strict=True)
     ]
     common_batch({"x and its kernel": sides[0].offsets, "y and its kernel": sides[1].offsets})
     value, *squares = inner_products(sides[0], sides[1], settings).unbind(-1)

@@ -1,5 +1,8 @@
-"""The permutation test of independence. A block of one kernel matrix meets that block of many permutations of the
-other, which is computed anew: that takes no longer than gathering its entries would."""
+"""The permutation test of independence.
+
+Small matrices are kept, and one is read in each order. Otherwise a block of one matrix meets that block of many
+permutations of the other, which is computed anew.
+"""
 
 import itertools
 from dataclasses import replace
@@ -7,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pairkit import _backends
+from pairkit import _backends, _native
 from pairkit._backends import progress as bars
 from pairkit._dispatch.floats import float64_device
 from pairkit._engine.products import dot_products
@@ -24,6 +27,8 @@ from pairkit.statistics._verdict import MMDTestResult, checked_permutations, ran
 
 # Permutations that share a block at the least, and the indices that are drawn at a time.
 _GROUP, _INDICES = 16, 2**21
+# Of each matrix.
+_KEPT_BYTES = 2**25
 
 
 def hsic_test(
@@ -53,8 +58,10 @@ def hsic_test(
             raise ValueError(f"{name} has batch shape {tuple(points.shape[:-2])}; hsic_test takes no batches")
     with torch.no_grad():
         kernels, order = [kernel_for("x", x_kernel, x), kernel_for("y", y_kernel, y)], random_order(x, generator)
+        kept_bytes = _KEPT_BYTES if _backends.choose(x) == "cpu" else 0
         sides = [
-            centred(kernel, points[order], computed, False) for kernel, points in zip(kernels, (x, y), strict=True)
+            centred(kernel, points[order], computed, False, kept_bytes)
+            for kernel, points in zip(kernels, (x, y), strict=True)
         ]
         if any(side.offsets.ndim != 2 for side in sides):
             raise ValueError("a kernel has batch dimensions; hsic_test takes no batches")
@@ -74,36 +81,44 @@ def _statistics(
     fixed: Centred, moved: Centred, count: int, generator: torch.Generator | None, backend: str, title: str
 ) -> Tensor:
     """n² HSIC in float64, for the pairing as it is and then for random ones."""
-    offsets = moved.offsets.squeeze(-1)
-    n, home, lot = len(offsets), float64_device(offsets), max(_INDICES // len(offsets), _GROUP)
-    totals, wide_offsets = torch.zeros(count, dtype=torch.float64, device=home), offsets.to(home).double()
-    corners, orders = upper_blocks(n, side_of(offsets, _GROUP)), offsets.new_empty(0)
-    # A group's blocks hold as many numbers as one of `hsic`, and so do its points.
-    side = corners[0][0].stop
-    group = max(side_of(offsets, 1) ** 2 // (side * max(side, *[part.x1.width for part in moved.passes])), 1)
+    n, device, are_kept = len(moved.offsets), moved.offsets.device, fixed.whole is not None and moved.whole is not None
+    lot, side = max(_INDICES // n, _GROUP), n if are_kept else side_of(moved.offsets, _GROUP)
+    totals = torch.zeros(count, dtype=torch.float64, device=float64_device(moved.offsets))
+    corners, orders = upper_blocks(n, side), moved.offsets.new_empty(0)
 
     def add_block(step: tuple[int, tuple[slice, slice]]) -> None:
         nonlocal orders
-        first, (rows, columns) = step
-        if (rows, columns) == corners[0]:
-            orders = draw_subsets(n, min(lot, count - first), n, generator).to(offsets.device)
+        first, corner = step
+        if corner == corners[0]:
+            orders = draw_subsets(n, min(lot, count - first), n, generator).to(device)
             if first == 0:
-                orders[0] = torch.arange(n, device=orders.device)
-        block, times = fixed.block(rows, columns, backend, False), 1 if rows == columns else 2
-        row_sums, column_sums = [summed(block, dim).to(home).double() for dim in (1, 0)]
-        for begin in range(0, len(orders), group):
-            left, right = orders[begin : begin + group, rows], orders[begin : begin + group, columns]
-            parts = [
-                replace(part, x1=Points(part.x1.data[left]), x2=None if times == 1 else Points(part.x1.data[right]))
-                for part in moved.passes
-            ]
-            products = _products(sum_of(parts, backend), block).to(home).double()
-            # This centres the other matrix, with no pass over it.
-            products -= wide_offsets[left.to(home)] @ row_sums + wide_offsets[right.to(home)] @ column_sums
-            totals[first + begin : first + begin + len(left)] += times * products
+                orders[0] = torch.arange(n, device=device)
+        if are_kept:
+            _native.module.sum_permuted(fixed.whole, moved.whole, orders, totals[first:][:lot], torch.get_num_threads())
+        else:
+            totals[first:][:lot] += _of_block(fixed, moved, orders, *corner, backend)
 
     bars.each(title, list(itertools.product(range(0, count, lot), corners)), add_block)
     return totals
+
+
+def _of_block(fixed: Centred, moved: Centred, orders: Tensor, rows: slice, columns: slice, backend: str) -> Tensor:
+    """What a block and its mirror image add for each order."""
+    block, home, is_diagonal = fixed.block(rows, columns, backend, False), float64_device(orders), rows == columns
+    # A group's blocks hold as many numbers as one of `hsic`, and so do its points.
+    longest = max(*block.shape, *[part.x1.width for part in moved.passes])
+    group, sums = max(side_of(block, 1) ** 2 // (max(block.shape) * longest), 1), []
+    for left, right in zip(orders[:, rows].split(group), orders[:, columns].split(group), strict=True):
+        parts = [
+            replace(part, x1=Points(part.x1.data[left]), x2=None if is_diagonal else Points(part.x1.data[right]))
+            for part in moved.passes
+        ]
+        sums.append(_products(sum_of(parts, backend), block))
+    # This centres the other matrix, with no pass over it.
+    offsets, orders = moved.offsets.squeeze(-1).to(home).double(), orders.to(home)
+    row_sums, column_sums = [summed(block, dim).to(home).double() for dim in (1, 0)]
+    excess = offsets[orders[:, rows]] @ row_sums + offsets[orders[:, columns]] @ column_sums
+    return (torch.cat(sums).to(home).double() - excess) * (1 if is_diagonal else 2)
 
 
 def _products(blocks: Tensor, block: Tensor) -> Tensor:
