@@ -154,13 +154,13 @@ def test_the_median_of_a_subsample():
 
 def test_the_fused_and_the_independence_test():
     x = torch.arange(120.0).view(60, 2).sin()
-    for test in (
-        lambda x: pk.mmd_test(x, 3 * x, "adaptive", permutations=99),
-        lambda x: pk.hsic_test(x, x**2, permutations=99),
-    ):
-        found = test(there(x))
-        agree(found, test(x))
-        assert found.null_distribution.device == found.pvalue.device
+
+    def results(x):
+        generator = torch.Generator().manual_seed(0)
+        tests = pk.mmd_test(x, 3 * x, "adaptive", generator=generator), pk.hsic_test(x, x**2, generator=generator)
+        return [part for test in tests for part in (*test, test.null_distribution)]
+
+    agree(results(there(x)), results(x))
 
 
 def test_logits():

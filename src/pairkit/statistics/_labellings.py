@@ -89,7 +89,7 @@ class _Sums:
     def add(self, values: Tensor, a: slice, b: slice, adds_squares: bool) -> None:
         """Leaves the block less its offset, with 0 up to the diagonal."""
         on_diagonal = values[:, : len(values) * (a.start == b.start)].triu_(1)
-        self.size += self._total(torch.linalg.vector_norm(values, 1, 1))
+        self.size += self._total(values.abs().sum(1))
         values -= self.offset
         on_diagonal.triu_(1)
         self.row_sums[a] += summed(values, 1).to(self.home)
