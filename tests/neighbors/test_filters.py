@@ -132,6 +132,22 @@ def test_two_labels_are_not_a_pair():
         assert pk.knn(x, exclude=labels).indices.tolist() == [[1], [0]]
 
 
+@pytest.mark.parametrize(
+    ("queries", "rows", "nearest"),
+    [
+        (["1", 1, "a"], [1, "1", "b"], [0, 1, 0]),
+        (["None", None, "a"], np.array([None, "None", "b"]), [0, 0, 0]),
+        (["nan", torch.nan, "a"], [torch.nan, "nan", "b"], [0, 0, 0]),
+        ([None, "a", "b"], ["a", "b", None], [0, 1, 0]),
+        (np.array([b"a", b"b", b"c"]), ["a", "b", "c"], [1, 0, 0]),
+    ],
+    ids=str,
+)
+def test_mixed_labels_are_not_turned_into_text(queries, rows, nearest):
+    found = pk.knn(torch.zeros(3, 1), torch.arange(3.0)[:, None], exclude=(queries, rows))
+    assert found.indices.flatten().tolist() == nearest
+
+
 def test_a_label_of_nan_equals_nothing():
     assert pk.knn(torch.arange(3.0)[:, None], exclude=[torch.nan] * 3).indices.flatten().tolist() == [1, 0, 1]
 

@@ -65,13 +65,23 @@ def _as_objects(labels: ArrayLike) -> np.ndarray | None:
 
 def _object_codes(name: str, objects: np.ndarray, device: torch.device) -> Tensor:
     codes: dict[Hashable, int] = {}
-    numbered = [codes.setdefault(label, len(codes)) for label in objects.ravel().tolist()]
+    numbered = _numbered(objects, codes)
     for label in codes:
-        # NaN and NaT differ from themselves, and comparing pandas' NA gives no boolean.
-        is_itself = label == label
-        if label is None or not (isinstance(is_itself, (bool, np.bool_)) and is_itself):
+        if _is_missing(label):
             raise _missing(name, "NaN" if isinstance(label, float) else repr(label))
-    return torch.as_tensor(np.array(numbered, np.int64).reshape(objects.shape), device=device)
+    return torch.as_tensor(numbered, device=device)
+
+
+def _numbered(objects: np.ndarray, codes: dict[Hashable, int]) -> np.ndarray:
+    """Each label's code. New labels are added to the codes."""
+    numbers = [codes.setdefault(label, len(codes)) for label in objects.ravel().tolist()]
+    return np.array(numbers, np.int64).reshape(objects.shape)
+
+
+def _is_missing(label: Hashable) -> bool:
+    # NaN and NaT differ from themselves, and comparing pandas' NA gives no boolean.
+    is_itself = label == label
+    return label is None or not (isinstance(is_itself, (bool, np.bool_)) and is_itself)
 
 
 def _missing(name: str, label: str) -> ValueError:
@@ -81,15 +91,27 @@ def _missing(name: str, label: str) -> ValueError:
 def label_codes(name: str, first: ArrayLike, second: ArrayLike, device: torch.device) -> tuple[Tensor, Tensor]:
     """int64 tensors that are equal where the labels are."""
     if not (isinstance(first, Tensor) or isinstance(second, Tensor) or torch.compiler.is_compiling()):
-        arrays = np.asarray(first), np.asarray(second)
-        if all([array.size and isinstance(array.flat[0], (str, bytes)) for array in arrays]):  # noqa: C419
-            codes = np.unique(np.concatenate([array.ravel().astype(str) for array in arrays]), return_inverse=True)[1]
-            first, second = [c.reshape(a.shape) for c, a in zip(np.split(codes, [arrays[0].size]), arrays, strict=True)]
+        first, second = _text_codes(first, second) or (first, second)
     left, right = [as_tensor(name, labels, device, exact=True).detach() for labels in (first, second)]
     if not (left.is_floating_point() or right.is_floating_point()):
         return left.long(), right.long()
     # NaN equals nothing, so each side has a code of its own for it. No number has those bits.
     return _float_codes(left, -1), _float_codes(right, -2)
+
+
+def _text_codes(first: ArrayLike, second: ArrayLike) -> tuple[np.ndarray, np.ndarray] | None:
+    """None unless both have text among their labels. A missing label equals nothing, and bytes equal their text."""
+    codes: dict[Hashable, int] = {}
+    sides = []
+    for labels in (first, second):
+        objects = _as_objects(labels) if np.asarray(labels).dtype.kind in "OSUT" else None
+        if objects is None or not any(isinstance(label, (str, bytes)) for label in objects.flat):
+            return None
+        sides.append(_numbered(objects, codes))
+    texts = [label.decode(errors="surrogateescape") if isinstance(label, bytes) else label for label in codes]
+    merged: dict[Hashable, int] = {}
+    table = np.array([-1 if _is_missing(label) else merged.setdefault(label, len(merged)) for label in texts])
+    return table[sides[0]], np.where(table < 0, -2, table)[sides[1]]
 
 
 def _float_codes(labels: Tensor, of_nan: int) -> Tensor:
