@@ -106,6 +106,34 @@ def test_float32_gradients_of_a_wide_kernel(normalize):
         assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+def test_the_unbiased_value_of_a_kernel_that_is_all_but_its_diagonal(small_blocks, dtype):
+    x, kernel = (10 * torch.eye(20) + 0.1 * torch.rand(2, 20, 20)).to(dtype), pk.RBF(1.9)
+    first, second = [doubly_centred(kernel(points).double().numpy(), True) for points in x]
+    found = pk.hsic(x, x[1], kernel, kernel, unbiased=True)
+    assert_close(found[0].item(), (first * second).sum() / (20 * 17), rtol=0, atol=1e-4 * found[1].item())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "scale", "offset"),
+    [(pk.Polynomial(), 3000, 0), (pk.Energy(), 1e-30, 0), (pk.Polynomial(1), 1e-4, 0), (pk.Polynomial(1), 1, 1e4)],
+    ids=["overflow", "underflow", "faint", "offset"],
+)
+def test_what_float32_cannot_hold_is_computed_in_float64(storage, kernel, scale, offset):
+    x = torch.randn(40, 3)
+    x, y = (x * scale + offset).requires_grad_(), x + 0.1 * torch.randn(40, 3)
+    values = [pk.hsic(points, y, kernel, kernel, normalize=True) for points in (x, x.double())]
+    assert values[0].dtype is torch.float32 and values[0] > 0.5
+    assert_close(*[(value.float(), torch.autograd.grad(value, x)[0] * scale) for value in values])
+    assert pk.hsic_test(x, y, kernel, kernel, permutations=9).pvalue == torch.tensor(0.1)
+
+
+def test_an_overflow_is_no_sign_of_independence():
+    x, y = dependent(20, torch.float64)
+    x, kernel = x * 1e100, pk.Polynomial(1)
+    assert pk.hsic(x, y, kernel, kernel, normalize=True).isnan() and pk.hsic_test(x, y, kernel, kernel).pvalue.isnan()
+
+
 def test_distance_correlation_and_linear_cka():
     x, y = dependent(200, torch.float64)
     squared = pk.hsic(x, y, pk.Energy(), pk.Energy(), normalize=True)
@@ -225,6 +253,14 @@ def test_level():
 def test_power_where_there_is_no_correlation():
     samples = [(x, x.square() + torch.randn(100)) for x in torch.randn(40, 100)]
     assert sum(pk.hsic_test(*sample, permutations=99).pvalue <= 0.05 for sample in samples) >= 36
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+def test_power_where_the_diagonal_outweighs_the_rest(storage, dtype):
+    x, kernel = torch.randn(40, 64, dtype=dtype), pk.RBF()
+    result = pk.hsic_test(x, x + 0.01 * torch.randn_like(x), kernel, kernel, permutations=19)
+    assert result.pvalue == torch.tensor(0.05, dtype=dtype)
+    assert_close(result.statistic.item(), 39 / 40**2, rtol=1e-5, atol=0)
 
 
 def test_equal_rows_and_nan():

@@ -24,6 +24,8 @@ from pairkit._pairs.sums import summed
 # Elements in a block, over the whole batch.
 _BLOCK, _DEVICE_BLOCK = 2**20, 2**24
 _LEAST_SIDE, _PROBED_ROWS = 32, 32
+# Row sums below this share of the diagonal lose digits when it is subtracted from them.
+_LEAST_SHARE = 0.125
 
 
 @dataclass(eq=False)
@@ -68,13 +70,40 @@ def centred(kernel: PreparedKernel, points: Tensor, dtype: torch.dtype, unbiased
                 whole.diagonal(0, -2, -1).zero_()
             offsets = _offsets(summed(whole, keepdim=True).to(wide), unbiased).to(dtype)
             return Centred(passes, offsets, _less(whole, offsets, offsets, unbiased))
-    sums = points.new_zeros((), dtype=wide)
-    for part, whole_pass in zip(parts, passes, strict=True):
-        is_centred = whole_pass.reduction.form == "centred"
-        sums = sums + _constant(part.operation(ALL, Matmul(sums.new_ones(points.shape[-2], 1), is_centred), wide))
-        if unbiased:
-            sums = sums - _constant(part.diagonal().operation(ALL, Dense(is_centred), wide)).squeeze(-1)
+    ones = points.new_ones(points.shape[-2], 1, dtype=wide)
+    sums = ones.new_zeros(())
+    for part in passes:
+        sums = sums + _constant(replace(part, reduction=Matmul(ones, part.reduction.form == "centred"), dtype=wide))
+    if unbiased:
+        diagonal = diagonal_of(passes, wide)
+        sums = sums - diagonal
+        if modes.is_readable(sums) and (sums.abs().sum(-2) < _LEAST_SHARE * diagonal.abs().sum(-2)).any():
+            sums = _sums_off_diagonal(passes, sums)
     return Centred(passes, _offsets(sums, unbiased).to(dtype))
+
+
+def diagonal_of(passes: Sequence[Operation], dtype: torch.dtype) -> Tensor:
+    """Of K before it is centred, as (..., n, 1), outside autograd."""
+    total = passes[0].x1.data.new_zeros((), dtype=dtype)
+    for part in passes:
+        assert part.profile is not None
+        alone = Pass(part.x1, None, part.measure, part.profile).diagonal()
+        total = total + _constant(alone.operation(ALL, part.reduction, dtype)).squeeze(-1)
+    return total
+
+
+def _sums_off_diagonal(passes: Sequence[Operation], like: Tensor) -> Tensor:
+    """For a kernel so narrow that these are lost in a sum with the diagonal."""
+    sums = torch.zeros_like(like)
+    for rows, columns in upper_blocks(like.shape[-2], side_of(like, math.prod(like.shape[:-2]))):
+        for part in passes:
+            values = _constant(cut(part, rows, columns))
+            if rows == columns:
+                values.diagonal(0, -2, -1).zero_()
+            else:
+                sums[..., columns, :] += summed(values, -2).unsqueeze(-1)
+            sums[..., rows, :] += summed(values, keepdim=True)
+    return sums
 
 
 def _less(values: Tensor, of_rows: Tensor, of_columns: Tensor, clears_diagonal: bool) -> Tensor:
@@ -102,6 +131,8 @@ def _is_narrow(part: Pass, dtype: torch.dtype) -> bool:
 def _offsets(row_sums: Tensor, unbiased: bool) -> Tensor:
     """The unbiased ones are Székely and Rizzo's U-centring, of sums without the diagonal."""
     n, total = row_sums.shape[-2], summed(row_sums, -2, keepdim=True)
+    if unbiased and n == 2:
+        return row_sums / 2
     return (row_sums - total / (2 * (n - 1))) / (n - 2) if unbiased else (row_sums - total / (2 * n)) / n
 
 

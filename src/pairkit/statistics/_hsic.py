@@ -1,9 +1,13 @@
 """The Hilbert-Schmidt independence criterion, and with it CKA and distance correlation."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from pairkit import _backends
+from pairkit._dispatch import modes
+from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, device_of
 from pairkit._inputs.points import as_points, as_sample, check_storage, common_batch
 from pairkit._kernels.prepared import PreparedKernel
@@ -15,6 +19,10 @@ from pairkit.statistics._samples import median_kernel
 
 # Roundings of its offsets that can be left in a matrix which is 0 once it is centred.
 _NOISE = 4
+# Where centring leaves less than this share of a matrix, float32 has lost half its digits.
+_FAINT = 2.0**-12
+# Between these squared norms, products of entries and the factors of their gradients stay in float32's range.
+_LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
 # Matrices of up to this size are kept from forward to backward.
 _KEPT_BYTES = 2**24
 
@@ -42,18 +50,14 @@ def hsic(
     settings = Settings(_backends.forced(), bool(unbiased), bool(normalize))
     x, y, dtype = paired(x, y, 4 if unbiased else 1)
     kernels, n = [kernel_for("x", x_kernel, x), kernel_for("y", y_kernel, y)], x.shape[-2]
-    computed = torch.promote_types(dtype, torch.float32)
-    sides = [
-        centred(kernel, points, computed, settings.unbiased, _KEPT_BYTES)
-        for kernel, points in zip(kernels, (x, y), strict=True)
-    ]
-    common_batch({"x and its kernel": sides[0].offsets, "y and its kernel": sides[1].offsets})
-    value, *squares = inner_products(sides[0], sides[1], settings).unbind(-1)
+    sides, (value, *squares) = aligned(kernels, (x, y), dtype, settings, _KEPT_BYTES)
     if normalize:
         # A NaN goes round the quotient, whose backward would turn a gradient of 0 into NaN.
-        is_plain = ~(_is_flat(sides[0], squares[0]) | _is_flat(sides[1], squares[1]) | value.isnan())
+        noise, is_finite = _NOISE * torch.finfo(sides[0].offsets.dtype).eps, (squares[0] + squares[1]).isfinite()
+        is_plain = is_finite & ~(_is_flat(sides[0], squares[0], noise) | _is_flat(sides[1], squares[1], noise))
         first, second = [torch.where(is_plain, square, 1).rsqrt() for square in squares]
         value = torch.where(is_plain, torch.where(is_plain, value, 0) * first * second, 0 * value)
+        value = torch.where(is_finite, value, torch.nan)
     else:
         value = value / (n * (n - 3) if unbiased else n * n)
     # Only rounding takes it out of its range, which is no reason to lose the gradient.
@@ -87,6 +91,34 @@ def kernel_for(name: str, kernel: KernelLike | None, points: Tensor) -> Prepared
     return prepared(kernel, f"{name}_kernel")
 
 
-def _is_flat(side: Centred, squares: Tensor) -> Tensor:
-    noise = _NOISE * torch.finfo(side.offsets.dtype).eps * side.offsets.to(squares.dtype)
-    return squares <= 4 * noise.shape[-2] * noise.square().sum((-2, -1))
+def aligned(
+    kernels: Sequence[PreparedKernel],
+    samples: Sequence[Tensor],
+    dtype: torch.dtype,
+    settings: Settings,
+    kept_bytes: int,
+) -> tuple[list[Centred], Sequence[Tensor]]:
+    """Both centred matrices and their `inner_products`. In float64, if their norms show that float32 will not do."""
+    computed = torch.promote_types(dtype, torch.float32)
+    sides = [
+        centred(kernel, points, computed, settings.unbiased, kept_bytes)
+        for kernel, points in zip(kernels, samples, strict=True)
+    ]
+    common_batch({"x and its kernel": sides[0].offsets, "y and its kernel": sides[1].offsets})
+    products = inner_products(sides[0], sides[1], settings).unbind(-1)
+    if settings.with_norms and computed is torch.float32 and any(map(_needs_float64, sides, products[1:])):
+        return aligned(kernels, [points.double() for points in samples], torch.float64, settings, kept_bytes)
+    return sides, products
+
+
+def _needs_float64(side: Centred, squares: Tensor) -> bool:
+    if not modes.is_readable(squares) or widest(squares) is not torch.float64:
+        return False
+    is_in_range = (squares > _LEAST_SQUARES) & (squares < _MOST_SQUARES)
+    return not (is_in_range & ~_is_flat(side, squares, _FAINT)).all()
+
+
+def _is_flat(side: Centred, squares: Tensor, share: float) -> Tensor:
+    """Whether centring has left no more than this share of the matrix."""
+    offsets = share * side.offsets.to(squares.dtype)
+    return squares <= 4 * offsets.shape[-2] * offsets.square().sum((-2, -1))

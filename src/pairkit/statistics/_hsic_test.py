@@ -2,6 +2,11 @@
 
 Small matrices are kept, and one is read in each order. Otherwise a block of one matrix meets that block of many
 permutations of the other, which is computed anew.
+
+A narrow kernel's diagonal adds far more to every pairing than the pairings differ by, so it is kept apart. With U the
+U-centred matrix and a the diagonal less twice U's offsets, HKH = U + H diag(a) H. With V and b for the other sample,
+
+    n² HSIC = ⟨U, V⟩ + (1 - 2/n) ⟨a - mean a, b - mean b⟩ + (n - 1) mean a mean b.
 """
 
 import itertools
@@ -12,7 +17,7 @@ from torch import Tensor
 
 from pairkit import _backends, _native
 from pairkit._backends import progress as bars
-from pairkit._dispatch.floats import float64_device
+from pairkit._dispatch.floats import float64_device, widest
 from pairkit._engine.products import dot_products
 from pairkit._engine.several import sum_of
 from pairkit._inputs.arguments import ArrayLike
@@ -20,9 +25,9 @@ from pairkit._pairs.operation import Points
 from pairkit._pairs.sums import summed
 from pairkit.kernels import KernelLike
 from pairkit.sampling._draws import draw_subsets
-from pairkit.statistics._alignment import Settings, inner_products
-from pairkit.statistics._centred import Centred, centred, side_of, upper_blocks
-from pairkit.statistics._hsic import kernel_for, paired
+from pairkit.statistics._alignment import Settings
+from pairkit.statistics._centred import Centred, diagonal_of, side_of, upper_blocks
+from pairkit.statistics._hsic import aligned, kernel_for, paired
 from pairkit.statistics._verdict import MMDTestResult, checked_permutations, random_order, verdict
 
 # Permutations that share a block at the least, and the indices that are drawn at a time.
@@ -52,39 +57,61 @@ def hsic_test(
     """
     count = 1 + checked_permutations(permutations, generator)
     x, y, dtype = paired(x, y, 2)
-    computed, n, backend = torch.promote_types(dtype, torch.float32), x.shape[-2], _backends.forced()
+    n, backend = x.shape[-2], _backends.forced()
     for name, points in (("x", x), ("y", y)):
         if points.ndim != 2:
             raise ValueError(f"{name} has batch shape {tuple(points.shape[:-2])}; hsic_test takes no batches")
     with torch.no_grad():
         kernels, order = [kernel_for("x", x_kernel, x), kernel_for("y", y_kernel, y)], random_order(x, generator)
         kept_bytes = _KEPT_BYTES if _backends.choose(x) == "cpu" else 0
-        sides = [
-            centred(kernel, points[order], computed, False, kept_bytes)
-            for kernel, points in zip(kernels, (x, y), strict=True)
-        ]
-        if any(side.offsets.ndim != 2 for side in sides):
+        matrices, (_, *squares) = aligned(
+            kernels, (x[order], y[order]), dtype, Settings(backend, True, True), kept_bytes
+        )
+        if any(matrix.offsets.ndim != 2 for matrix in matrices):
             raise ValueError("a kernel has batch dimensions; hsic_test takes no batches")
         # The narrower side is the one that is computed for each permutation.
-        moved, fixed = sorted(sides, key=lambda side: sum(part.x1.width for part in side.passes))
-        statistics = _statistics(fixed, moved, count, generator, backend, "hsic_test" if progress else "")
-        _, of_fixed, of_moved = inner_products(fixed, moved, Settings(backend, False, True)).to(statistics)
-        size = of_fixed.sqrt() * (of_moved + 4 * n * moved.offsets.to(statistics.device).double().square().sum()).sqrt()
-    # In a random order, the n² errors add up as a random walk.
-    rounding = torch.finfo(computed).eps * (size / n + statistics[0].abs())
+        moved, fixed = sorted(
+            map(_Side, matrices, squares), key=lambda side: sum(part.x1.width for part in side.matrix.passes)
+        )
+        varying = _statistics(fixed, moved, count, generator, backend, "hsic_test" if progress else "")
+    size = fixed.noise_against(moved) + moved.noise_against(fixed) + varying[0].abs()
+    rounding = torch.finfo(fixed.matrix.offsets.dtype).eps * size
+    # An overflow must not make every pairing a tie.
+    varying = torch.where(rounding.isfinite(), varying, torch.nan)
+    statistics = (varying + (n - 1) * fixed.mean * moved.mean) / n**2
     if not (kernels[0].has_signed_mmd() or kernels[1].has_signed_mmd()):
         statistics = statistics.clamp(min=0)
-    return verdict(statistics / n**2, rounding / n**2, dtype, x.device)
+    return verdict(statistics, rounding, dtype, x.device, ranked=varying)
+
+
+class _Side:
+    """A U-centred matrix, and in float64 its offsets, its norm, and the mean of a and the deviations from that."""
+
+    def __init__(self, matrix: Centred, squares: Tensor) -> None:
+        home = float64_device(squares)
+        diagonal = diagonal_of(matrix.passes, widest(squares)).squeeze(-1).to(home).double()
+        self.matrix, self.offsets = matrix, matrix.offsets.squeeze(-1).to(home).double()
+        self.norm = squares.to(home).double().sqrt()
+        # A constant diagonal goes exactly, before it can swallow the offsets.
+        rest = (diagonal - diagonal[0]) - 2 * self.offsets
+        self.mean, self.deviations = diagonal[0] + rest.mean(), rest - rest.mean()
+
+    def noise_against(self, other: "_Side") -> Tensor:
+        """What its rounding adds to a statistic, in units of eps. In a random order, errors add up as a random walk."""
+        n, offsets = len(self.offsets), self.offsets.norm()
+        of_entries = (self.norm + 2 * n**0.5 * offsets) / n
+        return of_entries * other.norm + (offsets + self.deviations.norm()) / n**0.5 * other.deviations.norm()
 
 
 def _statistics(
-    fixed: Centred, moved: Centred, count: int, generator: torch.Generator | None, backend: str, title: str
+    fixed: _Side, moved: _Side, count: int, generator: torch.Generator | None, backend: str, title: str
 ) -> Tensor:
-    """n² HSIC in float64, for the pairing as it is and then for random ones."""
-    n, device, are_kept = len(moved.offsets), moved.offsets.device, fixed.whole is not None and moved.whole is not None
-    lot, side = max(_INDICES // n, _GROUP), n if are_kept else side_of(moved.offsets, _GROUP)
-    totals = torch.zeros(count, dtype=torch.float64, device=float64_device(moved.offsets))
-    corners, orders = upper_blocks(n, side), moved.offsets.new_empty(0)
+    """The first two terms of n² HSIC in float64, for the pairing as it is and then for random ones."""
+    like, wholes = moved.matrix.offsets, (fixed.matrix.whole, moved.matrix.whole)
+    n, device, are_kept = len(like), like.device, all(whole is not None for whole in wholes)
+    lot, side = max(_INDICES // n, _GROUP), n if are_kept else side_of(like, _GROUP)
+    totals, of_diagonals = moved.offsets.new_zeros(2, count)
+    corners, orders = upper_blocks(n, side), like.new_empty(0)
 
     def add_block(step: tuple[int, tuple[slice, slice]]) -> None:
         nonlocal orders
@@ -93,29 +120,30 @@ def _statistics(
             orders = draw_subsets(n, min(lot, count - first), n, generator).to(device)
             if first == 0:
                 orders[0] = torch.arange(n, device=device)
+            of_diagonals[first:][:lot] = moved.deviations.take(orders.to(totals.device)) @ fixed.deviations
         if are_kept:
-            _native.module.sum_permuted(fixed.whole, moved.whole, orders, totals[first:][:lot], torch.get_num_threads())
+            _native.module.sum_permuted(*wholes, orders, totals[first:][:lot], torch.get_num_threads())
         else:
-            totals[first:][:lot] += _of_block(fixed, moved, orders, *corner, backend)
+            totals[first:][:lot] += _of_block(fixed.matrix, moved, orders, *corner, backend)
 
     bars.each(title, list(itertools.product(range(0, count, lot), corners)), add_block)
-    return totals
+    return totals + (1 - 2 / n) * of_diagonals
 
 
-def _of_block(fixed: Centred, moved: Centred, orders: Tensor, rows: slice, columns: slice, backend: str) -> Tensor:
+def _of_block(fixed: Centred, moved: _Side, orders: Tensor, rows: slice, columns: slice, backend: str) -> Tensor:
     """What a block and its mirror image add for each order."""
-    block, home, is_diagonal = fixed.block(rows, columns, backend, False), float64_device(orders), rows == columns
+    block, home, is_diagonal = fixed.block(rows, columns, backend, True), float64_device(orders), rows == columns
     # A group's blocks hold as many numbers as one of `hsic`, and so do its points.
-    longest = max(*block.shape, *[part.x1.width for part in moved.passes])
+    longest = max(*block.shape, *[part.x1.width for part in moved.matrix.passes])
     group, sums = max(side_of(block, 1) ** 2 // (max(block.shape) * longest), 1), []
     for left, right in zip(orders[:, rows].split(group), orders[:, columns].split(group), strict=True):
         parts = [
             replace(part, x1=Points(part.x1.data[left]), x2=None if is_diagonal else Points(part.x1.data[right]))
-            for part in moved.passes
+            for part in moved.matrix.passes
         ]
         sums.append(_products(sum_of(parts, backend), block))
     # This centres the other matrix, with no pass over it.
-    offsets, orders = moved.offsets.squeeze(-1).to(home).double(), orders.to(home)
+    offsets, orders = moved.offsets, orders.to(home)
     row_sums, column_sums = [summed(block, dim).to(home).double() for dim in (1, 0)]
     excess = offsets[orders[:, rows]] @ row_sums + offsets[orders[:, columns]] @ column_sums
     return (torch.cat(sums).to(home).double() - excess) * (1 if is_diagonal else 2)

@@ -45,10 +45,15 @@ def random_order(points: Tensor, generator: torch.Generator | None) -> Tensor:
     return torch.randperm(len(points), generator=generator, device=device).to(points.device)
 
 
-def verdict(statistics: Tensor, rounding: Tensor, dtype: torch.dtype, device: torch.device) -> MMDTestResult:
-    """The statistics are float64, with the observed one first, and `rounding` is the size of their error."""
-    observed = statistics[0]
-    pvalue = (statistics >= observed - _TIE * rounding).double().mean()
+def verdict(
+    statistics: Tensor, rounding: Tensor, dtype: torch.dtype, device: torch.device, ranked: Tensor | None = None
+) -> MMDTestResult:
+    """The statistics are float64, with the observed one first.
+
+    They are compared as they are, or by `ranked`, which rises with them. `rounding` is the size of its error.
+    """
+    observed, ranked = statistics[0], statistics if ranked is None else ranked
+    pvalue = (ranked >= ranked[0] - _TIE * rounding).double().mean()
     pvalue = torch.where(observed.isfinite(), pvalue, torch.nan).to(torch.promote_types(dtype, torch.float32))
     result = MMDTestResult(observed.to(dtype, copy=True).to(device), pvalue.to(device))
     result.null_distribution = statistics[1:].to(dtype).to(device)
