@@ -180,6 +180,16 @@ def test_nan_stays_in_its_entry_of_a_batch(storage, normalize):
     assert_close(*[(value, *torch.autograd.grad(value, y)) for value in (both[0], first)])
 
 
+def test_one_export_of_the_default_kernels_serves_other_sizes():
+    class Dependence(torch.nn.Module):
+        def forward(self, x, y):
+            return pk.hsic(x, y)
+
+    rows, large = {0: torch.export.Dim.AUTO}, dependent(300)
+    program = torch.export.export(Dependence(), dependent(20), dynamic_shapes=(rows, rows))
+    assert_close(program.module()(*large), pk.hsic(*large))
+
+
 def test_errors():
     x, y = dependent(9)
     for call, error, message in [

@@ -157,7 +157,8 @@ def _leading_distances(points: Tensor, count: Tensor | None) -> Tensor:
 
 
 def _non_zero_median(distances: Tensor) -> Tensor:
-    if distances.shape[-1] < _MANY or not (modes.is_readable(distances) and distances.numel()):
+    # Comparing a symbolic size would bound it.
+    if not modes.is_readable(distances) or distances.shape[-1] < _MANY or not distances.numel():
         return _selected_median(distances)
     lines = distances.reshape(-1, distances.shape[-1])
     return torch.stack([_bracketed_median(line) for line in lines]).view(distances.shape[:-1])
