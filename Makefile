@@ -57,7 +57,8 @@ NATIVE_TESTS := $(addprefix tests/,distances/test_any_input.py distances/test_ac
 	native/test_stacked.py engine/test_entry.py kernels/test_mmd.py \
 	neighbors/test_methods.py neighbors/test_index.py neighbors/test_products.py metrics/test_bits.py \
 	neighbors/test_radius.py neighbors/test_filters.py neighbors/test_sets.py clouds/test_farthest.py \
-	ragged/test_ragged_kernels.py ragged/test_ragged_mmd.py kernels/test_hsic.py sampling/test_sampling_logits.py)
+	ragged/test_ragged_kernels.py ragged/test_ragged_mmd.py kernels/test_hsic.py sampling/test_sampling_logits.py \
+	kernels/test_kernel_products.py kernels/test_kernel_expressions.py)
 # Emulation is slow, and its long double oracle slower still.
 ARM_TESTS := $(addprefix tests/,distances/test_hard_distances.py distances/test_accuracy.py::test_euclidean_gradient \
 	distances/test_accuracy.py::test_other_norms distances/test_accuracy.py::test_half_types \
