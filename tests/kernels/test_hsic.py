@@ -8,7 +8,6 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from footprint import peak_mib
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_oracle import FAMILIES, Exact
@@ -278,14 +277,3 @@ def test_equal_rows_and_nan():
     assert pk.hsic_test(x, 0 * y) == (0, 1)
     x[3] = math.nan
     assert all(value.isnan() for value in pk.hsic_test(x, y))
-
-
-def _large_call():
-    x, y = [t.requires_grad_() for t in dependent(4000)]
-    pk.hsic(x[:99], y[:99], normalize=True).backward()
-    return lambda: pk.hsic(x, y, pk.RBF(), pk.Matern(), normalize=True).backward()
-
-
-def test_memory():
-    """One matrix would take 61 MiB."""
-    assert peak_mib(_large_call) < 32

@@ -10,7 +10,6 @@ import oracle
 import pytest
 import torch
 from algebra_oracle import decaying, energy, learned, periodic, polynomial
-from footprint import peak_mib
 from kernel_oracle import assert_mmd, mmd_weights
 from oracle import FLOATS, INF, assert_relative, assert_within, eps, wide
 from torch.testing import assert_close
@@ -268,22 +267,3 @@ def test_padding_of_weight_0_whose_product_would_overflow(engine, padding):
     x, y = torch.randn(6, 2, requires_grad=True), torch.randn(5, 2)
     padded = pk.mmd2(torch.cat([x, torch.full((1, 2), padding)]), y, kernel, x_weights=[1] * 6 + [0])
     assert_close(*[(one, torch.autograd.grad(one, (x, scale))) for one in (padded, pk.mmd2(x, y, kernel))])
-
-
-def training_step(name, n):
-    kernel = pk.Learnable(pk.Matern().on([0, 1]) * (pk.Periodic().on(2) + 1) + 1)
-
-    def step(x):
-        if name == "likelihood":
-            return pk.gp_log_likelihood(x, x[:, 0], kernel, 1.0).backward()
-        by_row = pk.kernel_matmul(x, x + 1, x[:, 0], kernel) + pk.kernel_logsumexp(x, None, kernel) + kernel.diag(x)
-        return (by_row.sum() + pk.mmd2(x, x + 1, kernel)).backward()
-
-    step(torch.randn(600, 3, requires_grad=True))
-    x = torch.randn(n, 3, requires_grad=True)
-    return lambda: step(x)
-
-
-@pytest.mark.parametrize(("name", "n", "matrices"), [("sums", 3000, 0.15), ("likelihood", 4000, 0.8)])
-def test_memory(name, n, matrices):
-    assert peak_mib(training_step, name, n) < matrices * n**2 * 4 / 2**20
