@@ -102,15 +102,16 @@ def mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
 
 def tensors_of(summands: Summands) -> list[Tensor]:
     """Each one once, in a fixed order."""
-    distinct: dict[int, Tensor] = {}
-    mapped(summands, lambda tensor: distinct.setdefault(id(tensor), tensor))
+    # A tensor is hashed by its identity. torch.compile 2.11 cannot take the `id` of one that it has computed.
+    distinct: dict[Tensor, Tensor] = {}
+    mapped(summands, lambda tensor: distinct.setdefault(tensor, tensor))
     return list(distinct.values())
 
 
 def holding(summands: Summands, tensors: Sequence[Tensor]) -> Summands:
     """With these in place of `tensors_of`."""
-    others = {id(old): new for old, new in zip(tensors_of(summands), tensors, strict=True)}
-    return mapped(summands, lambda tensor: others[id(tensor)])
+    others = dict(zip(tensors_of(summands), tensors, strict=True))
+    return mapped(summands, lambda tensor: others[tensor])
 
 
 def stored(summands: Summands) -> tuple[Any, ...]:
