@@ -64,5 +64,4 @@ def _exact_passes(kernel: PreparedKernel, x: Tensor, dtype: torch.dtype) -> list
     """Points that are lifted to circles are rounded there, which widening them afterwards would not undo."""
     if x.dtype is widest(x) or all([summand.period is None for summand in kernel.leaves]):  # noqa: C419
         return []
-    passes = [part.operation(ALL, DENSE, dtype) for part in kernel.passes(x.to(widest(x)), None, {})]
-    return [part.holding({name: tensor.detach() for name, tensor in part.tensors().items()}) for part in passes]
+    return [part.operation(ALL, DENSE, dtype).detached() for part in kernel.passes(x.to(widest(x)), None, {})]

@@ -24,6 +24,7 @@ from pairkit.kernels import KernelLike, prepared
 from pairkit.packed import _layout, _operations
 from pairkit.packed._batches import by_columns
 from pairkit.packed._likelihood import observed
+from pairkit.sampling._checks import check_generator
 
 # Of the covariances between the observations and a piece of the new points. A piece holds two such blocks.
 _BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 2**23, 2**27
@@ -109,8 +110,8 @@ class GPPosterior:
         new, size, factor = self._checked(new), as_integer("size", size), self._factor
         if size < 0:
             raise ValueError(f"size is {size}; it must not be negative")
-        if generator is not None and not isinstance(generator, torch.Generator):
-            raise TypeError(f"generator is {generator!r}; it must be a torch.Generator or None")
+        if generator is not None:
+            check_generator(generator)
         kernel, wide = _prepared(self._summands), float64_device(factor)
         cross = kernel.reduce(new, self._x, ALL, DENSE, factor.dtype).mT
         mean = _mean(cross.mT, self._weights)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -95,7 +96,7 @@ def _of_product(system: System, v: Tensor, upstream: Tensor, needed: Sequence[bo
     gradients = [(upstream * v).sum_to_size(system.noise.shape) if next(needs) else None]
     for part in system.passes:
         own = [*itertools.islice(needs, len(part.tensors())), False]
-        gradients += pull_back(system.reduced(part, Matmul(v), v.dtype), system.backend, own, upstream)[:-1]
+        gradients += pull_back(replace(part, reduction=Matmul(v), dtype=v.dtype), system.backend, own, upstream)[:-1]
     return gradients + [None for _ in needs]
 
 

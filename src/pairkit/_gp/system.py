@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from pairkit._engine.several import outline_of, sum_of, tensors_in
-from pairkit._kernels.passes import Pass
-from pairkit._pairs.operation import Operation, Points, Reduction
-from pairkit._pairs.pairsets import ALL
-from pairkit._pairs.reductions import DENSE, Matmul
+from pairkit._kernels.passes import diagonal_of
+from pairkit._pairs.operation import Operation, Points
+from pairkit._pairs.reductions import Matmul
 from pairkit._pairs.shapes import batch_of
 
 
@@ -40,7 +39,10 @@ class System:
 
     def times(self, v: Tensor) -> Tensor:
         """In the type of `v`, though the kernel is computed in that of the points."""
-        return sum_of([self.reduced(part, Matmul(v), v.dtype) for part in self.passes], self.backend) + self.noise * v
+        return (
+            sum_of([replace(part, reduction=Matmul(v), dtype=v.dtype) for part in self.passes], self.backend)
+            + self.noise * v
+        )
 
     def widened(self, dtype: torch.dtype) -> "System":
         passes = self.exact or [part.holding({"x1": part.x1.data.to(dtype)}) for part in self.passes]
@@ -60,9 +62,4 @@ class System:
 
     def kernel_diagonal(self) -> Tensor:
         """(..., n)"""
-        passes = [Pass(part.x1, None, part.measure, part.profile).diagonal() for part in self.passes if part.profile]
-        return sum_of([part.operation(ALL, DENSE, self.noise.dtype) for part in passes], self.backend)[..., 0, 0]
-
-    @staticmethod
-    def reduced(part: Operation, reduction: Reduction, dtype: torch.dtype) -> Operation:
-        return replace(part, reduction=reduction, dtype=dtype)
+        return diagonal_of(self.passes, self.noise.dtype, self.backend).squeeze(-1)

@@ -10,6 +10,7 @@ from pairkit._backends import progress
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import widest
 from pairkit._engine.request import run
+from pairkit._engine.several import sum_of
 from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 from pairkit._pairs.shapes import broadcast
@@ -52,6 +53,16 @@ class Pass:
         return Pass(
             Points(self.x1.data.unsqueeze(-2)), None, measure, Profile(profile.terms, profile.params.unsqueeze(-3))
         )
+
+
+def diagonal_of(matrices: Sequence[Operation], dtype: torch.dtype, backend: str) -> Tensor:
+    """Of the sum of some passes' dense matrices over one set, as (..., n, 1), outside autograd."""
+    alone = []
+    for part in matrices:
+        assert part.profile is not None
+        points = Pass(part.x1, None, part.measure, part.profile).diagonal()
+        alone.append(points.operation(part.pairs, part.reduction, dtype).detached())
+    return sum_of(alone, backend).squeeze(-1)
 
 
 def add_passes(

@@ -171,6 +171,9 @@ class Operation:
             self.dtype,
         )
 
+    def detached(self) -> "Operation":
+        return self.holding({name: tensor.detach() for name, tensor in self.tensors().items()})
+
     def outline(self) -> Callable[[Iterable[Tensor]], "Operation"]:
         """Holds none of its tensors, and makes the operation again from as many others."""
         blanks = dict.fromkeys(self.tensors())

@@ -3,6 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
+from pairkit._pairs.sums import rounding_error
 from pairkit.sampling._tensor_draws import as_generator, exponential_times, search, top
 
 
@@ -30,9 +31,7 @@ def _race(generator: Generator | None, logits: Tensor, cutoff: Tensor, count: in
     noise = exponential_times(generator, logits).log_().neg_()
     winners = top((logits - cutoff).add_(noise), count)
     logits, noise = logits.gather(-1, winners).double(), noise.gather(-1, winners)
-    # Knuth's two-sum.
     rounded = logits + noise
-    kept = rounded - logits
-    order = ((logits - (rounded - kept)) + (noise - kept)).argsort(descending=True, stable=True)
+    order = rounding_error(logits, noise, rounded).argsort(descending=True, stable=True)
     order = order.gather(-1, torch.argsort(rounded.gather(-1, order), descending=True, stable=True))
     return winners.gather(-1, order)

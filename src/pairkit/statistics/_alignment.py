@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -94,7 +95,7 @@ class _Alignment(router.Task):
             pull = factors[0] * blocks[1 - index]
             if self.settings.with_norms:
                 pull.addcmul_(factors[1 + index], blocks[index], value=2)
-            if not self._are_finite():
+            if not self._are_finite:
                 # An entry of the batch whose incoming gradient is 0 adds 0, whatever it holds.
                 pull.masked_fill_((self.upstream[0] == 0).all(-1, keepdim=True), 0)
             for part, own in zip(side.passes, sums, strict=True):
@@ -108,6 +109,7 @@ class _Alignment(router.Task):
                     if total is not None and gradient is not None:
                         total += gradient
 
+    @cached_property
     def _are_finite(self) -> bool:
         """A value that is not finite shows in the offsets."""
         return all(side.offsets.is_cpu and math.isfinite(side.offsets.sum()) for side in self.sides)

@@ -13,7 +13,7 @@ from pairkit._dispatch.floats import widest
 from pairkit._dispatch.sizes import for_device
 from pairkit._engine.request import run
 from pairkit._engine.several import outline_of, sum_of, tensors_in
-from pairkit._kernels.passes import Pass
+from pairkit._kernels.passes import Pass, diagonal_of
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import ALL
@@ -75,21 +75,11 @@ def centred(kernel: PreparedKernel, points: Tensor, dtype: torch.dtype, unbiased
     for part in passes:
         sums = sums + _constant(replace(part, reduction=Matmul(ones, part.reduction.form == "centred"), dtype=wide))
     if unbiased:
-        diagonal = diagonal_of(passes, wide)
+        diagonal = diagonal_of(passes, wide, _backends.forced())
         sums = sums - diagonal
         if modes.is_readable(sums) and (sums.abs().sum(-2) < _LEAST_SHARE * diagonal.abs().sum(-2)).any():
             sums = _sums_off_diagonal(passes, sums)
     return Centred(passes, _offsets(sums, unbiased).to(dtype))
-
-
-def diagonal_of(passes: Sequence[Operation], dtype: torch.dtype) -> Tensor:
-    """Of K before it is centred, as (..., n, 1), outside autograd."""
-    total = passes[0].x1.data.new_zeros((), dtype=dtype)
-    for part in passes:
-        assert part.profile is not None
-        alone = Pass(part.x1, None, part.measure, part.profile).diagonal()
-        total = total + _constant(alone.operation(ALL, part.reduction, dtype)).squeeze(-1)
-    return total
 
 
 def _sums_off_diagonal(passes: Sequence[Operation], like: Tensor) -> Tensor:
@@ -115,7 +105,7 @@ def _less(values: Tensor, of_rows: Tensor, of_columns: Tensor, clears_diagonal: 
 
 
 def _constant(operation: Operation) -> Tensor:
-    return run(operation.holding({name: tensor.detach() for name, tensor in operation.tensors().items()}))
+    return run(operation.detached())
 
 
 def _is_narrow(part: Pass, dtype: torch.dtype) -> bool:

@@ -21,12 +21,13 @@ from pairkit._dispatch.floats import float64_device, widest
 from pairkit._engine.products import dot_products
 from pairkit._engine.several import sum_of
 from pairkit._inputs.arguments import ArrayLike
+from pairkit._kernels.passes import diagonal_of
 from pairkit._pairs.operation import Points
 from pairkit._pairs.sums import summed
 from pairkit.kernels import KernelLike
 from pairkit.sampling._draws import draw_subsets
 from pairkit.statistics._alignment import Settings
-from pairkit.statistics._centred import Centred, diagonal_of, side_of, upper_blocks
+from pairkit.statistics._centred import Centred, side_of, upper_blocks
 from pairkit.statistics._hsic import aligned, kernel_for, paired
 from pairkit.statistics._verdict import MMDTestResult, checked_permutations, random_order, verdict
 
@@ -89,7 +90,7 @@ class _Side:
 
     def __init__(self, matrix: Centred, squares: Tensor) -> None:
         home = float64_device(squares)
-        diagonal = diagonal_of(matrix.passes, widest(squares)).squeeze(-1).to(home).double()
+        diagonal = diagonal_of(matrix.passes, widest(squares), _backends.forced()).squeeze(-1).to(home).double()
         self.matrix, self.offsets = matrix, matrix.offsets.squeeze(-1).to(home).double()
         self.norm = squares.to(home).double().sqrt()
         # A constant diagonal goes exactly, before it can swallow the offsets.

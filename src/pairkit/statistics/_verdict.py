@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pairkit._inputs.arguments import as_integer
+from pairkit.sampling._checks import check_generator
 
 # Statistics this many times their rounding error apart count as equal.
 _TIE = 32
@@ -34,8 +35,8 @@ def checked_permutations(permutations: int, generator: torch.Generator | None) -
     permutations = as_integer("permutations", permutations)
     if permutations < 1:
         raise ValueError(f"permutations is {permutations}; it must be at least 1")
-    if generator is not None and not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator is {generator!r}; it must be a torch.Generator or None")
+    if generator is not None:
+        check_generator(generator)
     return permutations
 
 
