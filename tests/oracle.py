@@ -122,6 +122,8 @@ DATA = {
     "tiny": lambda rows, d, dtype: _randn(rows, d) / _extreme(dtype),
     "uneven rows": lambda rows, d, dtype: _randn(rows, d) * _extreme(dtype) ** torch.randint(-1, 2, (rows, 1)).double(),
 }
+# Those whose points are close together for their size.
+CROWDED = ["shifted", "clustered", "loose clusters", "near duplicates"]
 
 
 def sample(kind, n, m, d, dtype):

@@ -58,6 +58,12 @@ def test_any_shape_with_a_noise_for_each_row(n, m, dtype, seed):
     assert_predicts(x, y, torch.rand(n, dtype=dtype) + 0.05, new)
 
 
+@pytest.mark.parametrize("kind", oracle.CROWDED)
+def test_hard_data(isa, kind):
+    x, new = oracle.sample(kind, 250, 40, 3, torch.float32)
+    assert_predicts(x, x.sum(-1).sin(), 0.125, new)
+
+
 def test_leave_one_out_is_a_posterior_without_each_row():
     (x, y, _), noise = problem(12), torch.rand(12, dtype=torch.float64) + 0.1
     mean, variance = pk.gp_posterior(x, y, KERNEL, noise).leave_one_out()

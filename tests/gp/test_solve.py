@@ -45,6 +45,12 @@ def test_the_residual(engine, dtype, tol):
     assert (residuals(covariance(x, x, 0.125), solution, y) <= tol).all()
 
 
+@pytest.mark.parametrize("kind", oracle.CROWDED)
+def test_hard_data(isa, kind):
+    x, y = oracle.sample(kind, 250, 0, 3, torch.float32)[0], torch.randn(250)
+    assert residuals(covariance(x, x, 0.5), pk.kernel_solve(x, y, KERNEL, 0.5), y) <= 1e-4
+
+
 @given(st.integers(1, 200), st.integers(1, 3), st.sampled_from([0.5, 1e-3, 1e-9]), st.integers(0, 2**16))
 def test_any_shape_with_a_noise_for_each_row(n, columns, tol, seed):
     torch.manual_seed(seed)

@@ -67,6 +67,14 @@ def test_it_keeps_its_digits_at_any_width(engine, storage, lengthscale, dtype, u
     assert abs(found.item() / expected - 1) < 256 * oracle.eps(dtype)
 
 
+@pytest.mark.parametrize("kind", oracle.CROWDED)
+@pytest.mark.parametrize("d", [3, 48])
+def test_hard_data(isa, storage, kind, d):
+    x, y = oracle.sample(kind, 130, 130, d, torch.float32)
+    for unbiased in (False, True):
+        assert_exact(x, y, "RBF", pk.median_distance(x).item(), unbiased)
+
+
 @given(
     st.integers(4, 40),
     st.sampled_from(list(FAMILIES)),
