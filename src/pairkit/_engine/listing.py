@@ -1,6 +1,8 @@
 """Runs a search whose result has a size that depends on the data: natively, or else by searches for the nearest."""
 
+import ctypes
 import os
+import sys
 from dataclasses import replace
 from typing import Any, cast
 
@@ -58,6 +60,12 @@ def _new_counts(operation: Operation) -> Tensor:
 def _memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    if sys.platform == "win32":
+        # MEMORYSTATUSEX starts with its own size, and its second 64-bit word is the physical memory.
+        status = (ctypes.c_uint64 * 8)(64)
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return status[1]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
