@@ -53,7 +53,7 @@ class Answers {
 
   void keep_lowest(int64_t first) {
     std::sort(rows_.begin() + first, rows_.end());
-    rows_.resize(std::min(std::ssize(rows_), k_));
+    rows_.resize(std::min<int64_t>(std::ssize(rows_), k_));
   }
 
   // The other rows are at NaN or beyond the query's limit, so the lowest come first.

@@ -240,7 +240,7 @@ void Selection<T>::merge() {
     const auto middle = best.insert(best.end(), found.begin(), found.end());
     if (keeps_all_) continue;
     std::inplace_merge(best.begin(), middle, best.end());
-    best.resize(std::min(std::ssize(best), k_));
+    best.resize(std::min<int64_t>(std::ssize(best), k_));
   }
 }
 

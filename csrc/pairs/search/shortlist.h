@@ -74,7 +74,7 @@ struct Shortlist {
   // Sorts them, and returns the k-th value, or inf.
   T keep_best(int64_t k, Buffer<T>& scratch, std::vector<Measured<T>>& spare) {
     if (std::ssize(best) > kMostCounted || !sort_by_counting(scratch, spare)) {
-      const auto end = best.begin() + std::min(std::ssize(best), k);
+      const auto end = best.begin() + std::min<int64_t>(std::ssize(best), k);
       std::nth_element(best.begin(), end, best.end());
       std::sort(best.begin(), end);
     }
