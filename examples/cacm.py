@@ -1,4 +1,4 @@
-"""Trains a classifier that ignores a spurious attribute, with a CACM penalty.
+"""Trains a classifier to ignore a spurious attribute, by causally adaptive constraint minimisation (CACM).
 
 In training, an attribute agrees with the label in most rows; in testing it mostly disagrees. The penalty asks that,
 given the label and the environment, the logits have the same distribution for each value of the attribute.

@@ -30,7 +30,7 @@ def kmeans(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def main() -> None:
     torch.manual_seed(0)
     image = torch.tensor(load_sample_image("china.jpg")[::2, ::2], dtype=torch.float64)
-    # Whole numbers tie, and the two libraries may break a tie differently.
+    # The noise removes ties between whole-number colours, which the two libraries might break differently.
     pixels = (image + torch.rand_like(image)).flatten(0, 1) / 256
     seeds = pixels[pk.farthest_points(pixels, CLUSTERS)]
 

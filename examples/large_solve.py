@@ -1,4 +1,7 @@
-"""Gaussian process regression without the matrix. Give it the number of rows: python examples/large_solve.py 100000"""
+"""Gaussian process regression without storing the kernel matrix. Its progress bar needs tqdm.
+
+Give it the number of rows: python examples/large_solve.py 100000
+"""
 
 import sys
 import time
@@ -21,8 +24,7 @@ start = time.perf_counter()
 weights = pk.kernel_solve(x, y, kernel, noise, progress=True)
 print(f"Solved for {n:,} rows in {time.perf_counter() - start:.1f} s; the matrix would take {4 * n**2 / 1e9:.1f} GB")
 
-wide = weights.double()
-residual = pk.kernel_matmul(x.double(), None, wide, kernel) + noise * wide - y
+residual = pk.kernel_matmul(x.double(), None, weights.double(), kernel) + noise * weights.double() - y
 print(f"Relative residual, in float64: {residual.norm() / y.norm():.1e}")
 mean = pk.kernel_matmul(new, x, weights, kernel)
 print(f"Error of the mean at new points: {(mean - truth(new)).square().mean().sqrt():.3f}, with noise of 0.3")

@@ -18,7 +18,7 @@ level = ppm[seen].mean()
 x, y = years[seen], ppm[seen] - level
 
 trend = 66.0**2 * pk.RBF(67.0)
-# Numbers are learned, and a tensor stays as it is: the period is one year.
+# Learnable fits plain numbers and leaves tensors alone, so the period stays at one year.
 seasons = 2.4**2 * pk.RBF(90.0) * pk.Periodic(1.3, period=torch.tensor(1.0))
 irregularities = 0.66**2 * pk.RationalQuadratic(1.2, alpha=0.78)
 weather = 0.18**2 * pk.RBF(0.134)

@@ -11,7 +11,7 @@ target = torch.tensor(make_moons(400, noise=0.05, random_state=0)[0], dtype=torc
 points = (0.25 * torch.randn(400, 2) + torch.tensor([-0.5, -1.3])).requires_grad_()
 colours = points[:, 0].detach().clone()
 
-# A point's gradient is its mass, 1 / n, times its way to go. So each step goes half of the way.
+# A point's gradient is 1 / n times its offset from its destination. So this rate moves it halfway there at each step.
 optimiser = torch.optim.SGD([points], lr=0.5 * len(points))
 figure = Figure(figsize=(9, 2.7), layout="constrained")
 figure.suptitle("A gradient flow of pairkit.sinkhorn_divergence, towards the grey points")
