@@ -1,7 +1,7 @@
 site_name: pairkit
 site_description: Exact and fast pairwise distances, neighbor search, kernels and sampling for PyTorch
 site_dir: build/site
-# Pages are files, so that the built site also opens from a folder.
+# Pages are files, so that the built site also opens from a folder. Only search needs a server.
 use_directory_urls: false
 watch: [src]
 
@@ -62,7 +62,7 @@ plugins:
             docstring_options:
               returns_multiple_items: false
               returns_named_value: false
-            filters: ["!^_", "^__call__$"]
+            filters: ["!^_", "!^extra_repr$", "^__call__$"]
             members_order: source
             group_by_category: false
             merge_init_into_class: true
