@@ -5,6 +5,8 @@ from typing import Self
 
 
 class Acceleration:
+    """Switches an acceleration off. In a `with` statement, it restores what was in effect before instead."""
+
     def __init__(self, undo: Callable[[], object], restore: Callable[[], object]) -> None:
         self._undo, self._restore = undo, restore
 

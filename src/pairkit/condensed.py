@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _native
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.sizes import for_device
 from pairkit._inputs.arguments import ArrayLike, as_tensor, warn
 from pairkit._inputs.points import check_storage
@@ -20,12 +20,37 @@ _SHORT = 64
 
 
 def squareform(condensed: ArrayLike) -> Tensor:
-    """The symmetric matrix (..., n, n), with a zero diagonal, of condensed distances (..., n(n-1)/2).
+    """The symmetric matrix of distances that are listed in the order of [`pdist`][pairkit.pdist].
 
-    >>> pk.squareform(torch.tensor([1, 2, 3]))
-    tensor([[0, 1, 2],
-            [1, 0, 3],
-            [2, 3, 0]])
+    Unlike SciPy's `squareform`, it goes one way only. [`condense`][pairkit.condense] goes back.
+
+    Formula:
+        ```text
+        out[i, j] = out[j, i] = condensed[n i − i (i + 1) / 2 + j − i − 1]   for i < j
+        out[i, i] = 0
+        ```
+
+    Args:
+        condensed: One value for each pair of `n` points, `(..., n(n-1)/2)`.
+
+    Returns:
+        The matrices, `(..., n, n)`, in the dtype of `condensed`.
+
+    Raises:
+        ValueError: If the last dimension is missing, or is not n(n − 1)/2 for any n.
+
+    Warns:
+        UserWarning: If `condensed` is itself a symmetric matrix with a zero diagonal, so that `condense` was probably
+            meant. Its rows are still read as a batch. Only eager CPU calls look for this.
+
+    Notes:
+        - An empty last dimension stands for one point, and gives a 1 × 1 matrix.
+
+    Examples:
+        >>> pk.squareform(torch.tensor([1, 2, 3]))
+        tensor([[0, 1, 2],
+                [1, 0, 3],
+                [2, 3, 0]])
     """
     flat = as_tensor("condensed", condensed)
     length = flat.shape[-1] if flat.ndim else 0
@@ -44,12 +69,30 @@ def squareform(condensed: ArrayLike) -> Tensor:
 
 
 def condense(square: ArrayLike) -> Tensor:
-    """The entries above the diagonal of ``square`` (..., n, n), row by row, as (..., n(n-1)/2).
+    """The entries above a matrix's diagonal, in the order of [`pdist`][pairkit.pdist].
 
-    It is the inverse of :func:`squareform`. The diagonal and the lower triangle are not read.
+    It is the inverse of [`squareform`][pairkit.squareform].
 
-    >>> pk.condense(torch.tensor([[0, 1, 2], [1, 0, 3], [2, 3, 0]]))
-    tensor([1, 2, 3])
+    Formula:
+        ```text
+        out[n i − i (i + 1) / 2 + j − i − 1] = square[i, j]   for i < j
+        ```
+
+    Args:
+        square: Matrices, `(..., n, n)`.
+
+    Returns:
+        The entries row by row, `(..., n(n-1)/2)`, in the dtype of `square`.
+
+    Raises:
+        ValueError: If `square` is not `(..., n, n)`.
+
+    Notes:
+        - The diagonal and the lower triangle are not read, so the matrix need not be symmetric.
+
+    Examples:
+        >>> pk.condense(torch.tensor([[0, 1, 2], [1, 0, 3], [2, 3, 0]]))
+        tensor([1, 2, 3])
     """
     matrix = as_tensor("square", square)
     if not _is_square(matrix):
@@ -78,6 +121,7 @@ def _holds_distance_matrices(tensor: Tensor) -> bool:
     return bool(symmetric and matrix.diagonal().abs().max() < 1e-2 * largest)
 
 
+@onnx.translated
 def _unfold(flat: Tensor, n: int, mirror: bool) -> Tensor:
     """The matrix with `flat` above a zero diagonal, and below it either the same or zeros."""
     if _goes_by_panels(flat, n, flat.shape[:-1]):
@@ -85,10 +129,14 @@ def _unfold(flat: Tensor, n: int, mirror: bool) -> Tensor:
     return _diagonal_block(flat, n, mirror, 0, n)
 
 
+@onnx.translated
 def _fold(matrix: Tensor, n: int, mirror: bool) -> Tensor:
     """The adjoint of `_unfold`: the entries above the diagonal, plus their mirror images if asked."""
     if _goes_by_panels(matrix, n, matrix.shape[:-2]):
         return _ByPanels.apply(matrix, n, mirror, False)
+    if modes.is_exporting_onnx():
+        i, j = onnx.triu_indices(n, n, 1, matrix.device)
+        return matrix[..., i, j]
     # Unlike triu_indices, this keeps n symbolic under a tracer.
     starts = condensed_start(n, torch.arange(n, device=matrix.device))
     places = torch.arange(condensed_start(n, n), device=matrix.device)

@@ -18,12 +18,40 @@ from pairkit._pairs.shapes import broadcast
 
 
 def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
-    """The p-norm of ``x1 - x2 + eps`` over the last dimension: (..., d) and (..., d) give (...).
+    """The distance from each row of `x1` to the corresponding row of `x2`.
 
-    The inputs broadcast, without being expanded in memory. As in torch, ``p`` may be negative.
+    It takes every real-valued call of `torch.nn.functional.pairwise_distance`. The inputs broadcast, without being
+    expanded in memory.
 
-    >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
-    tensor([5., 1.])
+    Formula:
+        ```text
+        out = (Σ_f |x1[..., f] − x2[..., f] + eps|^p)^(1/p)
+        ```
+
+        p = 0 counts the terms that are not 0, p = inf takes the largest, and p = −inf the least.
+
+    Args:
+        x1: Points, `(..., d)`.
+        x2: Points whose shape broadcasts with that of `x1`.
+        p: The order of the norm. As in torch, it may be negative.
+        eps: A finite number that is added to each difference.
+        keepdim: Whether to keep the last dimension, with size 1.
+
+    Returns:
+        The distances, `(...)`, or `(..., 1)` with `keepdim`.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, `p` is NaN, `eps` is not finite, or `p` is negative and the points
+            have no features.
+        TypeError: If `x2` is `None`, or `p` or `eps` is not a number.
+
+    Notes:
+        - With torch's default `eps`, equal rows are not at distance 0. Pass `eps=0` for the true distance: its
+          gradient at equal rows is 0, not NaN.
+
+    Examples:
+        >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
+        tensor([5., 1.])
     """
     if (result := enter(_distances, x1, x2, p, eps, keepdim)) is not None:
         return result
@@ -37,12 +65,36 @@ def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float =
 
 
 def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """``x1·x2 / (max(‖x1‖, eps) max(‖x2‖, eps))`` along ``dim``, which is removed. It lies in [-1, 1].
+    """The cosine of the angle between corresponding vectors of `x1` and `x2`.
 
-    The inputs broadcast, without being expanded in memory.
+    It takes every real-valued call of `torch.nn.functional.cosine_similarity`. The inputs broadcast, without being
+    expanded in memory.
 
-    >>> pk.cosine_similarity(torch.tensor([[3.0, 4.0]]), torch.tensor([[3e20, 4e20], [-4.0, 3.0]]))
-    tensor([1., 0.])
+    Formula:
+        ```text
+        out = x1·x2 / (max(‖x1‖, eps) max(‖x2‖, eps))   along dim
+        ```
+
+    Args:
+        x1: Vectors, which lie along `dim`.
+        x2: Vectors whose shape broadcasts with that of `x1`.
+        dim: The dimension of the broadcast shape that holds the features. As in torch, the default is 1, not the last.
+        eps: The least value that a norm is given, finite and not negative.
+
+    Returns:
+        The cosines, between −1 and 1, in the broadcast shape without `dim`.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, `dim` is out of range, or `eps` is negative or not finite.
+        TypeError: If `x2` is `None`, `dim` is not an integer, or `eps` is not a number.
+
+    Notes:
+        - A zero vector gives 0, or NaN if `eps` is 0.
+        - For a vector shorter than `eps`, the gradient is that of the formula. Torch's differs there.
+
+    Examples:
+        >>> pk.cosine_similarity(torch.tensor([[3.0, 4.0]]), torch.tensor([[3e20, 4e20], [-4.0, 3.0]]))
+        tensor([1., 0.])
     """
     if (result := enter(_similarities, x1, x2, dim, eps)) is not None:
         return result

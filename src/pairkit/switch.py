@@ -102,17 +102,32 @@ _OVERRIDES = Overrides(
 
 
 def accelerate() -> Acceleration:
-    """Runs ``torch.cdist``, ``torch.pdist``, ``F.pairwise_distance`` and ``F.cosine_similarity`` on pairkit.
+    """Runs `torch.cdist`, `torch.pdist`, `F.pairwise_distance` and `F.cosine_similarity` on pairkit.
 
-    It holds at once and in every thread: inside other libraries, under names imported earlier, and in the modules
-    and losses built on these functions. Calls that pairkit does not serve go to torch. Calling it again does
-    nothing more. The handle's ``undo()`` restores torch's own kernels; as a context manager it restores whatever
-    was in effect before the call.
+    It replaces their kernels in torch's dispatcher. So it takes effect at once and in every thread: inside other
+    libraries, under names that were imported earlier, and in `nn.PairwiseDistance`, `nn.CosineSimilarity` and the
+    triplet losses. No other operator is affected.
 
-    >>> times = 20000 + torch.arange(30.0)[:, None]
-    >>> with pk.accelerate():
-    ...     torch.cdist(times, times)[0, :4]
-    tensor([0., 1., 2., 3.])
+    Returns:
+        A handle. Its `undo()` puts torch's own kernels back, however often `accelerate` was called. In a `with`
+        statement, it restores at the end whatever was in effect before the call.
+
+    Notes:
+        - Pairkit serves dense tensors of one float dtype on one CPU or CUDA device, in every mode that it supports.
+          That includes calls for which torch has no kernel, such as `pdist` of half types, and second derivatives.
+        - Any other call goes to torch, and keeps torch's results and errors: integer, complex and mixed dtypes; sparse
+          and nested tensors; other devices; subclasses with their own `__torch_dispatch__`, such as `DTensor`; p < 0;
+          and arguments that torch refuses, such as a batch in `torch.pdist`.
+        - `nn.CosineEmbeddingLoss` calls none of the four functions, so it does not change.
+        - A second call does nothing more.
+        - A compiled function keeps the kernels that it was compiled with. After switching, call
+          `torch.compiler.reset()`. Limits in the manual covers threads, processes and exported programs.
+
+    Examples:
+        >>> times = 20000 + torch.arange(30.0)[:, None]
+        >>> with pk.accelerate():
+        ...     torch.cdist(times, times)[0, :4]
+        tensor([0., 1., 2., 3.])
     """
     was_on = _OVERRIDES.switch(True)
     return Acceleration(partial(_OVERRIDES.switch, False), partial(_OVERRIDES.switch, was_on))

@@ -59,15 +59,31 @@ _forced = _Forced()
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force a back end for the calls that this thread makes inside the block.
+    """A context manager that forces a back end for the calls that this thread makes inside it.
 
-    ``"cpu"`` is the native kernels, ``"triton"`` is the CUDA kernels and ``"torch"`` is plain tensor code.
-    Backward uses its forward's back end, wherever it runs. A back end that cannot serve the tensors' device
-    raises ``ValueError``.
+    Without it, the tensors' device chooses the back end.
 
-    >>> with pk.backend("torch"):
-    ...     pk.cdist(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
-    tensor([[5.]])
+    Args:
+        name: `"cpu"` for the native CPU kernels, `"triton"` for the CUDA kernels, or `"torch"` for plain tensor code,
+            which runs on any device.
+
+    Returns:
+        The context manager. On leaving, it restores the thread's previous choice.
+
+    Raises:
+        ValueError: On entering, if `name` is unknown, or is `"triton"` and Triton is not installed. A call inside the
+            block raises it too, if the back end cannot serve the device of its tensors.
+
+    Notes:
+        - Backward uses the back end of its forward, even outside the block or on another thread.
+        - An operation for which the forced back end has no kernel runs on `"torch"`.
+        - A traced graph keeps the back end that was in force when it was traced. `torch.compile` traces again if that
+          changes.
+
+    Examples:
+        >>> with pk.backend("torch"):
+        ...     pk.cdist(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
+        tensor([[5.]])
     """
     if name not in NAMES:
         raise ValueError(f"name is {name!r}; the back ends are {', '.join(map(repr, NAMES))}")
