@@ -10,10 +10,15 @@ VERSION = "0.1.0"
 
 
 def show_config() -> None:
-    """Print the versions, the instruction set in use, the thread count and the back ends.
+    """Prints how pairkit is set up, for a bug report or a benchmark.
 
-    >>> pk.show_config()  # doctest: +ELLIPSIS
-    pairkit: ...
+    It shows the versions of pairkit, torch, Python and Triton; the CPU's instruction set that is in use, and the
+    instructions with which searches multiply bytes; the thread count; the back ends, and the one that is forced; and
+    the number of CUDA devices.
+
+    Examples:
+        >>> pk.show_config()
+        pairkit: ...
     """
     print(f"pairkit: {VERSION}")
     print(f"torch: {torch.__version__}")
