@@ -27,7 +27,7 @@ def _term(kind: int) -> terms.Term:
 
 
 class Term(Summand):
-    """Opens as a summand. Pickle's protocols 0 and 1 do not call `__new__`, so there it reads as one."""
+    """Loads as a `Summand`. Pickle's protocols 0 and 1 skip `__new__`, so there it stays a `Term` that acts as one."""
 
     __module__ = "pairkit._engine.lowering"
 

@@ -10,7 +10,7 @@ from pairkit._pairs.pairsets import ALL
 
 
 def of_queries(operation: Operation, take: Callable[[Tensor], Tensor]) -> Operation:
-    """It with other queries, which `take` picks from each tensor that has a line for each. The pairs stay."""
+    """The same search for other queries: `take` is applied to each tensor that has one row for each query."""
     named = operation.tensors()
     return operation.holding(
         {name: take(named[name]) for name in ("x1", *operation.reduction.by_query) if name in named}

@@ -1,4 +1,4 @@
-"""Checks kernel parameters: once when a kernel is made, and again at each call, as tensors change under it."""
+"""Checks the values of parameters. A kernel's are checked when it is made, and again at each call: tensors change."""
 
 import math
 import numbers

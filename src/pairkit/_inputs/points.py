@@ -76,11 +76,11 @@ def as_points(
     keeps_bytes: bool = False,
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     """Like `as_floats`, for sets of rows. The second is None if it is the first."""
-    given = None if x2 is x1 else x2
-    if _are_usual(x1, given):
-        first, second, dtype = x1, given, x1.dtype
+    distinct = None if x2 is x1 else x2
+    if _are_usual(x1, distinct):
+        first, second, dtype = x1, distinct, x1.dtype
     else:
-        first, second, dtype = _converted(x1, given, names, device, keeps_bytes)
+        first, second, dtype = _converted(x1, distinct, names, device, keeps_bytes)
     shape = first.shape
     other = shape if second is None else second.shape
     if len(shape) < 2 or len(other) < 2:
@@ -166,7 +166,7 @@ def check_extent(x1: Tensor, x2: Tensor | None, names: tuple[str, str] = ("x1", 
 
 
 def check_storage(*tensors: Tensor | None) -> None:
-    """For points that torch reads before a back end does: it would crash where the native module raises."""
+    """Refuses a tensor whose storage was freed or shrunk. The native module checks that too, but torch would crash."""
     for tensor in () if modes.is_observed() else tensors:
         if tensor is None or not modes.is_plain(tensor) or not (span := tensor.nbytes):
             continue

@@ -15,14 +15,14 @@ class Metric(NamedTuple):
     measure: Measure
     aliases: tuple[str, ...] = ()
     prepare: Preparation | None = None
-    takes: str = "w"  # or "V", "VI" or ""
-    # If only one width will do: that, and what the columns are.
+    takes: str = "w"  # the name of its parameter: "w", "V", "VI", or "" for none
+    # For a metric of one width only: that width, and what its columns mean.
     columns: tuple[int, str] | None = None
-    # If its prepared points need float64: the measure that takes them in two parts, on a device that has none.
+    # For prepared points that need float64, on a device without it: the measure of their two float32 parts.
     split: measures.Split | None = None
-    # If it counts: without weights it then takes bytes as they are, and this measure for booleans.
+    # For a metric that counts features: the measure of two boolean sets. Unweighted, it reads bytes unconverted.
     of_booleans: Measure | None = None
-    reads_bits: bool = False
+    reads_bits: bool = False  # whether every bit of an integer is a feature
     # Without weights, the measure with which the native back end searches the points unprepared.
     in_search: Measure | None = None
     # Every metric is symmetric. The tests hold it to these axioms too.

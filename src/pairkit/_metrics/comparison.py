@@ -1,6 +1,7 @@
 """Turns a metric, the points and the `w`, `V` or `VI` of a call into the points and the measure of an operation."""
 
 import math
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -39,14 +40,18 @@ def compared(
     searching: bool = False,
     names: tuple[str, str] = ("x1", "x2"),
 ) -> Compared:
-    """Unless `one_set`, a missing x2 stands for x1 again."""
+    """Checks the arguments, and prepares the points for the metric's measure.
+
+    `one_set` is for `pdist`. Otherwise a missing x2 stands for x1 again, so an estimated V or VI counts each row twice.
+    `searching` leaves the points unprepared if the native search can prepare them itself.
+    """
     names = ("input", "") if one_set else names
     has_parameter = w is not None or V is not None or VI is not None
     if not has_parameter and (metric.of_booleans is not None or metric.reads_bits):
         return _counted(metric, x1, x2, names)
     if not has_parameter and metric.takes_raw_points:
         x1, x2, dtype = as_points(x1, x2, names)
-        return Points(x1), None if x2 is None else Points(x2), metric.measure, dtype
+        return *_sets(x1, x2), metric.measure, dtype
     value = _taken(metric, {"w": w, "V": V, "VI": VI}) if has_parameter else None
     x1, x2, dtype = as_points(x1, x2, names, device_of(value), needs_a_feature=False)
     if metric.split is not None and widest(x1) is torch.float32:
@@ -56,11 +61,11 @@ def compared(
         raise ValueError(f"the points have {x1.shape[-1]} columns; metric {metric.name!r} takes {width}: {meaning}")
     given = _as_parameter(metric.takes, value, x1, x2) if has_parameter else None
     if x1.shape[-1] == 0:
-        x1, x2 = with_a_feature(x1), None if x2 is None else with_a_feature(x2)
+        x1, x2 = _both(with_a_feature, x1, x2)
     measure, weights = metric.measure, None
     check_storage(x1, x2, given)
     if searching and not has_parameter and metric.in_search is not None and _backends.choose(x1) == "cpu":
-        return Points(x1), None if x2 is None else Points(x2), metric.in_search, dtype
+        return *_sets(x1, x2), metric.in_search, dtype
 
     if metric.takes == "VI":
         x1, x2 = whitening.whitened(x1, x2, given, one_set)
@@ -72,24 +77,32 @@ def compared(
     if weights is not None:
         x1, x2, weights = _weighted(metric, x1, x2, weights)
         measure = measure.holding({"weights": weights})
-    if metric.prepare is not None:
+    if (prepare := metric.prepare) is not None:
         wide = computing_dtype(x1, x2)
-        x1, x2 = metric.prepare(x1.to(wide), weights), None if x2 is None else metric.prepare(x2.to(wide), weights)
+        x1, x2 = _both(lambda x: prepare(x.to(wide), weights), x1, x2)
         measure = measure.for_points_of(wide)
-    return Points(x1), None if x2 is None else Points(x2), measure, dtype
+    return *_sets(x1, x2), measure, dtype
+
+
+def _sets(x1: Tensor, x2: Tensor | None) -> tuple[Points, Points | None]:
+    return Points(x1), None if x2 is None else Points(x2)
+
+
+def _both(change: Callable[[Tensor], Tensor], x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return change(x1), None if x2 is None else change(x2)
 
 
 def _counted(metric: Metric, x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str]) -> Compared:
     if metric.reads_bits:
         x1, x2, dtype = as_bit_rows(x1, x2, names)
-        return Points(x1), None if x2 is None else Points(x2), metric.measure, dtype
+        return *_sets(x1, x2), metric.measure, dtype
     x1, x2, dtype = as_points(x1, x2, names, keeps_bytes=True)
     are_booleans = x1.dtype is torch.bool and (x2 is None or x2.dtype is torch.bool)
     if dtype is torch.float64 and computing_dtype(x1, x2) is not dtype:
         # Only float64 points make the back ends divide in float64.
         x1 = x1.double()
     measure = metric.of_booleans if are_booleans and metric.of_booleans is not None else metric.measure
-    return Points(x1), None if x2 is None else Points(x2), measure, dtype
+    return *_sets(x1, x2), measure, dtype
 
 
 def _prepared_on_the_host(
@@ -100,8 +113,8 @@ def _prepared_on_the_host(
     if isinstance(value, Tensor):
         value = as_tensor(metric.takes, value, x1.device).cpu()
     w, V, VI = [value if name == metric.takes else None for name in ("w", "V", "VI")]
-    first, second, _, _ = compared(metric, x1.cpu(), None if x2 is None else x2.cpu(), w, V, VI, one_set)
-    return Points(split(first.data, x1.device)), None if second is None else Points(split(second.data, x1.device))
+    first, second, _, _ = compared(metric, *_both(lambda x: x.cpu(), x1, x2), w, V, VI, one_set)
+    return _sets(split(first.data, x1.device), None if second is None else split(second.data, x1.device))
 
 
 def _taken(metric: Metric, values: dict[str, ArrayLike | None]) -> ArrayLike:
@@ -136,17 +149,18 @@ def _weighted(
         if has_zeros:
             least = weights.detach().where(weights > 0, math.inf).amin().item()
         if least < 1 / _ORDINARY_WEIGHT or most > _ORDINARY_WEIGHT:
-            x1, x2 = widen(x1), None if x2 is None else widen(x2)
+            x1, x2 = _both(widen, x1, x2)
     elif measure.sums_squares and metric.prepare is None and computing_dtype(x1, x2) is torch.float32:
         # Float64 would slow every call. A power of two moves exactly from an extreme weight into its feature.
         steps = (weights.detach().log2().nan_to_num(0.0, 0.0, 0.0) / _ORDINARY_BITS).trunc()
         scale = (steps * (_ORDINARY_BITS / 2)).clamp(-126, 126).exp2()
-        x1, x2, weights = x1 * scale.float(), None if x2 is None else x2 * scale.float(), weights / scale / scale
+        x1, x2 = _both(lambda x: x * scale.float(), x1, x2)
+        weights = weights / scale / scale
     # A feature of weight 0 is zeroed where it could be the largest difference, or have an infinite square. For the
     # square that would lose the derivative in the weight.
     masks = measure.scaled_by_largest or (measure.sums_squares and not modes.is_differentiated(weights))
     if not measure.weighs or (masks and has_zeros):
         # A product, so that NaN in the points or the weights still shows.
         mask = torch.where(weights.isnan(), weights, weights.sign())
-        x1, x2 = x1 * mask.to(x1.dtype), None if x2 is None else x2 * mask.to(x2.dtype)
+        x1, x2 = _both(lambda x: x * mask.to(x.dtype), x1, x2)
     return x1, x2, weights if measure.weighs else None

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._inputs.arguments import warn
 from pairkit._pairs.arithmetic import corrected, exact_unit, widen
 from pairkit._pairs.masking import finite_part, nan_unless
@@ -68,6 +68,7 @@ def _keeping_nan(prepare: Preparation) -> Preparation:
 
 
 @_keeping_nan
+@onnx.translated
 def centred_directions(points: Tensor, weights: Tensor | None) -> Tensor:
     wide = widen(points).contiguous()
     shares = 1 / wide.shape[-1] if weights is None else spread(weights / summed(weights, keepdim=True), wide)

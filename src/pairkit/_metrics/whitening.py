@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._engine.products import dot_products
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.shapes import broadcast
@@ -26,6 +26,7 @@ def variances(x1: Tensor, x2: Tensor | None, one_set: bool) -> Tensor:
     return torch.where(estimate == math.inf, torch.nan, estimate)
 
 
+@onnx.translated
 def whitened(x1: Tensor, x2: Tensor | None, inverse: Tensor | None, one_set: bool) -> tuple[Tensor, Tensor | None]:
     """Float64 points whose Euclidean distances are the Mahalanobis distances of these."""
     is_empty = x1.numel() == 0 or (x2 is not None and x2.numel() == 0)
