@@ -15,8 +15,8 @@ from pairkit._dispatch import router
 from pairkit._dispatch.operators import define_task
 from pairkit._dispatch.precision import full_precision
 from pairkit._dispatch.router import Outputs
-from pairkit.condensed import condense, squareform
-from pairkit.packed import _layout, _routines
+from pairkit.condensed import condense
+from pairkit.packed import _formulas, _layout, _routines
 
 
 class PackedOperation(NamedTuple):
@@ -24,7 +24,7 @@ class PackedOperation(NamedTuple):
 
     # The work, on plain tensors.
     routine: Callable[..., Tensor]
-    # The same as dense tensor code, for the modes that silently get custom rules wrong.
+    # The same as dense tensor code.
     formula: Callable[..., Tensor]
     # The result's shape.
     shape: Callable[..., tuple[int, ...]]
@@ -34,54 +34,9 @@ class PackedOperation(NamedTuple):
     keeps_inputs: bool = False
 
 
-def _symmetric(n: int, data: Tensor) -> Tensor:
-    return _layout.mirrored(_layout.unpacked(data, n))
-
-
 def _folded(n: int, gradient: Tensor) -> Tensor:
     """From a dense matrix's gradient to its packed data's: an entry off the diagonal appears twice."""
     return _layout.scale_diagonal(run("pack", n, gradient + gradient.mT), n, 0.5)
-
-
-def _from_condensed_formula(n: int, condensed: Tensor, diagonal: Tensor) -> Tensor:
-    # With n = 0, the diagonal's 0 × 0 wins over the 1 × 1 of squareform.
-    return _layout.packed(squareform(condensed) + diagonal.diag_embed(), n)
-
-
-def _cholesky_formula(n: int, data: Tensor) -> Tensor:
-    constant = data.detach()
-    return _layout.packed(torch.linalg.cholesky(_symmetric(n, constant)), n) + (data - constant)
-
-
-def _lower_formula(n: int, factor: Tensor) -> Tensor:
-    """chol(A + E) = L chol(I + L⁻¹ E L⁻ᵀ), where E is zero but carries every derivative."""
-    constant = factor.detach()
-    lower, change = _layout.unpacked(constant, n), _symmetric(n, factor - constant)
-    for _ in range(2):
-        change = torch.linalg.solve_triangular(lower, change, upper=False).mT
-    return lower @ torch.linalg.cholesky(change + torch.eye(n, dtype=factor.dtype, device=factor.device))
-
-
-def _solve_formula(n: int, factor: Tensor, b: Tensor) -> Tensor:
-    lower = _lower_formula(n, factor)
-    return torch.linalg.solve_triangular(lower.mT, torch.linalg.solve_triangular(lower, b, upper=False), upper=True)
-
-
-def _solve_lower_formula(n: int, factor: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(_lower_formula(n, factor), b, upper=False)
-
-
-def _solve_upper_formula(n: int, factor: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(_lower_formula(n, factor).mT, b, upper=True)
-
-
-def _inverse_formula(n: int, factor: Tensor) -> Tensor:
-    return _layout.packed(_solve_formula(n, factor, torch.eye(n, dtype=factor.dtype, device=factor.device)), n)
-
-
-def _sandwich_formula(n: int, outer: Tensor, inner: Tensor) -> Tensor:
-    dense = _symmetric(n, outer)
-    return _layout.packed(dense @ _symmetric(n, inner) @ dense, n)
 
 
 def outer_gradient(n: int, left: Tensor, right: Tensor) -> Tensor:
@@ -189,13 +144,13 @@ OPERATIONS: dict[str, PackedOperation] = {
     ),
     "to_dense": PackedOperation(
         lambda n, data: _routines.unpack(n, data, symmetric=True),
-        _symmetric,
+        _formulas.symmetric,
         _square,
         _to_dense_backward,
     ),
     "from_condensed": PackedOperation(
         _routines.from_condensed,
-        _from_condensed_formula,
+        _formulas.from_condensed,
         lambda n, condensed, diagonal: (*condensed.shape[:-1], _layout.length(n)),
         lambda n, _, upstream: (run("to_condensed", n, upstream), _layout.diagonal(upstream, n)),
     ),
@@ -206,7 +161,7 @@ OPERATIONS: dict[str, PackedOperation] = {
         lambda n, _, upstream: (run("from_condensed", n, upstream, _zero_diagonal(n, upstream)),),
     ),
     "product": PackedOperation(
-        _routines.product, lambda n, data, b: _symmetric(n, data) @ b, _like_last, _product_backward, True
+        _routines.product, lambda n, data, b: _formulas.symmetric(n, data) @ b, _like_last, _product_backward, True
     ),
     "outer": PackedOperation(
         lambda n, left, right: _routines.add_outer(n, left.new_zeros(_packed(n, left)), left, right),
@@ -215,43 +170,43 @@ OPERATIONS: dict[str, PackedOperation] = {
         _outer_backward,
         True,
     ),
-    "sandwich": PackedOperation(_routines.sandwich, _sandwich_formula, _like_last, _sandwich_backward, True),
+    "sandwich": PackedOperation(_routines.sandwich, _formulas.sandwich, _like_last, _sandwich_backward, True),
     "cholesky": PackedOperation(
         lambda n, data: _routines.factorise(n, _routines.copied(data)),
-        _cholesky_formula,
+        _formulas.cholesky,
         _like_last,
         lambda n, _, upstream: (upstream,),
     ),
-    "solve": PackedOperation(_routines.solve, _solve_formula, _like_last, _solve_backward, True),
+    "solve": PackedOperation(_routines.solve, _formulas.solve, _like_last, _solve_backward, True),
     "solve_lower": PackedOperation(
-        _routines.solve_lower, _solve_lower_formula, _like_last, _solve_lower_backward, True
+        _routines.solve_lower, _formulas.solve_lower, _like_last, _solve_lower_backward, True
     ),
     "solve_upper": PackedOperation(
-        _routines.solve_upper, _solve_upper_formula, _like_last, _solve_upper_backward, True
+        _routines.solve_upper, _formulas.solve_upper, _like_last, _solve_upper_backward, True
     ),
     "quadratic": PackedOperation(
         _routines.quadratic,
-        lambda n, factor, b: _solve_lower_formula(n, factor, b).square().sum(-2, keepdim=True),
+        _formulas.quadratic,
         lambda n, factor, b: (*b.shape[:-2], 1, b.shape[-1]),
         _quadratic_backward,
         True,
     ),
     "logdet": PackedOperation(
         _routines.logdet,
-        lambda n, factor: 2 * _lower_formula(n, factor).diagonal(0, -2, -1).log().sum(-1),
+        _formulas.logdet,
         lambda n, factor: tuple(factor.shape[:-1]),
         lambda n, _, upstream, factor: (logdet_gradient(n, factor, upstream),),
         True,
     ),
     "inverse": PackedOperation(
         lambda n, factor: _routines.invert(n, _routines.copied(factor)),
-        _inverse_formula,
+        _formulas.inverse,
         _like_last,
         _inverse_backward,
         True,
     ),
     "lower": PackedOperation(
-        lambda n, factor: _routines.unpack(n, factor, symmetric=False), _lower_formula, _square, _lower_backward, True
+        lambda n, factor: _routines.unpack(n, factor, symmetric=False), _formulas.lower, _square, _lower_backward, True
     ),
 }
 
