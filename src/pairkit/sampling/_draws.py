@@ -1,8 +1,10 @@
 """Routes each kind of draw to a back end: directly, or through an operator where PyTorch must see the call.
 
-The operators are pure, and take a seed that ``torch.randint`` drew. A compiler would merge two calls of an
+The operators are pure, and take a seed that `torch.randint` drew. A compiler would merge two calls of an
 operator that drew its own.
 """
+
+import functools
 
 import torch
 from torch import Generator, Tensor
@@ -29,7 +31,7 @@ def default_place(generator: Generator | None) -> Tensor:
 
 
 def draw_uniform(population: int, count: int, replace: bool, like: Tensor, generator: Generator | None) -> Tensor:
-    """``count`` indices below ``population``, on the device of ``like``."""
+    """`count` indices below `population`, on the device of `like`."""
     if count == 0:
         return torch.empty(0, dtype=torch.int64, device=like.device)
     if generator is not None:
@@ -50,14 +52,14 @@ def draw_subsets(population: int, rows: int, count: int, generator: Generator | 
 def draw_weighted(
     name: str, weights: Tensor, count: int, replace: bool, generator: Generator | None, from_logits: bool = False
 ) -> Tensor:
-    """``count`` indices from each row of the weights, which errors call ``name``."""
+    """`count` indices from each row of the weights, which errors call `name`."""
     if count == 0 or weights.numel() == 0:
         return torch.empty(*weights.shape[:-1], count, dtype=torch.int64, device=weights.device)
     if generator is not None:
         _check_device(generator, weights)
     backend = choose(weights)
     if _is_direct(weights):
-        return (_logits if from_logits else _weighted)(generator, name, weights, count, replace, backend)
+        return _weighted(generator, name, weights, count, replace, backend, from_logits)
     operator = torch.ops.pairkit.draw_logits if from_logits else torch.ops.pairkit.draw_weighted
     return operator(_draw_seed(weights, generator), name, weights.detach(), count, replace, backend)
 
@@ -73,7 +75,7 @@ def draw_portably(name: str, weights: Tensor, count: int, replace: bool, key: in
 
 
 def build_alias(weights: Tensor) -> Tensor:
-    """The ``(n, 2)`` table: the 62-bit coin below which a column is kept, and its alias."""
+    """The `(n, 2)` table: the 62-bit coin below which a column is kept, and its alias."""
     if _is_direct(weights):
         return _alias_table(weights, choose(weights))
     return torch.ops.pairkit.build_alias(weights.detach(), choose(weights))
@@ -112,32 +114,27 @@ def _uniform(seed: Tensor, population: int, count: int, replace: bool, backend: 
 
 
 def _weighted(
-    source: Generator | Tensor | None, name: str, weights: Tensor, count: int, replace: bool, backend: str
+    source: Generator | Tensor | None,
+    name: str,
+    rows: Tensor,
+    count: int,
+    replace: bool,
+    backend: str,
+    from_logits: bool = False,
 ) -> Tensor:
-    if widest(weights) is torch.float32:
+    if widest(rows) is torch.float32:
         # Float32 would bias the draws, and checking the weights waits for the device anyway.
-        seed = source if isinstance(source, Tensor) else _draw_seed(weights, source)
-        return _weighted(seed.cpu(), name, weights.cpu(), count, replace, "cpu").to(weights.device)
-    weights = _widened(weights)
-    module = _native_draws if backend == "cpu" else _tensor_draws
-    indices = module.draw_weighted(source, weights, count, replace)
+        seed = source if isinstance(source, Tensor) else _draw_seed(rows, source)
+        return _weighted(seed.cpu(), name, rows.cpu(), count, replace, "cpu", from_logits).to(rows.device)
+    if from_logits:
+        rows = rows if rows.dtype is torch.bfloat16 or rows.dtype is torch.float16 else _widened(rows)
+        indices = (_native_draws if backend == "cpu" else _tensor_logits).draw_logits(source, rows, count, replace)
+    else:
+        rows = _widened(rows)
+        indices = (_native_draws if backend == "cpu" else _tensor_draws).draw_weighted(source, rows, count, replace)
     if indices is None:
-        refuse_weights(name, weights, count)
-    return indices
-
-
-def _logits(
-    source: Generator | Tensor | None, name: str, logits: Tensor, count: int, replace: bool, backend: str
-) -> Tensor:
-    if widest(logits) is torch.float32:
-        seed = source if isinstance(source, Tensor) else _draw_seed(logits, source)
-        return _logits(seed.cpu(), name, logits.cpu(), count, replace, "cpu").to(logits.device)
-    if logits.dtype is not torch.bfloat16 and logits.dtype is not torch.float16:
-        logits = _widened(logits)
-    module = _native_draws if backend == "cpu" else _tensor_logits
-    indices = module.draw_logits(source, logits, count, replace)
-    if indices is None:
-        refuse_logits(name, logits, count)
+        refuse = refuse_logits if from_logits else refuse_weights
+        refuse(name, rows, count)
     return indices
 
 
@@ -175,7 +172,7 @@ define_on_host(
 )
 define_on_host(
     "draw_logits(Tensor seed, str name, Tensor logits, SymInt count, bool replace, str backend) -> Tensor",
-    _logits,
+    functools.partial(_weighted, from_logits=True),
     lambda seed, name, logits, count, replace, backend: seed.new_empty(*logits.shape[:-1], count),
 )
 define_on_host(
