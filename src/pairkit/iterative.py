@@ -29,15 +29,49 @@ def kernel_solve(
     max_iterations: int = 1000,
     progress: bool = False,
 ) -> Tensor:
-    """``(kernel(x) + noise·I)⁻¹ y`` by preconditioned conjugate gradients, without the matrix.
+    """Solves a linear system with a kernel matrix by preconditioned conjugate gradients, without building the matrix.
 
-    ``x`` is (..., n, d). ``y`` of shape (n,) gives (..., n), and (..., n, c) gives (..., n, c). ``noise`` is a
-    variance: a scalar, (..., 1) or (..., n). Each column is solved to a residual of ``tol`` times its norm; if rounding
-    or ``max_iterations`` ends that sooner, there is a warning. A matrix that proves not to be positive definite raises
-    ``torch.linalg.LinAlgError``. Backward is one more solve. ``progress`` shows a bar on long calls.
+    All the columns of `y` are solved at once. All the tensors and the kernel's parameters can have gradients, of any
+    order. Backward does not go through the iterations: it is one more solve, to the same `tol`.
 
-    >>> pk.kernel_solve(torch.zeros(2, 1), torch.tensor([1.0, 1.0]), pk.RBF(), 1.0)
-    tensor([0.3333, 0.3333])
+    Formula:
+        ```text
+        A   = kernel(x) + noise·I
+        out ≈ A⁻¹ y,  with ‖A out − y‖ ≤ tol · ‖y‖ for each column
+        ```
+
+    Args:
+        x: Points, `(..., n, d)`. They set the result's dtype.
+        y: The right-hand side: one vector `(n,)`, or columns `(..., n, c)`.
+        kernel: The kernel whose matrix is solved with.
+        noise: The variance on the diagonal: a scalar, `(..., 1)`, or `(..., n)` for one variance a row.
+        tol: The relative residual to reach, above 0 and below 1.
+        max_iterations: The most iterations to take. Each costs one [`kernel_matmul`][pairkit.kernel_matmul].
+        progress: Whether to show a progress bar on long calls. It needs `tqdm`.
+
+    Returns:
+        The solution: `(..., n)` for a vector `y`, and otherwise `(..., n, c)`.
+
+    Raises:
+        torch.linalg.LinAlgError: If A proves not to be positive definite, or `x` holds NaN or inf.
+        ValueError: If the shapes do not fit together, `noise` is negative or not finite, `tol` is out of range, or
+            `max_iterations` is below 1.
+        TypeError: If `kernel` is not a pairkit kernel, or `max_iterations` is not an integer.
+
+    Warns:
+        UserWarning: If rounding or `max_iterations` stops the solve before `tol`. The warning gives the residual that
+            was reached, and that solution is returned. Also if `noise` is `(n, 1)` or `(n, n)`, as in
+            [`gp_log_likelihood`][pairkit.gp_log_likelihood].
+
+    Notes:
+        - A column of `y` that holds NaN or inf gives a column of NaN.
+        - An indefinite A raises only if an iteration meets a direction of negative curvature. If none does, the
+          solution still meets `tol`.
+        - The preconditioner's random pivots are the same at each call, and torch's generator is not used.
+
+    Examples:
+        >>> pk.kernel_solve(torch.zeros(2, 1), torch.tensor([1.0, 1.0]), pk.RBF(), 1.0)
+        tensor([0.3333, 0.3333])
     """
     ready, tol, max_iterations = prepared(kernel), as_number("tol", tol), as_integer("max_iterations", max_iterations)
     if not 0 < tol < 1:

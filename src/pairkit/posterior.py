@@ -31,15 +31,47 @@ _BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 2**23, 2**27
 
 
 def gp_posterior(x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: ArrayLike) -> "GPPosterior":
-    """Conditions a Gaussian process of mean 0 on ``y`` (..., n), observed at ``x`` (..., n, d).
+    """Conditions a Gaussian process of mean 0 on observations, so that it can predict at new points.
 
-    ``noise`` is a variance: a scalar, (..., 1) or (..., n). The result holds the packed factor of
-    ``kernel(x) + noise·I``, and the arguments' present values, which later edits do not change. All of them get
-    gradients. If the matrix is not positive definite, ``torch.linalg.LinAlgError`` is raised.
+    This factorises the covariance once. All the tensors and the kernel's parameters can have gradients, through any
+    method of the result.
 
-    >>> posterior = pk.gp_posterior(torch.tensor([[0.0], [1.0]]), torch.tensor([0.5, -0.5]), pk.RBF(), 0.1)
-    >>> posterior.predict(torch.tensor([[0.0], [9.0]]))[1]
-    tensor([0.0869, 1.0000])
+    Formula:
+        ```text
+        A         = kernel(x) + noise·I
+        mean(s)   = kernel(s, x) A⁻¹ y
+        cov(s, t) = kernel(s, t) − kernel(s, x) A⁻¹ kernel(x, t)
+        ```
+
+    Args:
+        x: The observed points, `(..., n, d)`. They set the dtype of every result.
+        y: The observed values, `(..., n)`.
+        kernel: The covariance of the process.
+        noise: The variance of the noise: a scalar, `(..., 1)`, or `(..., n)` for one variance a row.
+
+    Returns:
+        The posterior, a [`GPPosterior`][pairkit.GPPosterior].
+
+    Raises:
+        torch.linalg.LinAlgError: If A is not positive definite, or `x` holds NaN. No jitter is added: add noise, or use
+            float64 points.
+        ValueError: If the shapes do not fit together, or `noise` is negative or not finite.
+        TypeError: If `kernel` is not a pairkit kernel.
+
+    Warns:
+        UserWarning: If `noise` is `(n, 1)` or `(n, n)`, as in [`gp_log_likelihood`][pairkit.gp_log_likelihood].
+
+    Notes:
+        - The posterior keeps the values that its arguments had. Make a new one after each step of an optimiser.
+        - If the kernel or the observations need gradients, the first backward frees the posterior's graph. To optimise
+          new points over many steps, make the posterior under `torch.no_grad()`.
+        - If several `y` in a batch share one matrix A, it is factorised once.
+
+    Examples:
+        >>> posterior = pk.gp_posterior(torch.tensor([[0.0], [1.0]]), torch.tensor([0.5, -0.5]), pk.RBF(), 0.1)
+        >>> mean, variance = posterior.predict(torch.tensor([[0.0], [9.0]]))
+        >>> variance
+        tensor([0.0869, 1.0000])
     """
     x, y, source, dtype = observed(x, y, kernel, noise)
     data, n = source.build(), source.n
@@ -56,10 +88,22 @@ def _copied(summands: Summands) -> Summands:
 
 
 class GPPosterior:
-    """What :func:`gp_posterior` returns. Its results have the dtype that the observed points set.
+    """A Gaussian process that is conditioned on observations. [`gp_posterior`][pairkit.gp_posterior] makes one.
 
-    >>> pk.gp_posterior(torch.zeros(3, 2), torch.zeros(3), pk.RBF(), 0.1)
-    GPPosterior(shape=(3,), dtype=torch.float32)
+    Results have the dtype that the observed points set. A posterior can be pickled, which drops its autograd graph.
+
+    Formula:
+        The methods' formulas use the observations `x` and `y`, and their covariance:
+        ```text
+        A = kernel(x) + noise·I
+        ```
+
+    Raises:
+        TypeError: If the class is called directly. It is public for type annotations and for `torch.load`.
+
+    Examples:
+        >>> pk.gp_posterior(torch.zeros(3, 2), torch.zeros(3), pk.RBF(), 0.1)
+        GPPosterior(shape=(3,), dtype=torch.float32)
     """
 
     _x: Tensor
@@ -73,13 +117,33 @@ class GPPosterior:
         raise TypeError("GPPosterior is for annotations; gp_posterior makes one")
 
     def predict(self, new: ArrayLike) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of the latent function at ``new`` (..., m, d), each (..., m).
+        """The mean and the variance of the underlying function at new points.
 
-        The variance is never negative, and does not include the noise. The points are taken in pieces, so memory
-        does not grow with n × m.
+        The points are taken in blocks, so memory does not grow with n × m.
 
-        >>> pk.gp_posterior(torch.zeros(1, 1), torch.tensor([1.5]), pk.RBF(), 1.0).predict(torch.zeros(1, 1))
-        (tensor([0.7500]), tensor([0.5000]))
+        Formula:
+            ```text
+            c           = kernel(x, new[j])
+            mean[j]     = cᵀ A⁻¹ y
+            variance[j] = max(0, kernel(new[j], new[j]) − cᵀ A⁻¹ c)
+            ```
+
+        Args:
+            new: The points at which to predict, `(..., m, d)`.
+
+        Returns:
+            The mean and the variance, each `(..., m)`. The variance leaves out the noise: add that for the variance of
+            a new observation.
+
+        Raises:
+            ValueError: If `new` does not have the width of `x`, or its batch does not broadcast with the posterior's.
+
+        Notes:
+            - A row of NaN in `new` gives NaN in its own place only, so sets of new points can be padded with NaN.
+
+        Examples:
+            >>> pk.gp_posterior(torch.zeros(1, 1), torch.tensor([1.5]), pk.RBF(), 1.0).predict(torch.zeros(1, 1))
+            (tensor([0.7500]), tensor([0.5000]))
         """
         new, summands, factor = self._checked(new), self._summands, self._factor
 
@@ -99,13 +163,41 @@ class GPPosterior:
         return self._result(mean), self._result(variance.expand_as(mean))
 
     def sample(self, new: ArrayLike, size: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
-        """Joint draws of the latent function at ``new`` (..., m, d), as (size, ..., m).
+        """Joint draws of the underlying function at new points.
 
-        It holds their m × m covariance in float64, and adds no jitter, so equal points get equal values. The draws
-        are differentiable.
+        The draws are differentiable. No jitter is added, so equal points get equal values.
 
-        >>> pk.gp_posterior(torch.zeros(1, 1), torch.zeros(1), pk.RBF(), 0.1).sample(torch.rand(5, 1), 3).shape
-        torch.Size([3, 5])
+        Formula:
+            ```text
+            C      = kernel(x, new)
+            out[s] ~ N(Cᵀ A⁻¹ y, kernel(new) − Cᵀ A⁻¹ C)
+            ```
+
+        Args:
+            new: The points at which to draw, `(..., m, d)`.
+            size: The number of draws.
+            generator: The source of randomness, if not torch's default generator.
+
+        Returns:
+            The draws, `(size, ..., m)`, without noise.
+
+        Raises:
+            ValueError: If `new` does not fit, as in `predict`, or `size` is negative.
+            TypeError: If `size` is not an integer, or `generator` is not a `torch.Generator`.
+            torch.linalg.LinAlgError: If the covariance of the draws is clearly not positive semi-definite.
+
+        Notes:
+            - A row of NaN in `new` gives NaN in its own place only.
+            - Draws usually come from the Cholesky factor of their covariance. They come from its eigenvectors instead
+              if it is singular to within rounding, as for equal or crowded points, and always in compiled code.
+              Eigenvalues that are mere rounding error are left out.
+            - The two methods give the same distribution, but different draws for the same seed. With eigenvectors,
+              gradients are right for expectations over the draws, but do not match finite differences of one draw.
+
+        Examples:
+            >>> posterior = pk.gp_posterior(torch.zeros(1, 1), torch.zeros(1), pk.RBF(), 0.1)
+            >>> posterior.sample(torch.rand(5, 1), 3).shape
+            torch.Size([3, 5])
         """
         new, size, factor = self._checked(new), as_integer("size", size), self._factor
         if size < 0:
@@ -130,12 +222,20 @@ class GPPosterior:
         return nan_unless(valid.squeeze(-2), mean + deviations.to(factor.dtype).to(factor.device)).to(self._dtype)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of each observation given the others, each (..., n).
+        """Predicts each observation from all the others, without fitting n models.
 
-        The variance includes that observation's noise. It takes one more packed matrix.
+        Formula:
+            ```text
+            variance[i] = 1 / A⁻¹[i, i]
+            mean[i]     = y[i] − (A⁻¹ y)[i] · variance[i]
+            ```
 
-        >>> pk.gp_posterior(torch.zeros(2, 1), torch.tensor([0.5, 1.5]), pk.RBF(), 1.0).leave_one_out()
-        (tensor([0.7500, 0.2500]), tensor([1.5000, 1.5000]))
+        Returns:
+            The mean and the variance, each `(..., n)`. Unlike in `predict`, the variance includes the noise.
+
+        Examples:
+            >>> pk.gp_posterior(torch.zeros(2, 1), torch.tensor([0.5, 1.5]), pk.RBF(), 1.0).leave_one_out()
+            (tensor([0.7500, 0.2500]), tensor([1.5000, 1.5000]))
         """
         n = self._x.shape[-2]
         precision = _layout.diagonal(_operations.run("inverse", n, self._factor), n)

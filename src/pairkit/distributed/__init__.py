@@ -1,4 +1,4 @@
-"""Neighbors, kernel products, MMD and sampling over rows that are sharded across ``torch.distributed`` ranks.
+"""Neighbors, kernel products, MMD and sampling over rows that are sharded across `torch.distributed` ranks.
 
 Every function is a collective: all ranks of the group call it, each with its own rows.
 """

@@ -11,7 +11,7 @@ from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike
 from pairkit.distributed._agreement import agreeing
 from pairkit.distributed._ring import Ring
-from pairkit.sampling._checks import Size, as_flag, as_shape, as_weights, check_generator
+from pairkit.sampling._checks import Size, as_flag, as_row, as_shape, check_generator
 from pairkit.sampling._draws import draw_weighted
 
 
@@ -24,24 +24,51 @@ def choice(
     generator: Generator | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """Draw indices by weight from the items of all the ranks: int64, of shape ``size``, the same on every rank.
+    """Draws indices by weight from the items of all the ranks.
 
-    ``weights`` is (n,) for the rank's own n items, finite and not negative. Indices count the items in rank order.
-    Without replacement, they are in the order of successive draws. Only rank 0's generator decides the result.
+    Every rank of the group must call it, with an equal `size` and `replace`.
 
-    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    >>> pk.distributed.choice([0, 0, 5], 3)
-    tensor([2, 2, 2])
-    >>> torch.distributed.destroy_process_group()
+    Formula:
+        ```text
+        P(a draw is i) = W[i] / Σ_j W[j],  where W is every rank's weights, joined in rank order
+        ```
+        Without replacement, the sum is over the items that have not been drawn yet.
+
+    Args:
+        weights: Finite, non-negative weights of this rank's n items, `(n,)`.
+        size: The shape of the draws. `None` makes one draw, as a 0-d tensor.
+        replace: Whether an item can be drawn again. If not, the result is in the order of successive draws.
+        generator: The source of randomness, if not torch's default generator.
+        group: The process group, if not the default one.
+
+    Returns:
+        The indices, as int64, in the shape `size`. They are the same on every rank, and count the items of all the
+        ranks in rank order.
+
+    Raises:
+        ValueError: If a weight is negative, NaN or infinite, all the ranks together have too few positive weights,
+            `weights` is not one-dimensional or is on a device without float64, or the ranks disagree on an argument.
+            Every rank raises.
+        TypeError: On every rank, if an argument on any rank has the wrong type.
+
+    Notes:
+        - Each rank takes one seed from its generator, so generators that were in step stay so. Only rank 0's seed
+          decides the result.
+        - The draws also depend on how the items are spread over the ranks.
+
+    Examples:
+        >>> import tempfile, torch.distributed as dist, pairkit.distributed
+        >>> dist.init_process_group("gloo", store=dist.FileStore(tempfile.mktemp(), 1), rank=0, world_size=1)
+        >>> pk.distributed.choice([0, 0, 5], 3)
+        tensor([2, 2, 2])
+        >>> dist.destroy_process_group()
     """
     with agreeing("choice", group) as agreement:
         (shape, count), replace = as_shape("size", size), as_flag("replace", replace)
         if generator is not None:
             check_generator(generator)
         device = None if generator is None else generator.device
-        weights = as_weights("weights", weights, None if isinstance(weights, Tensor) else device)
-        if weights.ndim != 1:
-            raise ValueError(f"weights has shape {tuple(weights.shape)}; it must have one dimension")
+        weights = as_row(weights, 0, device=None if isinstance(weights, Tensor) else device)  # a shard may be empty
         if widest(weights) is not torch.float64:
             raise ValueError(
                 f"weights is on {weights.device}, which has no float64 for the ranks' totals; pass weights on the CPU"

@@ -30,16 +30,48 @@ def knn(
     progress: bool = False,
     group: ProcessGroup | None = None,
 ) -> Neighbors:
-    """For each of this rank's rows of ``x1`` (..., n, d), the ``k`` nearest among all ranks' ``x2`` (..., m, d).
+    """The nearest neighbors of this rank's queries among the rows of all the ranks.
 
-    Returns ``(distances, indices)``, each (..., n, k), in the order of :func:`pairkit.knn`. Indices count the rows of
-    ``x2`` in rank order. Without ``x2``, all ranks' ``x1`` are searched and no row is its own neighbor. ``V`` and
-    ``VI`` have no default. The distances have no gradient.
+    Every rank of the group must call it. All arguments but `x1`, `x2` and `progress` must be equal on all ranks.
 
-    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    >>> pk.distributed.knn(torch.tensor([[0.0], [1.0], [3.0]])).indices.flatten()
-    tensor([1, 0, 1])
-    >>> torch.distributed.destroy_process_group()
+    Formula:
+        ```text
+        out = pairkit.knn(x1, X2, k),  where X2 is every rank's x2, joined in rank order
+        ```
+
+    Args:
+        x1: This rank's queries, `(..., n, d)`.
+        x2: This rank's part of the database, `(..., m, d)`. With `None`, every rank's `x1` is searched, and no row is
+            its own neighbor.
+        k: The number of neighbors of each query.
+        p: The order of the norm, as in [`pairkit.knn`][pairkit.knn].
+        metric: The name of a metric, as in `pairkit.knn`.
+        w: Weights of the features, as in `pairkit.knn`.
+        V: The variances for `"seuclidean"`. They have no default here, as that would depend on all the data.
+        VI: The inverse covariance for `"mahalanobis"`. It has no default here either.
+        progress: Whether this rank shows a progress bar. It needs `tqdm`.
+        group: The process group, if not the default one.
+
+    Returns:
+        `Neighbors(distances, indices)`, each `(..., n, k)`, nearest first. The indices count the rows of all the ranks,
+        in rank order. The distances have no gradient.
+
+    Raises:
+        ValueError: If `k` is not between 1 and the number of candidates on all the ranks, the metric needs a `V` or
+            `VI` that is not given, the ranks disagree on an argument, or any rank's input is invalid. Every rank
+            raises.
+        TypeError: On every rank, if an argument on any rank has the wrong type.
+
+    Notes:
+        - Ties and NaN are ordered as in `pairkit.knn`. The exception is `"mahalanobis"`, where equal rows on different
+          ranks tie only to within rounding.
+
+    Examples:
+        >>> import tempfile, torch.distributed as dist, pairkit.distributed
+        >>> dist.init_process_group("gloo", store=dist.FileStore(tempfile.mktemp(), 1), rank=0, world_size=1)
+        >>> pk.distributed.knn(torch.tensor([[0.0], [1.0], [3.0]])).indices.flatten()
+        tensor([1, 0, 1])
+        >>> dist.destroy_process_group()
     """
     with agreeing("knn", group, progress) as agreement:
         found, k, with_itself = find_metric(p, metric), as_integer("k", k), x2 is None

@@ -23,16 +23,42 @@ def kernel_matmul(
     progress: bool = False,
     group: ProcessGroup | None = None,
 ) -> Tensor:
-    """This rank's rows of ``kernel(x1, x2) @ v``, where ``x2`` and ``v`` are those of all the ranks.
+    """This rank's rows of a kernel matrix times `v`, where the columns come from all the ranks.
 
-    ``x1`` is (..., n, d) and ``x2`` is (..., m, d), or None for ``x1`` itself; n and m are the rank's own. ``v`` of
-    shape (m,) gives (..., n), and (..., m, c) gives (..., n, c). Every rank must run backward. The rows of ``x1``,
-    ``x2`` and ``v`` get the gradient of the sum of the ranks' losses, and kernel parameters get this rank's share.
+    Every rank of the group must call it, with an equal kernel, and every rank must run backward if any does.
 
-    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    >>> pk.distributed.kernel_matmul(torch.zeros(2, 1), None, torch.tensor([1.0, 2.0]), pk.RBF())
-    tensor([3., 3.])
-    >>> torch.distributed.destroy_process_group()
+    Formula:
+        ```text
+        out = Σ_r kernel(x1, x2 of rank r) @ (v of rank r)
+        ```
+
+    Args:
+        x1: This rank's points for the rows, `(..., n, d)`.
+        x2: This rank's points for the columns, `(..., m, d)`, or `None` for `x1` itself.
+        v: The values at this rank's `x2`: one vector `(m,)`, or columns `(..., m, c)`.
+        kernel: The kernel.
+        progress: Whether this rank shows a progress bar. It needs `tqdm`.
+        group: The process group, if not the default one.
+
+    Returns:
+        This rank's rows of the product: `(..., n)` for a vector `v`, and otherwise `(..., n, c)`.
+
+    Raises:
+        ValueError: If the ranks disagree on the kernel, a width, a batch shape, a dtype or what needs a gradient, or
+            any rank's input is invalid. Every rank raises.
+        TypeError: On every rank, if an argument on any rank has the wrong type.
+        RuntimeError: In backward, with `create_graph=True`.
+
+    Notes:
+        - `x1`, `x2` and `v` get the true gradient of the sum of all the ranks' losses. Kernel parameters get this
+          rank's share of it, and the shares add up to the true gradient.
+
+    Examples:
+        >>> import tempfile, torch.distributed as dist, pairkit.distributed
+        >>> dist.init_process_group("gloo", store=dist.FileStore(tempfile.mktemp(), 1), rank=0, world_size=1)
+        >>> pk.distributed.kernel_matmul(torch.zeros(2, 1), None, torch.tensor([1.0, 2.0]), pk.RBF())
+        tensor([3., 3.])
+        >>> dist.destroy_process_group()
     """
     with agreeing("kernel_matmul", group, progress) as agreement:
         ready, with_itself = declare_kernel(agreement, kernel), x2 is None

@@ -35,16 +35,46 @@ def mmd2(
     progress: bool = False,
     group: ProcessGroup | None = None,
 ) -> Tensor:
-    """:func:`pairkit.mmd2` of the rows of all the ranks, as (...), with the same bits on every rank.
+    """The squared maximum mean discrepancy between two samples whose rows are spread over the ranks.
 
-    ``x`` is (..., n, d) and ``y`` is (..., m, d); n and m are the rank's own. Weights are (..., n) and (..., m), and
-    are normalised over all the ranks. Every rank must run backward, from the same function of the result. Rows and
-    weights get their true gradient, and kernel parameters get this rank's share.
+    Every rank of the group must call it, with an equal `kernel` and `unbiased`. If any rank runs backward, all must,
+    from the same function of the result.
 
-    >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    >>> pk.distributed.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
-    tensor(2.)
-    >>> torch.distributed.destroy_process_group()
+    Formula:
+        ```text
+        out = pairkit.mmd2(X, Y, kernel),  where X and Y are every rank's x and y, joined
+        ```
+
+    Args:
+        x: This rank's rows of the first sample, `(..., n, d)`.
+        y: This rank's rows of the second sample, `(..., m, d)`.
+        kernel: The kernel. It has no default here, as that would depend on all the data.
+        unbiased: Whether to leave out each row's pair with itself, as in [`pairkit.mmd2`][pairkit.mmd2].
+        x_weights: Finite, non-negative weights of this rank's `x`, `(..., n)`. They are normalised over all the ranks.
+        y_weights: The same for `y`, `(..., m)`.
+        progress: Whether this rank shows a progress bar. It needs `tqdm`.
+        group: The process group, if not the default one.
+
+    Returns:
+        The statistic, `(...)`, with the same bits on every rank.
+
+    Raises:
+        ValueError: If a sample has no row of positive weight on all the ranks together, or only one with `unbiased`. If
+            the ranks disagree on an argument, a width, a batch shape, a dtype or what needs a gradient, or any rank's
+            input is invalid. Every rank raises.
+        TypeError: On every rank, if an argument on any rank has the wrong type.
+        RuntimeError: In backward, with `create_graph=True`.
+
+    Notes:
+        - Rows and weights get their true gradient. Kernel parameters get this rank's share, and the shares add up to
+          the true gradient.
+
+    Examples:
+        >>> import tempfile, torch.distributed as dist, pairkit.distributed
+        >>> dist.init_process_group("gloo", store=dist.FileStore(tempfile.mktemp(), 1), rank=0, world_size=1)
+        >>> pk.distributed.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
+        tensor(2.)
+        >>> dist.destroy_process_group()
     """
     with agreeing("mmd2", group, progress) as agreement:
         ready, unbiased = declare_kernel(agreement, kernel), bool(unbiased)

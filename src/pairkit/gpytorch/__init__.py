@@ -1,4 +1,4 @@
-"""Exact and fast GPyTorch and BoTorch models. It needs pairkit's ``gpytorch`` extra."""
+"""Exact and fast GPyTorch and BoTorch models. It needs pairkit's `gpytorch` extra."""
 
 from pairkit.gpytorch._accelerate import accelerate
 from pairkit.gpytorch._likelihood import ExactMarginalLogLikelihood

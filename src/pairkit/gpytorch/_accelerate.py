@@ -97,21 +97,45 @@ _STOCK = _installed()
 
 
 def accelerate(likelihood: bool = False) -> Acceleration:
-    """Makes GPyTorch's distances and its common kernels exact and fast, at once and in every thread.
+    """Makes GPyTorch's distances and its common kernels exact and fast, with no change to existing models.
 
-    Those are the RBF, Matérn, periodic, rational quadratic and product kernels. ``likelihood=True`` also gives
-    GPyTorch's own ``ExactMarginalLogLikelihood`` our evaluation, which reaches model lists and the places where
-    BoTorch names that class.
+    It takes effect at once, for the whole process. It replaces:
 
-    Existing models need no change. A later call takes nothing away. The handle's ``undo()`` restores
-    GPyTorch's own code; as a context manager it restores whatever was in effect before the call.
+    - `forward` of `RBFKernel`, `MaternKernel`, `PeriodicKernel` and `RQKernel`, by one fused pass over the pairs.
+    - `forward` of a `ProductKernel` whose factors pairkit supports, by the same, with no matrix for each factor. A
+      factor that is a sum may take a pass for each of its terms.
+    - `sq_dist` and `dist` in `gpytorch.kernels.kernel`, which gives exact distances to every kernel that calls
+      `covar_dist`.
 
-    >>> import gpytorch
-    >>> from pairkit.gpytorch import accelerate
-    >>> kernel = gpytorch.kernels.RBFKernel().initialize(lengthscale=1.0)
-    >>> with accelerate():
-    ...     kernel(torch.tensor([0.0, 20000.0, 20001.0])).to_dense()[1, 2].detach()
-    tensor(0.6065)
+    Args:
+        likelihood: Whether to also replace `forward` of GPyTorch's own `ExactMarginalLogLikelihood` with
+            [pairkit's][pairkit.gpytorch.ExactMarginalLogLikelihood]. That reaches code that makes GPyTorch's class
+            itself, as `SumMarginalLogLikelihood` does for `IndependentModelList` and BoTorch's `ModelListGP`.
+
+    Returns:
+        A handle. Its `undo()` restores all of GPyTorch's own code. As a context manager, it restores whatever was in
+        effect before this call.
+
+    Notes:
+        - GPyTorch evaluates kernels lazily, so use a model's output inside the `with` block.
+        - Kernels keep their classes and gain no attribute, so `state_dict`, pickles and BoTorch's dispatch are
+          unchanged.
+        - A later call takes nothing away: a plain `accelerate()` keeps an earlier `likelihood=True`.
+        - GPyTorch's own `forward` of a kernel still runs under `trace_mode`, for a subclass that overrides
+          `covar_dist`, and for a product of linear kernels alone.
+        - It also runs for a parameter out of range, such as a lengthscale or period that is 0, negative or not finite.
+          Optimisers count on the NaN that it returns in order to step back.
+        - With `likelihood=True`, every exact model in the process trains by Cholesky, even above `max_cholesky_size`,
+          unless its kernel never builds its matrix. A subclass with its own `forward`, such as
+          `LeaveOneOutPseudoLikelihood`, keeps that.
+
+    Examples:
+        >>> import gpytorch
+        >>> from pairkit.gpytorch import accelerate
+        >>> kernel = gpytorch.kernels.RBFKernel().initialize(lengthscale=1.0)
+        >>> with accelerate():
+        ...     kernel(torch.tensor([0.0, 20000.0, 20001.0])).to_dense()[1, 2].detach()
+        tensor(0.6065)
     """
     handle = Acceleration(partial(_install, _STOCK), partial(_install, _installed()))
     _install(_OURS if likelihood else _KERNELS)

@@ -24,23 +24,51 @@ from pairkit.packed._sources import Source, dense_source, kernel_source
 
 
 class ExactMarginalLogLikelihood(mlls.ExactMarginalLogLikelihood):  # type: ignore[misc]
-    """GPyTorch's class of this name, by Cholesky at every size, with the gradient in closed form.
+    """A drop-in subclass of GPyTorch's class of this name, which takes less time and memory.
 
-    It takes the model's output and the targets (..., n), and gives (...), divided by n. Priors, added loss terms
-    and jitter work as in GPyTorch. Scales, sums and products of RBF, Matérn, periodic and rational quadratic kernels
-    never build the dense matrix. A covariance with a structure of its own, such as low rank, keeps GPyTorch's
-    algorithm for it.
+    Call it with the model's output and the targets `(..., n)`. It returns `(...)`, with the same value, priors, added
+    loss terms, batches, jitter, warnings and errors as GPyTorch's. It uses a packed Cholesky factor and the gradient in
+    closed form at every size: `max_cholesky_size` and `fast_computations` do not switch it to a stochastic estimate.
 
-    >>> import gpytorch
-    >>> from pairkit.gpytorch import ExactMarginalLogLikelihood
-    >>> x, y = torch.tensor([0.0, 1.0]), torch.tensor([0.5, -0.5])
-    >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
-    >>> mll = ExactMarginalLogLikelihood(likelihood, gpytorch.models.ExactGP(x, y, likelihood))
-    >>> mll(gpytorch.distributions.MultivariateNormal(torch.zeros(2), gpytorch.kernels.RBFKernel()(x)), y).detach()
-    tensor(-1.2644)
+    Formula:
+        ```text
+        out = (log N(target | mean, covariance + noise) + log priors + added loss terms) / n
+        ```
+
+    Args:
+        likelihood: The model's Gaussian likelihood.
+        model: The exact GP model.
+
+    Raises:
+        RuntimeError: If `likelihood` is not Gaussian.
+        NotPSDError: In a call, if the covariance is not positive definite even with the largest jitter.
+        NanError: In a call, if the covariance holds NaN.
+
+    Warns:
+        NumericalWarning: In a call, each time that jitter is added.
+
+    Notes:
+        - With diagonal noise and a kernel that pairkit supports, the dense matrix is never built. The work is that of
+          [`gp_log_likelihood`][pairkit.gp_log_likelihood]. See GPyTorch in the manual for those kernels.
+        - Any other kernel that builds its matrix still does so. The packed factor and the closed-form gradient follow.
+        - A kernel that never builds its matrix keeps GPyTorch's algorithm for its structure, under GPyTorch's settings.
+          Those are linear kernels alone, inducing points, interpolation, Kronecker products and `MatrixFreeKernel`.
+        - GPyTorch's code also runs under `trace_mode`, `observation_nan_policy("mask")`, `torch.compile` and
+          `torch.func`, and for a multitask output that is not interleaved.
+
+    Examples:
+        >>> import gpytorch
+        >>> from pairkit.gpytorch import ExactMarginalLogLikelihood
+        >>> x, y = torch.tensor([0.0, 1.0]), torch.tensor([0.5, -0.5])
+        >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        >>> mll = ExactMarginalLogLikelihood(likelihood, gpytorch.models.ExactGP(x, y, likelihood))
+        >>> output = gpytorch.distributions.MultivariateNormal(torch.zeros(2), gpytorch.kernels.RBFKernel()(x))
+        >>> mll(output, y).detach()
+        tensor(-1.2644)
     """
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+        """The marginal log-likelihood of `target` under the model's output, divided by n, as in GPyTorch."""
         if can_evaluate(function_dist, target):
             return evaluate(self, function_dist, target, *params, **kwargs)
         return super().forward(function_dist, target, *params, **kwargs)

@@ -70,16 +70,37 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
 
 
 class MatrixFreeKernel(kernels.Kernel):  # type: ignore[misc]
-    """Wraps a kernel, so that its (..., n, m) matrix is multiplied but never built.
+    """Wraps a GPyTorch kernel, so that its matrix is multiplied but never built.
 
-    GPyTorch's conjugate-gradient training and prediction then take O(n) memory. It takes GPyTorch's RBF, Matérn,
-    periodic, rational quadratic, constant, linear and polynomial kernels, and scales, sums and products of them.
+    GPyTorch's training and prediction by conjugate gradients then take O(n) memory.
 
-    >>> import gpytorch
-    >>> from pairkit.gpytorch import MatrixFreeKernel
-    >>> kernel = MatrixFreeKernel(gpytorch.kernels.RBFKernel())
-    >>> (kernel(torch.zeros(3, 1)) @ torch.ones(3)).detach()
-    tensor([3., 3., 3.])
+    Formula:
+        ```text
+        MatrixFreeKernel(k)(x1, x2) @ v = k(x1, x2) @ v,  computed by kernel_matmul
+        ```
+
+    Args:
+        base_kernel: GPyTorch's `RBFKernel`, `MaternKernel`, `PeriodicKernel`, `RQKernel`, `ConstantKernel`,
+            `LinearKernel` without ARD or `PolynomialKernel` of a whole power from 1, or scales, sums and products of
+            them. No part may be a subclass.
+
+    Raises:
+        TypeError: If `base_kernel` is any other kernel.
+        ValueError: In a call, if a part's `ard_num_dims` is not the number of its columns, or the batch dimensions do
+            not broadcast. Also if a part of a sum or product has `active_dims` of its own under `last_dim_is_batch`,
+            `torch.compile` or `torch.export`.
+
+    Notes:
+        - Scales and sums may go inside or outside the wrapper. A product must go inside, or GPyTorch builds its matrix.
+        - GPyTorch also builds the matrix up to `max_cholesky_size` points, and when `fast_computations` are off.
+        - Without `fast_pred_var`, the variance at m new points holds n × m numbers.
+
+    Examples:
+        >>> import gpytorch
+        >>> from pairkit.gpytorch import MatrixFreeKernel
+        >>> kernel = MatrixFreeKernel(gpytorch.kernels.RBFKernel())
+        >>> (kernel(torch.zeros(3, 1)) @ torch.ones(3)).detach()
+        tensor([3., 3., 3.])
     """
 
     def __init__(self, base_kernel: kernels.Kernel) -> None:
@@ -94,15 +115,18 @@ class MatrixFreeKernel(kernels.Kernel):  # type: ignore[misc]
 
     @property
     def is_stationary(self) -> bool:
+        """Whether the wrapped kernel is stationary."""
         return self.base_kernel.is_stationary
 
     def expand_batch(self, *sizes: Any) -> "MatrixFreeKernel":
+        """A new wrapper around the kernel expanded to these batch sizes, as in GPyTorch."""
         # The inherited method gives the wrapper a batch shape of its own, which indexing then fails to shrink.
         return MatrixFreeKernel(self.base_kernel.expand_batch(*sizes)).train(self.training)
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor | LinearOperator:
+        """The kernel between `x1` and `x2` as a lazy `LinearOperator`, or its diagonal as a tensor if `diag` is set."""
         translation = translated(self.base_kernel, x1.shape[-1], last_dim_is_batch)
         if translation is None:
             raise ValueError(

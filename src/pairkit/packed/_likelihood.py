@@ -17,14 +17,43 @@ from pairkit.packed._sources import Gradients, Source, kernel_source, warn_of_no
 
 
 def gp_log_likelihood(x: ArrayLike, y: ArrayLike, kernel: KernelLike, noise: ArrayLike) -> Tensor:
-    """``log N(y | 0, kernel(x) + noise·I)`` as (...), not divided by n.
+    """The log marginal likelihood of a Gaussian process of mean 0, to maximise when fitting its kernel and noise.
 
-    ``x`` is (..., n, d) and ``y`` is (..., n). ``noise`` is a variance: a scalar, (..., 1) or (..., n). All of
-    them and the kernel's parameters get gradients. Forward and backward together hold one packed matrix. If
-    that is not positive definite, ``torch.linalg.LinAlgError`` is raised.
+    The value is not divided by n. All the tensors and the kernel's parameters can have gradients, which are computed
+    in closed form.
 
-    >>> pk.gp_log_likelihood(torch.tensor([[0.0], [1.0]]), torch.tensor([0.5, -0.5]), pk.RBF(), 0.1)
-    tensor(-2.2586)
+    Formula:
+        ```text
+        A   = kernel(x) + noise·I
+        out = log N(y | 0, A) = −(yᵀ A⁻¹ y + log det A + n log 2π) / 2
+        ```
+
+    Args:
+        x: The observed points, `(..., n, d)`. They set the result's dtype.
+        y: The observed values, `(..., n)`.
+        kernel: The covariance of the process.
+        noise: The variance of the noise: a scalar, `(..., 1)`, or `(..., n)` for one variance a row.
+
+    Returns:
+        The log-likelihood, with the shape of the batch, `(...)`.
+
+    Raises:
+        torch.linalg.LinAlgError: If A is not positive definite, or `x` holds NaN. No jitter is added: add noise, or use
+            float64 points.
+        ValueError: If the shapes do not fit together, or `noise` is negative or not finite.
+        TypeError: If `kernel` is not a pairkit kernel.
+
+    Warns:
+        UserWarning: If `noise` is `(n, 1)` or `(n, n)` and no other argument has a batch. Those shapes mean a batch of
+            n models, and not one variance a row. If the batch is meant, pass `noise[None]`.
+
+    Notes:
+        - If several `y` in a batch share one matrix A, it is factorised once.
+        - Half types are computed in float32, and `y` is cast to the dtype in which A is computed.
+
+    Examples:
+        >>> pk.gp_log_likelihood(torch.tensor([[0.0], [1.0]]), torch.tensor([0.5, -0.5]), pk.RBF(), 0.1)
+        tensor(-2.2586)
     """
     _, y, source, dtype = observed(x, y, kernel, noise)
     return log_density(source, y).to(dtype)

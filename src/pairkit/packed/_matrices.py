@@ -17,13 +17,36 @@ from pairkit.packed._sources import kernel_source, warn_of_noise, warn_of_rows
 
 
 class PackedSymmetric:
-    """A symmetric matrix (..., n, n), stored as ``data`` (..., n(n+1)/2), which is held by reference.
+    """A symmetric matrix `(..., n, n)` that stores only one triangle, in n(n+1)/2 numbers.
 
-    ``data`` is LAPACK's rectangular full packed array with TRANSR='N' and UPLO='L', flattened by columns.
+    Make one with `from_kernel`, `from_dense` or `from_condensed`. The constructor reopens the `data` of an existing
+    matrix. Every method is batched and differentiable.
 
-    >>> pk.PackedSymmetric(torch.tensor([3.0, 1.0, 2.0])).to_dense()
-    tensor([[1., 2.],
-            [2., 3.]])
+    `matrix @ b` multiplies without unpacking. A `b` of shape `(n,)` gives `(..., n)`, and `(..., n, c)` gives
+    `(..., n, c)`. `b` is cast to the matrix's dtype, and another shape raises `ValueError`.
+
+    Formula:
+        ```text
+        (matrix @ b)[i] = Σ_j A[i, j] b[j],  where A[i, j] = A[j, i] is stored once
+        ```
+
+    Args:
+        data: The stored entries, `(..., n(n+1)/2)`, in the layout that Packed matrices in the manual gives. They are
+            held by reference, except that a read-only array is copied.
+
+    Raises:
+        ValueError: If the last dimension of `data` is not n(n+1)/2 for any n.
+
+    Notes:
+        - Products and factorisations compute half types in float32. For integer data they give torch's default dtype.
+
+    Examples:
+        >>> matrix = pk.PackedSymmetric.from_dense(torch.tensor([[1.0, 2.0], [2.0, 3.0]]))
+        >>> matrix @ torch.ones(2)
+        tensor([3., 5.])
+        >>> pk.PackedSymmetric(matrix.data).to_dense()
+        tensor([[1., 2.],
+                [2., 3.]])
     """
 
     _data: Tensor | None
@@ -44,10 +67,25 @@ class PackedSymmetric:
 
     @classmethod
     def from_dense(cls, a: ArrayLike) -> "PackedSymmetric":
-        """Packs ``a`` (..., n, n). Only its lower triangle is read, and only that gets a gradient.
+        """Packs the lower triangle of a dense matrix.
 
-        >>> pk.PackedSymmetric.from_dense(torch.tensor([[1.0, 0.0], [2.0, 3.0]])).data
-        tensor([3., 1., 2.])
+        Formula:
+            ```text
+            A[i, j] = A[j, i] = a[i, j]  for i ≥ j
+            ```
+
+        Args:
+            a: A matrix, `(..., n, n)`. Only its lower triangle is read, and only that gets a gradient.
+
+        Returns:
+            The packed matrix A.
+
+        Raises:
+            ValueError: If `a` is not square.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_dense(torch.tensor([[1.0, 0.0], [2.0, 3.0]])).data
+            tensor([3., 1., 2.])
         """
         a = as_tensor("a", a)
         if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
@@ -56,13 +94,31 @@ class PackedSymmetric:
 
     @classmethod
     def from_condensed(cls, condensed: ArrayLike, diagonal: ArrayLike) -> "PackedSymmetric":
-        """Packs ``condensed`` (..., n(n-1)/2), in the order of ``pdist``, and a ``diagonal``.
+        """Packs a vector of pairs, such as `pdist` returns, together with a diagonal.
 
-        ``diagonal`` is a scalar, (..., 1) or (..., n).
+        Formula:
+            ```text
+            A = squareform(condensed) + diag(diagonal)
+            ```
 
-        >>> pk.PackedSymmetric.from_condensed(torch.tensor([2.0]), torch.tensor([1.0, 3.0])).to_dense()
-        tensor([[1., 2.],
-                [2., 3.]])
+        Args:
+            condensed: The entries off the diagonal, `(..., n(n-1)/2)`, in the order of [`pdist`][pairkit.pdist].
+            diagonal: The entries on the diagonal: a scalar, `(..., 1)` or `(..., n)`.
+
+        Returns:
+            The packed matrix A.
+
+        Raises:
+            ValueError: If the last dimension of `condensed` is not n(n-1)/2 for any n, or `diagonal` does not fit it.
+
+        Warns:
+            UserWarning: If `diagonal` is `(n, 1)` or `(n, n)` and `condensed` has no batch. Those shapes mean a batch
+                of n matrices. If the batch is meant, pass `diagonal[None]`.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_condensed(torch.tensor([2.0]), torch.tensor([1.0, 3.0])).to_dense()
+            tensor([[1., 2.],
+                    [2., 3.]])
         """
         condensed = as_tensor("condensed", condensed, device_of(condensed, diagonal))
         diagonal = torch.atleast_1d(as_tensor("diagonal", diagonal, condensed.device))
@@ -86,13 +142,32 @@ class PackedSymmetric:
 
     @classmethod
     def from_kernel(cls, x: ArrayLike, kernel: KernelLike, noise: ArrayLike = 0.0) -> "PackedSymmetric":
-        """``kernel(x) + noise·I`` for points ``x`` (..., n, d), written straight into packed storage.
+        """Writes a kernel matrix straight into packed storage, without building the dense one.
 
-        ``noise`` is a variance: a scalar, (..., 1) or (..., n).
+        Formula:
+            ```text
+            A = kernel(x) + noise·I
+            ```
 
-        >>> pk.PackedSymmetric.from_kernel(torch.zeros(2, 1), pk.RBF(), noise=0.5).to_dense()
-        tensor([[1.5000, 1.0000],
-                [1.0000, 1.5000]])
+        Args:
+            x: Points, `(..., n, d)`.
+            kernel: The kernel to evaluate on each pair of points.
+            noise: The variance on the diagonal: a scalar, `(..., 1)`, or `(..., n)` for one variance a row.
+
+        Returns:
+            The packed matrix A.
+
+        Raises:
+            ValueError: If the shapes do not fit together, or `noise` is negative or not finite.
+            TypeError: If `kernel` is not a pairkit kernel.
+
+        Warns:
+            UserWarning: If `noise` is `(n, 1)` or `(n, n)`, as in [`gp_log_likelihood`][pairkit.gp_log_likelihood].
+
+        Examples:
+            >>> pk.PackedSymmetric.from_kernel(torch.zeros(2, 1), pk.RBF(), noise=0.5).to_dense()
+            tensor([[1.5000, 1.0000],
+                    [1.0000, 1.5000]])
         """
         x, _, dtype = as_points(x, None, ("x", ""), device_of(noise))
         source = kernel_source(x, kernel, noise, dtype)
@@ -101,11 +176,7 @@ class PackedSymmetric:
 
     @property
     def data(self) -> Tensor:
-        """The stored entries, (..., n(n+1)/2).
-
-        >>> pk.PackedSymmetric.from_dense(torch.eye(3)).data
-        tensor([1., 0., 0., 1., 1., 0.])
-        """
+        """The stored entries, `(..., n(n+1)/2)`. Reading them after `cholesky(overwrite=True)` raises `ValueError`."""
         if self._data is None:
             raise ValueError(
                 "this matrix was given up to cholesky(overwrite=True); use the factor, or do not overwrite"
@@ -113,31 +184,53 @@ class PackedSymmetric:
         return self._data
 
     def to_dense(self) -> Tensor:
-        """The matrix, (..., n, n).
+        """Unpacks the matrix.
 
-        >>> pk.PackedSymmetric(torch.tensor([5.0])).to_dense()
-        tensor([[5.]])
+        Returns:
+            The dense matrix, `(..., n, n)`, with both triangles filled.
+
+        Raises:
+            ValueError: If the matrix was overwritten by `cholesky`.
+
+        Examples:
+            >>> pk.PackedSymmetric(torch.tensor([5.0])).to_dense()
+            tensor([[5.]])
         """
         return _operations.run("to_dense", self._n, self.data)
 
     def __matmul__(self, b: ArrayLike) -> Tensor:
-        """The product with ``b``: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
-
-        >>> pk.PackedSymmetric(torch.tensor([3.0, 1.0, 2.0])) @ torch.ones(2)
-        tensor([3., 5.])
-        """
+        """The product with `b`: `(n,)` gives `(..., n)`, and `(..., n, c)` gives `(..., n, c)`."""
         data, dtype = self._floats()
         return _apply("product", self._n, data, b).to(dtype)
 
     def cholesky(self, overwrite: bool = False) -> "PackedCholesky":
-        """Factorises the matrix, or raises ``torch.linalg.LinAlgError`` if it is not positive definite.
+        """Factorises a positive definite matrix A, for solves, determinants and the inverse.
 
-        With ``overwrite=True`` the factor takes over the memory of ``data``, and this matrix can no longer be
-        used, even if the factorisation fails.
+        Formula:
+            ```text
+            A = L Lᵀ,  with L lower triangular
+            ```
 
-        >>> pk.PackedSymmetric(torch.tensor([10.0, 4.0, 2.0])).cholesky().lower()
-        tensor([[2., 0.],
-                [1., 3.]])
+        Args:
+            overwrite: Whether the factor takes over the memory of `data`, so that no second matrix is needed. Every
+                other reference to that tensor then sees it change. This matrix can no longer be used, even if the
+                factorisation fails.
+
+        Returns:
+            The factor L, a [`PackedCholesky`][pairkit.PackedCholesky].
+
+        Raises:
+            torch.linalg.LinAlgError: If A is not positive definite. The message gives the batch index, and the order of
+                the first leading minor that fails. No jitter is added.
+            ValueError: If the matrix was overwritten before, or if `overwrite` would change a leaf that requires grad.
+
+        Notes:
+            - Data that is not contiguous, or not float32 or float64, is copied first, even with `overwrite=True`.
+
+        Examples:
+            >>> pk.PackedSymmetric(torch.tensor([10.0, 4.0, 2.0])).cholesky().lower()
+            tensor([[2., 0.],
+                    [1., 3.]])
         """
         data, dtype = self._floats()
         in_place = (overwrite or data is not self._data) and modes.is_eager(data) and data.is_contiguous()
@@ -157,10 +250,22 @@ class PackedSymmetric:
 
 
 class PackedCholesky:
-    """The factor L of a matrix A = L Lᵀ of shape (..., n, n), from :meth:`PackedSymmetric.cholesky`.
+    """The packed Cholesky factor L of a positive definite matrix A. `PackedSymmetric.cholesky` makes one.
 
-    >>> pk.PackedSymmetric.from_dense(torch.eye(3)).cholesky()
-    PackedCholesky(shape=(3, 3), dtype=torch.float32)
+    Every method is batched and differentiable, and leaves the factor usable. A right-hand side `b` is cast to the
+    matrix's dtype. If several `b` in a batch share one matrix, they share its factor too.
+
+    Formula:
+        ```text
+        A = L Lᵀ,  with L lower triangular
+        ```
+
+    Raises:
+        TypeError: If the class is called directly. It is public for type annotations and for `torch.load`.
+
+    Examples:
+        >>> pk.PackedSymmetric.from_dense(torch.eye(3)).cholesky()
+        PackedCholesky(shape=(3, 3), dtype=torch.float32)
     """
 
     _factor: Tensor
@@ -177,42 +282,94 @@ class PackedCholesky:
         return result
 
     def solve(self, b: ArrayLike) -> Tensor:
-        """A⁻¹ b: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
+        """Solves a linear system with the matrix.
 
-        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().solve(torch.ones(2))
-        tensor([0.2500, 0.2500])
+        Formula:
+            ```text
+            out = A⁻¹ b
+            ```
+
+        Args:
+            b: One vector `(n,)`, or columns `(..., n, c)`.
+
+        Returns:
+            The solution: `(..., n)` for a vector, and otherwise `(..., n, c)`.
+
+        Raises:
+            ValueError: If `b` does not have n rows, or its batch does not broadcast with the matrix's.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().solve(torch.ones(2))
+            tensor([0.2500, 0.2500])
         """
         return _apply("solve", self._n, self._factor, b).to(self._dtype)
 
     def solve_lower(self, b: ArrayLike) -> Tensor:
-        """L⁻¹ b: (n,) gives (..., n), and (..., n, c) gives (..., n, c).
+        """Solves a linear system with the factor alone, which whitens `b`, without unpacking the factor.
 
-        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().solve_lower(torch.ones(2))
-        tensor([0.5000, 0.5000])
+        Formula:
+            ```text
+            out = L⁻¹ b
+            ```
+
+        Args:
+            b: One vector `(n,)`, or columns `(..., n, c)`.
+
+        Returns:
+            The solution: `(..., n)` for a vector, and otherwise `(..., n, c)`.
+
+        Raises:
+            ValueError: If `b` does not have n rows, or its batch does not broadcast with the matrix's.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().solve_lower(torch.ones(2))
+            tensor([0.5000, 0.5000])
         """
         return _apply("solve_lower", self._n, self._factor, b).to(self._dtype)
 
     def logdet(self) -> Tensor:
-        """log det A, as (...).
+        """The logarithm of the matrix's determinant.
 
-        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().logdet()
-        tensor(2.7726)
+        Formula:
+            ```text
+            out = log det A = 2 Σ_i log L[i, i]
+            ```
+
+        Returns:
+            One value for each matrix, `(...)`.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_dense(4 * torch.eye(2)).cholesky().logdet()
+            tensor(2.7726)
         """
         return _operations.run("logdet", self._n, self._factor).to(self._dtype)
 
     def inverse(self) -> PackedSymmetric:
-        """A⁻¹, packed. The factor stays usable.
+        """The inverse of the matrix.
 
-        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(1)).cholesky().inverse()
-        PackedSymmetric(tensor([0.2500]))
+        Formula:
+            ```text
+            out = A⁻¹ = L⁻ᵀ L⁻¹
+            ```
+
+        Returns:
+            The inverse, as a new `PackedSymmetric`.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_dense(4 * torch.eye(1)).cholesky().inverse()
+            PackedSymmetric(tensor([0.2500]))
         """
         return PackedSymmetric._of(_operations.run("inverse", self._n, self._factor).to(self._dtype), self._n)
 
     def lower(self) -> Tensor:
-        """L as a dense (..., n, n), with zeros above the diagonal.
+        """Unpacks the factor.
 
-        >>> pk.PackedSymmetric.from_dense(4 * torch.eye(1)).cholesky().lower()
-        tensor([[2.]])
+        Returns:
+            L as a dense matrix, `(..., n, n)`, with zeros above the diagonal.
+
+        Examples:
+            >>> pk.PackedSymmetric.from_dense(4 * torch.eye(1)).cholesky().lower()
+            tensor([[2.]])
         """
         return _operations.run("lower", self._n, self._factor).to(self._dtype)
 

@@ -21,7 +21,7 @@ LARGEST = 2**63 - 1
 
 
 def as_shape(name: str, size: Any) -> tuple[tuple[int, ...], int]:
-    """The shape that a NumPy ``size`` stands for, and the number of draws in it."""
+    """The shape that a NumPy `size` stands for, and the number of draws in it."""
     if size is None:
         return (), 1
     is_array = not isinstance(size, int) and getattr(size, "ndim", 0) == 1

@@ -1,4 +1,4 @@
-"""``choice``: NumPy's sampling for tensors."""
+"""`choice`: NumPy's sampling for tensors."""
 
 import numbers
 from typing import Any
@@ -21,7 +21,7 @@ from pairkit.sampling._native_draws import enter
 
 
 class _Default(int):
-    """Tells ``axis=0`` from no ``axis``."""
+    """Tells `axis=0` from no `axis`."""
 
 
 _FIRST_AXIS = _Default(0)
@@ -40,29 +40,54 @@ def choice(
     dim: int | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Draw random slices of ``input``, as ``numpy.random.Generator.choice`` does.
+    """Draws random slices of a tensor, or random integers, as `numpy.random.Generator.choice` does.
+
+    Formula:
+        ```text
+        P(a draw is i) = p[i] / Σ_j p[j]
+        ```
+        Without replacement, the sum is over the items that have not been drawn yet.
 
     Args:
-        input: the population, of any dtype, with n slices along ``axis``. An integer n, up to 2⁶³ − 1,
-            stands for ``arange(n)``, which is never built.
-        size: the shape of the draws. ``None`` is one draw, with no dimension of its own.
-        replace: whether a slice can be drawn again. If not, the result is in the order of successive draws.
-        p: ``(n,)`` finite, non-negative weights, which need not sum to 1. A zero weight is never drawn.
-        axis: the dimension to draw along.
-        shuffle: ``False`` leaves the order of draws without replacement unspecified.
-        dim: torch's word for ``axis``. Give at most one of them.
-        generator: the source of randomness, if not torch's default generator.
+        input: The population: a tensor, array, frame or list with n slices along `axis`, of any numeric dtype, complex
+            included. An integer n stands for `arange(n)`, which is never built.
+        size: The shape of the draws. `None` makes one draw, with no dimension of its own.
+        replace: Whether an item can be drawn again. If not, the result is in the order of successive draws, so every
+            prefix of it is a sample too.
+        p: Weights, `(n,)`: finite, non-negative numbers of any real dtype. They need not sum to 1, and their sum may
+            even overflow. A zero weight is never drawn. `None` weights all items equally.
+        axis: The dimension to draw along.
+        shuffle: `False` leaves the order of draws without replacement unspecified.
+        dim: Torch's word for `axis`. Give at most one of the two.
+        generator: The source of randomness, if not torch's default generator for the device.
 
     Returns:
-        ``input``'s shape with ``size`` in the place of ``axis``. Gradients flow to the chosen slices. For an
-        integer ``input`` it is int64, on the device of ``p``, else of the generator, else the default one.
+        The chosen slices, in the shape of `input` with `size` in the place of `axis`. For an integer `input` they are
+        int64, on the device of `p`, else of the generator, else the default one.
 
-    >>> pk.choice(torch.zeros(100, 3), (4, 5)).shape
-    torch.Size([4, 5, 3])
-    >>> pk.choice(10**18, 2, replace=False).shape
-    torch.Size([2])
-    >>> pk.choice(torch.tensor([10, 20, 30]), 4, p=[0, 7, 0])
-    tensor([20, 20, 20, 20])
+    Raises:
+        ValueError: If a weight is negative, NaN or infinite, all weights are zero, or `p` does not have length n. If
+            the population is empty. If, without replacement, there are more draws than items, or than non-zero weights.
+            Also if `size` is negative, `axis` is out of range, both `axis` and `dim` are given, weights are passed in
+            the place of `replace`, or the generator is on another device than the tensors.
+        TypeError: If `input` holds strings, `size` is not made of integers, or `generator` is not a `torch.Generator`.
+
+    Notes:
+        - Gradients flow to the chosen slices. The weights get none.
+        - Zero draws succeed on any population, and do not look at the weights' values.
+        - A 0-d tensor as `input` raises `ValueError`: pass `int(input)`.
+        - For strings and other objects, draw indices: `[names[i] for i in pk.choice(len(names), 5)]`.
+
+    Examples:
+        >>> pk.choice(torch.zeros(100, 3), (4, 5)).shape
+        torch.Size([4, 5, 3])
+        >>> pk.choice(10**18, 2, replace=False).shape
+        torch.Size([2])
+        >>> pk.choice(torch.tensor([10, 20, 30]), 4, p=[0, 7, 0])
+        tensor([20, 20, 20, 20])
+        >>> pk.choice(3, 2, replace=False, p=[5, 0, 0])
+        Traceback (most recent call last):
+        ValueError: cannot make 2 draws without replacement: the number of non-zero weights in p is 1
     """
     # The usual arguments are told apart inline: a small call is over in a few microseconds.
     shape, count = ((size,), size) if type(size) is int and 0 <= size < 2**40 else as_shape("size", size)
@@ -136,12 +161,12 @@ def _as_axis(items: Tensor, axis: int, dim: int | None) -> int:
 
 
 def _device_of(p: ArrayLike, generator: Generator | None) -> torch.device | None:
-    """Where lists and NumPy arrays go when ``input`` is not a tensor."""
+    """Where lists and NumPy arrays go when `input` is not a tensor."""
     return p.device if isinstance(p, Tensor) else None if generator is None else generator.device
 
 
 def _take(items: Tensor, axis: int, indices: Tensor) -> Tensor:
-    """``index_select``, but for the cases that it serves badly."""
+    """`index_select`, but for the cases that it serves badly."""
     if items.dtype in _SIGNED:
         return _take(items.view(_SIGNED[items.dtype]), axis, indices).view(items.dtype)
     if not items.is_cpu and items.requires_grad:

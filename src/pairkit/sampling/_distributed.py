@@ -1,4 +1,4 @@
-"""``DistributedWeightedSampler``: every rank makes the same draw, and keeps its own share."""
+"""`DistributedWeightedSampler`: every rank makes the same draw, and keeps its own share."""
 
 import hashlib
 from collections.abc import Iterator
@@ -17,23 +17,46 @@ from pairkit.sampling._draws import draw_portably
 
 
 class DistributedWeightedSampler(torch.utils.data.Sampler[int]):
-    """One rank's share of a weighted draw of indices, for a ``DataLoader``. The ranks never communicate.
+    """Yields one rank's share of a weighted draw of indices to a `DataLoader`.
 
-    Every rank makes the same draw, which depends only on the first three arguments, ``seed`` and the epoch, and
-    yields every ``num_replicas``-th index of it. The arguments are attributes of the same names, read afresh at
-    the start of each pass, where the weights' values are also checked.
+    Every rank makes the same draw and keeps its own part of it. The ranks never communicate, so give all of them the
+    same weights and the same `seed`, and call `set_epoch` before each epoch.
+
+    Formula:
+        ```text
+        drawn = num_samples indices, distributed as multinomial(weights, num_samples, replacement)
+        share = drawn[rank::num_replicas], cut to num_samples // num_replicas indices
+        ```
 
     Args:
-        weights: ``(n,)`` finite, non-negative weights of the whole data set. They are kept on the CPU.
-        num_samples: the draws of all the ranks together. Each rank yields ``num_samples // num_replicas``.
-        replacement: whether an index can be drawn again. If not, no two ranks share an index.
-        num_replicas: the number of ranks, if not that of the default process group.
-        rank: this one's number, if not that in the default process group.
-        seed: any integer, the same on every rank.
+        weights: Finite, non-negative weights of the whole data set, `(n,)`. They are kept on the CPU.
+        num_samples: The number of draws of all the ranks together. The last `num_samples % num_replicas` are dropped.
+        replacement: Whether an index can be drawn again. If not, no two ranks share an index.
+        num_replicas: The number of ranks, if not that of the default process group.
+        rank: This rank's number, if not its number in the default process group.
+        seed: Any integer, the same on every rank.
 
-    >>> shares = [pk.DistributedWeightedSampler([1, 0, 2, 3, 4], 4, False, num_replicas=2, rank=r) for r in (0, 1)]
-    >>> len(shares[0]), sorted([*shares[0], *shares[1]])
-    (2, [0, 2, 3, 4])
+    Raises:
+        ValueError: If `num_replicas` or `rank` is out of range, or is left out when there is no process group. If
+            `weights` is empty or not one-dimensional, `num_samples` is negative, or there are more draws than items
+            without replacement. The weights' values are checked at the start of each pass, as in
+            [`multinomial`][pairkit.multinomial].
+        TypeError: If `num_samples`, `num_replicas`, `rank` or `seed` is not an integer.
+
+    Notes:
+        - The draw depends on the weights' values, `num_samples`, `replacement`, `seed`, the epoch and pairkit's
+          version. It does not depend on the number of ranks or threads, torch's seed, the default device, the back end
+          or `PAIRKIT_ISA`, as it always runs on the CPU's baseline instruction set.
+        - An x86 and an Arm machine round differently, and so can two C math libraries. Give all ranks one platform.
+        - The arguments become attributes of the same names, and are read afresh at the start of each pass. If you
+          change the weights, change them on every rank alike.
+        - A pickle keeps `rank`, `num_replicas` and the epoch. If all ranks load one checkpoint, set `sampler.rank` on
+          each.
+
+    Examples:
+        >>> shares = [pk.DistributedWeightedSampler([1, 0, 2, 3, 4], 4, False, num_replicas=2, rank=r) for r in (0, 1)]
+        >>> len(shares[0]), sorted([*shares[0], *shares[1]])
+        (2, [0, 2, 3, 4])
     """
 
     def __init__(
@@ -54,20 +77,31 @@ class DistributedWeightedSampler(torch.utils.data.Sampler[int]):
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the draw of the passes that follow. Call it on every rank before each epoch, or they all repeat.
+        """Chooses the draw of the passes that follow, as in torch's `DistributedSampler`.
 
-        >>> sampler = pk.DistributedWeightedSampler([1] * 100, 20, num_replicas=2, rank=0)
-        >>> first = list(sampler)
-        >>> sampler.set_epoch(1)
-        >>> list(sampler) == first
-        False
+        Call it on every rank before each epoch. Otherwise every epoch repeats the first.
+
+        Args:
+            epoch: Any integer, the same on every rank.
+
+        Raises:
+            TypeError: If `epoch` is not an integer.
+
+        Examples:
+            >>> sampler = pk.DistributedWeightedSampler([1] * 100, 20, num_replicas=2, rank=0)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(1)
+            >>> list(sampler) == first
+            False
         """
         self.epoch = int(as_integer("epoch", epoch))
 
     def __len__(self) -> int:
+        """The number of indices that this rank yields in each pass."""
         return self.num_samples // self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
+        """Makes the epoch's draw, and yields this rank's share."""
         ranks, rank = _as_place(self.num_replicas, self.rank)
         weights = _on_host(self.weights, self.num_samples, self.replacement)
         # Rounded down only afterwards: the number of draws chooses the algorithm, and so changes them all.

@@ -67,14 +67,14 @@ def _normalisable(weights: Tensor, positive: int) -> Tensor | None:
 
 
 def _masses(weights: Tensor, high: Tensor | None, total: int) -> Tensor:
-    """Integers in the weights' proportions, whose sum over a row is ``total`` but for rounding."""
+    """Integers in the weights' proportions, whose sum over a row is `total` but for rounding."""
     if weights.dtype is torch.float64 and high is not None:
         weights = weights / high  # or the sum could overflow
     return (weights * (float(total) / weights.sum(-1, keepdim=True, dtype=torch.float64))).long()
 
 
 def top(keys: Tensor, count: int) -> Tensor:
-    """The indices of ``topk``. For few of many, it looks only inside the groups with the largest maxima."""
+    """The indices of `topk`. For few of many, it looks only inside the groups with the largest maxima."""
     size = keys.shape[-1]
     members = min(64, math.isqrt(size // count))
     if members < 8 or size < 2**16:

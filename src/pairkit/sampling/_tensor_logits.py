@@ -25,7 +25,7 @@ def draw_logits(source: Generator | Tensor | None, logits: Tensor, count: int, r
 def _race(generator: Generator | None, logits: Tensor, cutoff: Tensor, count: int) -> Tensor:
     """The largest of logit + Gumbel noise come in the order of successive draws.
 
-    Beside a logit such as -1e30 the noise would be rounded away. Who wins is in doubt only near the ``count``-th
+    Beside a logit such as -1e30 the noise would be rounded away. Who wins is in doubt only near the `count`-th
     largest logit, so that `cutoff` is subtracted first. The winners are then ordered by their exact sums.
     """
     noise = exponential_times(generator, logits).log_().neg_()

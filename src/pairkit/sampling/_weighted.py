@@ -30,20 +30,47 @@ def multinomial(
     generator: Generator | None = None,
     from_logits: bool = False,
 ) -> Tensor:
-    """Draw indices from each row of weights, as ``torch.multinomial`` does, without its cap of 2²⁴ weights.
+    """Draws indices from each row of weights or logits, as `torch.multinomial` does, without its cap of 2²⁴ weights.
 
-    ``input`` is ``(..., n)``: finite, non-negative weights of any real dtype, which need not sum to 1. The
-    result is ``(..., num_samples)``, int64. Rows are independent, and a zero weight is never drawn. Without
-    replacement, a row is in the order of successive draws.
+    Formula:
+        ```text
+        w              = exp(input) if from_logits else input
+        P(a draw is i) = w[i] / Σ_j w[j]
+        ```
+        Without replacement, the sum is over the items that have not been drawn yet.
 
-    With ``from_logits``, the weights are ``softmax(input, -1)``, which is never built. A logit of -inf is never
-    drawn, and NaN and +inf raise. Without replacement, every finite logit can be drawn, however low it is.
+    Args:
+        input: Weights or logits of any real dtype, `(..., n)`. Weights are finite and non-negative. They need not sum
+            to 1, and their sum may even overflow. Logits are finite or −inf.
+        num_samples: The number of draws from each row. Rows are independent.
+        replacement: Whether an index can be drawn again. If not, a row of the result is in the order of successive
+            draws, so every prefix of it is a sample too.
+        generator: The source of randomness, if not torch's default generator for the device.
+        from_logits: Whether to draw from `softmax(input, -1)`. Pass the logits themselves, without a softmax.
 
-    >>> pk.multinomial(torch.tensor([[0, 5, 0], [0, 0, 2]]), 2, replacement=True)
-    tensor([[1, 1],
-            [2, 2]])
-    >>> pk.multinomial([-2000, 0, -torch.inf, -1000], 3, from_logits=True)
-    tensor([1, 3, 0])
+    Returns:
+        The indices, `(..., num_samples)`, as int64.
+
+    Raises:
+        ValueError: If a weight is negative, NaN or infinite, or a row is empty or all zero. If a logit is NaN or +inf,
+            or a row is all −inf. If, without replacement, a row has fewer non-zero weights or finite logits than
+            `num_samples`. The message names the place. Also if `input` is 0-d, `num_samples` is negative, or the
+            generator is on another device.
+        TypeError: If `num_samples` is not an integer, or `generator` is not a `torch.Generator`.
+
+    Notes:
+        - A weight of zero, or a logit of −inf, is never drawn.
+        - Without replacement, every finite logit can be drawn, and keeps its odds against the others that are left. So
+          a mask of −1e9 or `finfo.min` only puts its items last, in random order. Mask with −inf to rule them out.
+        - Integer logits beyond 2⁵³ are rounded to float64.
+        - Zero draws always succeed, and do not look at the values.
+
+    Examples:
+        >>> pk.multinomial(torch.tensor([[0, 5, 0], [0, 0, 2]]), 2, replacement=True)
+        tensor([[1, 1],
+                [2, 2]])
+        >>> pk.multinomial([-2000, 0, -torch.inf, -1000], 3, from_logits=True)
+        tensor([1, 3, 0])
     """
     if generator is not None:
         check_generator(generator)
@@ -60,24 +87,52 @@ def multinomial(
 
 
 class AliasTable:
-    """Weights prepared once, in O(n), for any number of draws with replacement at O(1) each.
+    """Weights that are prepared once, so that each later draw with replacement takes constant time.
 
-    ``weights`` is ``(n,)``: finite, non-negative and not all zero. The table takes 16 bytes an item on the
-    weights' device, does not follow later changes to them, and can be pickled.
+    The table stays on the weights' device, does not follow later changes to them, and can be pickled.
 
-    >>> table = pk.AliasTable([0.0, 0.0, 2.5])
-    >>> table.sample(3)
-    tensor([2, 2, 2])
+    Formula:
+        ```text
+        P(a draw is i) = weights[i] / Σ_j weights[j]
+        ```
+
+    Args:
+        weights: Finite, non-negative numbers of any real dtype, `(n,)`. They need not sum to 1.
+
+    Raises:
+        ValueError: If `weights` is empty, all zero or not one-dimensional, or a weight is negative, NaN or infinite.
+
+    Examples:
+        >>> table = pk.AliasTable([0.0, 0.0, 2.5])
+        >>> table.sample(3)
+        tensor([2, 2, 2])
     """
 
     def __init__(self, weights: ArrayLike) -> None:
         self._table = build_alias(as_row(weights, 1))
 
     def sample(self, size: Size = None, *, generator: Generator | None = None) -> Tensor:
-        """Draw int64 indices of shape ``size``. ``None`` is one draw, as a 0-d tensor.
+        """Draws indices with replacement. A zero weight is never drawn.
 
-        >>> pk.AliasTable([1, 2, 3]).sample((4, 5)).shape
-        torch.Size([4, 5])
+        Formula:
+            ```text
+            P(a draw is i) = weights[i] / Σ_j weights[j]
+            ```
+
+        Args:
+            size: The shape of the draws. `None` makes one draw, as a 0-d tensor.
+            generator: The source of randomness, if not torch's default generator for the device.
+
+        Returns:
+            The indices, as int64, in the shape `size`.
+
+        Raises:
+            ValueError: If `size` is negative, or the generator is on another device than the table.
+            TypeError: If `size` is not made of integers, or `generator` is not a `torch.Generator`.
+
+        Examples:
+            >>> pk.AliasTable([1, 2, 3]).sample((4, 5)).shape
+            torch.Size([4, 5])
         """
         shape, count = as_shape("size", size)
         if generator is not None:
@@ -87,14 +142,32 @@ class AliasTable:
 
 
 class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
-    """A drop-in for ``torch.utils.data.WeightedRandomSampler`` that draws with ``multinomial``.
+    """A drop-in subclass of `torch.utils.data.WeightedRandomSampler`, which yields weighted indices to a `DataLoader`.
 
-    Each pass yields ``num_samples`` indices into the ``(n,)`` weights. The arguments are attributes of the
-    same names, read afresh at the start of each pass, where the weights' values are also checked.
+    The arguments become attributes of the same names. They are read afresh at the start of each pass, so the weights
+    can be changed between epochs.
 
-    >>> sampler = pk.WeightedRandomSampler([0, 1, 0], num_samples=4)
-    >>> list(torch.utils.data.DataLoader(["a", "b", "c"], batch_size=2, sampler=sampler))
-    [['b', 'b'], ['b', 'b']]
+    Formula:
+        ```text
+        each pass = multinomial(weights, num_samples, replacement, generator=generator)
+        ```
+
+    Args:
+        weights: Finite, non-negative numbers, `(n,)`, one for each item of the data set. They need not sum to 1.
+        num_samples: The number of indices in each pass.
+        replacement: Whether an index can be drawn again within a pass.
+        generator: The source of randomness, if not torch's default generator for the device.
+
+    Raises:
+        ValueError: If `weights` is empty or not one-dimensional, `num_samples` is negative or not an integer,
+            `replacement` is not a boolean, or there are more draws than items without replacement. The weights' values
+            are checked at the start of each pass, as in [`multinomial`][pairkit.multinomial].
+        TypeError: If `generator` is not a `torch.Generator`.
+
+    Examples:
+        >>> sampler = pk.WeightedRandomSampler([0, 1, 0], num_samples=4)
+        >>> list(torch.utils.data.DataLoader(["a", "b", "c"], batch_size=2, sampler=sampler))
+        [['b', 'b'], ['b', 'b']]
     """
 
     def __init__(
@@ -117,6 +190,7 @@ class WeightedRandomSampler(torch.utils.data.WeightedRandomSampler):
         self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
+        """Draws the indices of one pass."""
         weights = as_row(self.weights, self.num_samples, self.replacement)
         indices = draw_weighted("weights", weights, self.num_samples, self.replacement, self.generator)
         # A list of Python integers takes five times the tensor's memory.
