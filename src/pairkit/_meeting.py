@@ -24,17 +24,19 @@ class Meeting:
     is_shared: bool = False  # x2 is one plain set, which all the sets of x1 meet
 
     def pairs(self) -> PairSet:
-        return ALL if self.is_shared else sets_between(self.first, self.second)
+        if self.is_shared:
+            return ALL
+        offsets = torch.stack([self.first.offsets, self.second.offsets], -1)
+        return Sets.of(offsets, self.first.longest, self.second.longest)
 
     def as_users_count(self, indices: Tensor, for_each: Callable[[Tensor], Tensor]) -> Tensor:
-        """From indices among the packed rows of x2, or -1. `for_each` gives each its set's entry of a (sets,)."""
+        """Counts indices of x2's packed rows within their sets, if x2 is padded. -1 stays.
+
+        `for_each` turns one value for each set into one for each index.
+        """
         if self.is_shared or self.second.room is None:
             return indices
         return (indices - for_each(self.second.offsets[:-1])).clamp_min_(-1)
-
-
-def sets_between(first: Layout, second: Layout) -> Sets:
-    return Sets.of(torch.stack([first.offsets, second.offsets], -1), first.longest, second.longest)
 
 
 def is_ragged(x1: ArrayLike, x2: ArrayLike | None = None) -> bool:

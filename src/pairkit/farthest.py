@@ -7,32 +7,63 @@ from pairkit._dispatch import modes
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import LONGEST, ArrayLike, as_integer, as_tensor
 from pairkit._inputs.points import as_points
-from pairkit._meeting import is_ragged, meet
+from pairkit._meeting import Meeting, is_ragged, meet
 from pairkit._pairs.measures import Euclidean
 from pairkit._pairs.operation import Operation, PairSet, Points
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.searches import Farthest
 from pairkit._pairs.shapes import broadcast
 
+_NAMES = ("x", "")
+
 
 def farthest_points(x: ArrayLike, k: int, *, start: ArrayLike = 0) -> Tensor:
-    """The int64 indices (..., k) of rows of ``x`` (..., n, d), each the farthest from all that come before it.
+    """Chooses `k` well-spread rows, each the farthest from all those chosen before it.
 
-    The first is ``start``, an integer or one for each set, which counts within its set. Distances are Euclidean. No row
-    is chosen twice, ties go to the lower index, and rows that hold NaN come last. A :class:`Ragged` set of fewer than
-    ``k`` rows is followed by -1; for other points that raises ``ValueError``.
+    Distances are Euclidean. The choice is exact, and has no gradient.
 
-    >>> pk.farthest_points(torch.tensor([[0.0], [1.0], [10.0], [6.0]]), 3)
-    tensor([0, 2, 3])
+    Formula:
+        ```text
+        out[0] = start
+        out[t] = the i, not yet chosen, with the largest min_{s < t} ‖x[i] − x[out[s]]‖
+        ```
+
+    Args:
+        x: Points, `(..., n, d)`, or a [`Ragged`][pairkit.Ragged].
+        k: How many rows to choose from each set, from 0 to n. For a `Ragged` it may be more.
+        start: The first row: an integer, or one for each set. It counts within its set, in any layout.
+
+    Returns:
+        The indices of the rows in the order of their choice, int64, `(..., k)`.
+
+    Raises:
+        ValueError: If `k` is out of range, or `start` has the wrong shape or is not a row of its set.
+        TypeError: If `k` or `start` is not an integer.
+
+    Notes:
+        - No row is chosen twice. Ties go to the lower index, and rows that hold NaN come last.
+        - A `Ragged` set of fewer than `k` rows gives them all, followed by -1.
+        - The indices count within a set, except for a `Ragged` with `batch`, where they count over all rows.
+
+    Examples:
+        >>> pk.farthest_points(torch.tensor([[0.0], [1.0], [10.0], [6.0]]), 3)
+        tensor([0, 2, 3])
     """
-    k, meeting = as_integer("k", k), meet(x, None, ("x", "")) if is_ragged(x) else None
-    points = as_points(x if meeting is None else meeting.x1, None, ("x", ""))[0].detach()
-    if not 0 <= k <= (points.shape[-2] if meeting is None else LONGEST):
-        most = f"the number of rows, which is {points.shape[-2]}" if meeting is None else "2**40"
-        raise ValueError(f"k is {k}; it must be between 0 and {most}")
-    if meeting is None:
-        starts = _starts(start, tuple(points.shape[:-2]), points.shape[-2], points)
-        return _chosen(points, ALL, k, starts[..., None, None]).squeeze(-2)
+    k = as_integer("k", k)
+    if is_ragged(x):
+        return _of_each_set(meet(x, None, _NAMES), k, start)
+    points = as_points(x, None, _NAMES)[0].detach()
+    rows = points.shape[-2]
+    if not 0 <= k <= rows:
+        raise ValueError(f"k is {k}; it must be between 0 and the number of rows, which is {rows}")
+    starts = _starts(start, tuple(points.shape[:-2]), rows, points)
+    return _chosen(points, ALL, k, starts[..., None, None]).squeeze(-2)
+
+
+def _of_each_set(meeting: Meeting, k: int, start: ArrayLike) -> Tensor:
+    points = as_points(meeting.x1, None, _NAMES)[0].detach()
+    if not 0 <= k <= LONGEST:
+        raise ValueError(f"k is {k}; it must be between 0 and 2**40")
     layout = meeting.first
     starts = _starts(start, layout.shape, layout.lengths().view(layout.shape), points).reshape(-1, 1)
     chosen = _chosen(points, meeting.pairs(), min(k, layout.longest), starts)

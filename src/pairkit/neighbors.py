@@ -19,17 +19,37 @@ _BATCHED_GRAPH = (
 
 
 class Neighbors(NamedTuple):
-    """The result of :func:`knn`: ``distances`` and int64 ``indices``, each (..., n, k).
+    """The result of [`knn`][pairkit.knn], a named tuple.
 
-    >>> pk.knn(torch.tensor([[0.0]]), torch.tensor([[5.0], [2.0]]))
-    Neighbors(distances=tensor([[2.]]), indices=tensor([[1]]))
+    Attributes:
+        distances: Each query's distances, nearest first, `(..., n, k)`. A missing neighbor has inf.
+        indices: The rows at those distances, int64, `(..., n, k)`. A missing neighbor has -1.
+
+    Examples:
+        >>> pk.knn(torch.tensor([[0.0]]), torch.tensor([[5.0], [2.0]]))
+        Neighbors(distances=tensor([[2.]]), indices=tensor([[1]]))
     """
 
     distances: Tensor
     indices: Tensor
 
     def edge_index(self) -> Tensor:
-        """(2, E), as PyTorch Geometric takes it: the neighbors, and below them their queries. It has no -1."""
+        """The neighbors as the edges of a graph, in PyTorch Geometric's form.
+
+        Returns:
+            int64, `(2, E)`: the neighbors in row 0, and their queries in row 1. Missing neighbors are left out.
+
+        Raises:
+            ValueError: If the result has batch dimensions. Flatten such points, and pass `Ragged(points, batch=batch)`.
+
+        Notes:
+            - Make both sides flat. If flat queries searched padded sets, the neighbors still count within their sets.
+
+        Examples:
+            >>> pk.knn(torch.tensor([[0.0], [1.0], [3.0]])).edge_index()
+            tensor([[1, 0, 1],
+                    [0, 1, 2]])
+        """
         if self.indices.ndim != 2:
             raise ValueError(_BATCHED_GRAPH)
         queries, ranks = (self.indices >= 0).nonzero(as_tuple=True)
@@ -43,23 +63,37 @@ class _RadiusFields(NamedTuple):
 
 
 class RadiusNeighbors(_RadiusFields):
-    """The result of :func:`radius`: flat ``distances`` and int64 ``indices``, and the int64 ``offsets`` of the queries.
+    """The result of [`radius`][pairkit.radius], a named tuple that holds the queries' lists one after another.
 
-    Query i, counted across batches, owns ``offsets[i]:offsets[i + 1]``.
+    Query i, counted across batches, owns `offsets[i]:offsets[i + 1]` of `distances` and `indices`.
 
-    >>> found = pk.radius(torch.tensor([[0.0], [1.0], [5.0]]), r=2)
-    >>> found
-    RadiusNeighbors(distances=tensor([1., 1.]), indices=tensor([1, 0]), offsets=tensor([0, 1, 2, 2]))
-    >>> found.edge_index()
-    tensor([[1, 0],
-            [0, 1]])
+    Attributes:
+        distances: The distances of all E pairs that were found, `(E,)`.
+        indices: The row that each pair found, int64, `(E,)`.
+        offsets: Where each query's list starts, followed by E, int64. `offsets.diff()` counts the neighbors.
+
+    Examples:
+        >>> pk.radius(torch.tensor([[0.0], [1.0], [5.0]]), r=2)
+        RadiusNeighbors(distances=tensor([1., 1.]), indices=tensor([1, 0]), offsets=tensor([0, 1, 2, 2]))
     """
 
-    # Its flat fields do not show that.
+    # The flat fields do not show whether the points had batch dimensions.
     _is_batched = False
 
     def edge_index(self) -> Tensor:
-        """(2, E), as PyTorch Geometric takes it: the neighbors, and below them their queries."""
+        """The neighbors as the edges of a graph, in PyTorch Geometric's form.
+
+        Returns:
+            int64, `(2, E)`: the neighbors in row 0, and their queries in row 1.
+
+        Raises:
+            ValueError: If the points had batch dimensions. Flatten them, and pass `Ragged(points, batch=batch)`.
+
+        Examples:
+            >>> pk.radius(torch.tensor([[0.0], [1.0], [5.0]]), r=2).edge_index()
+            tensor([[1, 0],
+                    [0, 1]])
+        """
         if self._is_batched:
             raise ValueError(_BATCHED_GRAPH)
         queries = torch.repeat_interleave(self.offsets.diff(), output_size=self.indices.shape[0])
@@ -92,21 +126,65 @@ def knn(
     exclude: ArrayLike | None = None,
     progress: bool = False,
 ) -> Neighbors:
-    """The ``k`` rows of ``x2`` (..., m, d) nearest to each row of ``x1`` (..., n, d), without the n × m matrix.
+    """The `k` rows of `x2` that are nearest to each row of `x1`.
 
-    Returns ``(distances, indices)``, each (..., n, k) and sorted by distance. Equal rows tie, ties go to the lower
-    index, and NaN sorts last. Gradients flow through the chosen pairs. Without ``x2``, the rows of ``x1`` are
-    searched and none is its own neighbor. ``p``, ``metric``, ``w``, ``V`` and ``VI`` are as in :func:`cdist`.
-    ``progress`` shows a bar on long calls.
+    The search is exact, and never builds the n × m matrix. The distances are differentiable.
 
-    Only the true rows of a boolean ``mask`` (..., m) can be found. ``exclude`` is a pair of label vectors, (..., n) and
-    (..., m), or one vector without ``x2``; a pair with equal labels is left out. Where these or a :class:`Ragged` set
-    leave fewer than ``k`` rows, the rest is index -1 and distance inf. Without them, too large a ``k`` raises.
+    Formula:
+        ```text
+        distances, indices = cdist(x1, x2).topk(k, largest=False)
+        ```
 
-    >>> pk.knn(torch.tensor([[0.0], [1.0], [3.0]]), k=2).indices
-    tensor([[1, 2],
-            [0, 2],
-            [1, 0]])
+    Args:
+        x1: The queries, `(..., n, d)`, or a [`Ragged`][pairkit.Ragged].
+        x2: The rows to search, `(..., m, d)`, or a `Ragged`. With `None`, each row of `x1` searches the other rows
+            of `x1`. With `x1` passed twice, a row can find itself.
+        k: How many neighbors each query gets, from 1 to the number of candidates. With `mask`, `exclude` or a
+            `Ragged` it may be more.
+        p: The order of the norm, as in [`cdist`][pairkit.cdist].
+        metric: A metric's name, as in `cdist`. `"negative_dot"` finds the largest inner products.
+        w: The features' weights, as in `cdist`.
+        V: The variances of `"seuclidean"`, as in `cdist`.
+        VI: The inverse covariance of `"mahalanobis"`, as in `cdist`.
+        mask: Boolean, `(..., m)`. Only the rows where it is true can be found.
+        exclude: A pair of label vectors, `(..., n)` and `(..., m)`, or one vector if `x2` is `None`. A query never
+            finds a row that has its own label.
+        progress: Whether long calls show a bar. It needs `tqdm`.
+
+    Returns:
+        `(distances, indices)`, each `(..., n, k)`, nearest first.
+
+    Raises:
+        ValueError: If `k` is out of range, a shape does not fit, or `cdist` would refuse the metric or its parameters.
+        TypeError: If `k` is not an integer, `x2` is one (write `k=`), `mask` is not boolean, or `exclude` is not a pair
+            although `x2` is given.
+        ImportError: If `progress` is true and `tqdm` is not installed.
+
+    Notes:
+        - Equal rows tie, and ties go to the lower index. NaN sorts last, after inf.
+        - Rows are ranked in the dtype that distances are computed in: float32 for half types, and float64 for wide
+          integers. Two distances that differ there keep their true order, even if they round to the same result.
+        - Where `mask`, `exclude` or a `Ragged` leaves a query fewer than `k` rows, the rest of its result is index -1
+          and distance inf, with no gradient.
+        - The batch dimensions of `mask` and `exclude` broadcast to those of the points. A `V` or `VI` that is
+          estimated from the points still counts the rows that they leave out.
+        - Labels are integers, floats or strings, and `1` differs from `"1"`. If one vector has strings, the other must
+          have some too. NaN equals no label, and neither does None or NA among strings.
+        - Gradients reach both sets of points and `w`, `V` or `VI`, through the chosen pairs only. Backward does not
+          search again.
+        - A row that is in no chosen pair, or only in pairs that the loss masks, gets a gradient of 0 and spoils no
+          other gradient, even if it is degenerate or holds NaN. The exception is a `V` or `VI` that is estimated.
+
+    Examples:
+        >>> points = torch.tensor([[0.0], [1.0], [3.0]])
+        >>> pk.knn(torch.tensor([[2.5]]), points, k=2)
+        Neighbors(distances=tensor([[0.5000, 1.5000]]), indices=tensor([[2, 1]]))
+        >>> pk.knn(points, k=2, exclude=["a", "a", "b"]).indices
+        tensor([[ 2, -1],
+                [ 2, -1],
+                [ 1,  0]])
+        >>> pk.knn([[0.0]], torch.tensor([[2.0], [torch.nan], [1.0], [2.0]]), k=4).indices
+        tensor([[2, 0, 3, 1]])
     """
     if isinstance(x2, int):
         raise TypeError(f"x2 is {x2}; it must be points or None. To search within x1, write k={x2}")
@@ -129,15 +207,48 @@ def radius(
     exclude: ArrayLike | None = None,
     progress: bool = False,
 ) -> RadiusNeighbors:
-    """The rows of ``x2`` (..., m, d) whose distance from a row of ``x1`` (..., n, d) is <= ``r``, a number or (..., n).
+    """The rows of `x2` that lie within a distance `r` of each row of `x1`.
 
-    Returns flat ``(distances, indices, offsets)``: query i, counted across batches, owns ``offsets[i]:offsets[i + 1]``.
-    Its rows are in the order of their indices, or with ``sort`` in that of :func:`knn`. ``max_neighbors`` keeps the
-    nearest. The distances are differentiable. The other arguments are as in :func:`knn`. A negative radius raises
-    ``ValueError``, except for ``"negative_dot"``, and a result of over half the device's memory raises ``MemoryError``.
+    The search is exact, and never builds the n × m matrix. The distances are differentiable.
 
-    >>> pk.radius(torch.tensor([[0.0]]), torch.tensor([[2.0], [5.0], [1.0]]), r=2, sort=True)
-    RadiusNeighbors(distances=tensor([1., 2.]), indices=tensor([2, 0]), offsets=tensor([0, 2]))
+    Formula:
+        ```text
+        neighbors of query i = { j : distance(x1[i], x2[j]) <= r[i] }
+        ```
+
+    Args:
+        x1: The queries, `(..., n, d)`, or a [`Ragged`][pairkit.Ragged].
+        x2: The rows to search, `(..., m, d)`, or a `Ragged`. With `None`, each row of `x1` searches the other rows.
+        r: The radius: a number, or one for each query, `(..., n)`. Only `"negative_dot"` takes a negative one.
+        max_neighbors: If given, each query keeps at most so many rows, the nearest.
+        sort: Whether each query's rows come nearest first, as in [`knn`][pairkit.knn]. Otherwise their indices rise.
+        p: The order of the norm, as in [`cdist`][pairkit.cdist].
+        metric: A metric's name, as in `cdist`.
+        w: The features' weights, as in `cdist`.
+        V: The variances of `"seuclidean"`, as in `cdist`.
+        VI: The inverse covariance of `"mahalanobis"`, as in `cdist`.
+        mask: Boolean, `(..., m)`. Only the rows where it is true can be found.
+        exclude: Labels, as in `knn`. A query never finds a row that has its own label.
+        progress: Whether long calls show a bar. It needs `tqdm`.
+
+    Returns:
+        Flat `(distances, indices, offsets)`. Query i, counted across batches, owns `offsets[i]:offsets[i + 1]`.
+
+    Raises:
+        ValueError: If a radius is NaN or negative, `max_neighbors` is negative, a shape does not fit, or `cdist` would
+            refuse the metric or its parameters. Also under `vmap` and for meta tensors.
+        TypeError: If `r` is `None`, `max_neighbors` is not an integer, or `knn` would refuse `mask` or `exclude`.
+        MemoryError: If the result would take over half of the device's memory.
+        ImportError: If `progress` is true and `tqdm` is not installed.
+
+    Notes:
+        - A pair is found exactly when its returned distance is `<= r`. As in torch's `<=`, Python numbers are first
+          rounded to the distances' dtype. A distance that is NaN is within no radius.
+        - Ties, filters and gradients follow the notes of `knn`. `r` gets no gradient.
+
+    Examples:
+        >>> pk.radius(torch.tensor([[0.0]]), torch.tensor([[2.0], [5.0], [1.0]]), r=2, sort=True)
+        RadiusNeighbors(distances=tensor([1., 2.]), indices=tensor([2, 0]), offsets=tensor([0, 2]))
     """
     found = find_metric(p, metric)
     return _radius(scope_of(found, x1, x2, w, V, VI, mask, exclude), found, r, max_neighbors, sort, progress)
@@ -152,14 +263,39 @@ def _radius(
 
 
 class Index:
-    """Prepares ``points`` (..., m, d) once, for many searches. The other arguments are as in :func:`cdist`.
+    """One set of points, prepared once for many searches.
 
-    It gives the answers of :func:`knn` and :func:`radius`. It holds its tensors by reference, and raises
-    ``RuntimeError`` if torch has edited one since. It pickles as its arguments.
+    It gives the answers of [`knn`][pairkit.knn] and [`radius`][pairkit.radius], bit for bit.
 
-    >>> index = pk.Index(torch.tensor([[0.0], [1.0], [3.0]]))
-    >>> index.knn(torch.tensor([[2.5]]), k=2).indices
-    tensor([[2, 1]])
+    Args:
+        points: The rows to search, `(..., m, d)`. They are held by reference, as are `w`, `V` and `VI`.
+        p: The order of the norm, as in [`cdist`][pairkit.cdist].
+        metric: A metric's name, as in `cdist`.
+        w: The features' weights, as in `cdist`.
+        V: The variances of `"seuclidean"`, as in `cdist`.
+        VI: The inverse covariance of `"mahalanobis"`, as in `cdist`.
+
+    Raises:
+        ValueError: If `points` has fewer than two dimensions, or `cdist` would refuse the metric or its parameters.
+        TypeError: If `points` is a `Ragged`.
+
+    Notes:
+        - Make a new `Index` after changing its tensors. If torch has edited one in place, searching or pickling raises
+          `RuntimeError`.
+        - Torch does not count a write through NumPy, `.data` or a fused optimiser as an edit. So on the CPU the
+          `Index` also compares about 32 of the values, which can miss such a write to a few rows.
+        - A tensor that was made in inference mode is copied, as torch counts no edits of those.
+        - Gradients reach the points and `w`, as in `knn`.
+        - Several threads may search it at once.
+        - It pickles as its arguments, and prepares again when it is loaded.
+        - A few searches cannot use what was prepared. See Limits in the manual.
+
+    Examples:
+        >>> index = pk.Index(torch.tensor([[0.0], [1.0], [3.0]]))
+        >>> index.knn(torch.tensor([[2.5]]), k=2).indices
+        tensor([[2, 1]])
+        >>> index.radius(torch.tensor([[0.5]]), r=1).indices
+        tensor([0, 1])
     """
 
     def __init__(
@@ -184,7 +320,29 @@ class Index:
         exclude: ArrayLike | None = None,
         progress: bool = False,
     ) -> Neighbors:
-        """``knn(queries, points, k)``. Without ``queries`` it is ``knn(points, k=k)``: no row is its own neighbor."""
+        """The `k` points that are nearest to each query.
+
+        Formula:
+            ```text
+            Index(points).knn(queries, k) = knn(queries, points, k)
+            Index(points).knn(k=k)        = knn(points, k=k)
+            ```
+
+        Args:
+            queries: `(..., n, d)`. With `None`, each of the points searches the others.
+            k: How many neighbors each query gets.
+            mask: Boolean, `(..., m)`. Only the points where it is true can be found.
+            exclude: Labels, as in [`knn`][pairkit.knn]. A query never finds a point that has its own label.
+            progress: Whether long calls show a bar. It needs `tqdm`.
+
+        Returns:
+            `(distances, indices)`, each `(..., n, k)`, nearest first.
+
+        Raises:
+            RuntimeError: If a tensor of the `Index` was edited in place.
+            ValueError: As `knn` does.
+            TypeError: As `knn` does, and if `queries` is a `Ragged`.
+        """
         if isinstance(queries, int):
             raise TypeError(
                 f"queries is {queries}; it must be points or None. To search the set itself, write k={queries}"
@@ -202,7 +360,32 @@ class Index:
         exclude: ArrayLike | None = None,
         progress: bool = False,
     ) -> RadiusNeighbors:
-        """``radius(queries, points, r=r)``. Without ``queries``, no row is its own neighbor."""
+        """The points that lie within a distance `r` of each query.
+
+        Formula:
+            ```text
+            Index(points).radius(queries, r=r) = radius(queries, points, r=r)
+            Index(points).radius(r=r)          = radius(points, r=r)
+            ```
+
+        Args:
+            queries: `(..., n, d)`. With `None`, each of the points searches the others.
+            r: The radius: a number, or one for each query, `(..., n)`.
+            max_neighbors: If given, each query keeps at most so many points, the nearest.
+            sort: Whether each query's points come nearest first. Otherwise their indices rise.
+            mask: Boolean, `(..., m)`. Only the points where it is true can be found.
+            exclude: Labels, as in [`knn`][pairkit.knn]. A query never finds a point that has its own label.
+            progress: Whether long calls show a bar. It needs `tqdm`.
+
+        Returns:
+            Flat `(distances, indices, offsets)`, as from [`radius`][pairkit.radius].
+
+        Raises:
+            RuntimeError: If a tensor of the `Index` was edited in place.
+            ValueError: As `radius` does.
+            TypeError: As `radius` does, and if `queries` is a `Ragged`.
+            MemoryError: If the result would take over half of the device's memory.
+        """
         scope = self._kept.scope(queries).narrow(mask, exclude)
         return _radius(scope, self._kept.metric, r, max_neighbors, sort, progress)
 

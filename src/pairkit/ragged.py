@@ -9,19 +9,39 @@ from pairkit._inputs.layout import flat_layout, padded_layout
 
 
 class Ragged:
-    """Sets of points that differ in size. In a call, set b meets only set b. Give ``lengths`` or ``batch``.
+    """A batch of point sets that differ in size. In a call, set b of one side meets only set b of the other.
 
-    With ``lengths`` (...), ``points`` is padded, (..., n, d). The padding may hold anything, and gets a gradient of 0.
-    With ``batch`` (N,), sorted set numbers as in PyTorch Geometric, ``points`` is flat, (N, d). A set may be empty.
+    It goes in place of points in `knn`, `radius`, `farthest_points`, `chamfer_distance`, `sinkhorn_divergence`,
+    `mmd2`, `kernel_matmul` and `kernel_logsumexp`. Other functions, and `Index`, raise `TypeError`.
 
-    It goes wherever points go in :func:`knn`, :func:`radius`, :func:`farthest_points`, :func:`chamfer_distance`,
-    :func:`sinkhorn_divergence`, :func:`mmd2`, :func:`kernel_matmul` and :func:`kernel_logsumexp`. What those take or
-    give for each row has the layout of the points. Indices count within a set for ``lengths``, and over all rows for
-    ``batch``. Unsorted ``batch`` and ``lengths`` out of range raise ``ValueError``.
+    Args:
+        points: Padded, `(..., n, d)`, with `lengths`; or flat, `(N, d)`, with `batch`. They are held by reference.
+        lengths: The number of rows in each padded set, `(...)`. The rows after those are padding, which may hold
+            anything and gets a gradient of 0. Indices in results count within a set.
+        batch: The set of each flat row, `(N,)`, sorted, as in PyTorch Geometric. Indices in results count over all
+            rows.
 
-    >>> sets = pk.Ragged(torch.tensor([[0.0], [5.0], [1.0], [2.0], [7.0]]), batch=[0, 0, 1, 1, 2])
-    >>> pk.knn(sets).indices.flatten(), sets.lengths
-    (tensor([ 1,  0,  3,  2, -1]), tensor([2, 2, 1]))
+    Raises:
+        TypeError: Unless exactly one of `lengths` and `batch` is given, and it holds integers.
+        ValueError: If a shape does not fit, a length is outside 0 to n, or `batch` is unsorted or negative.
+
+    Notes:
+        - Whatever a call takes or gives for each row, such as `mask`, `exclude`, `r`, `v`, `bias` and weights, has the
+          layout of that side's points. A `v` of exactly the padded shape `(..., m)` is one number for each row.
+        - The two sides of a call may have different layouts. Unequal numbers of sets raise `ValueError`.
+        - The other side may be plain points. They are sets of one size, whose batch dimensions broadcast to the sets.
+        - A padding row, and a row whose other set is empty, gets index -1 and distance inf from `knn`, an empty list
+          from `radius`, 0 from `kernel_matmul` and -inf from `kernel_logsumexp`.
+        - An empty set gets -1 from `farthest_points`. From `chamfer_distance`, `sinkhorn_divergence` and `mmd2` it gets
+          NaN, with a gradient of 0.
+        - A set that is empty or holds NaN spoils no other set's result or gradient.
+        - `batch` describes `batch[-1] + 1` sets, so it cannot end with an empty one. `lengths` can.
+        - The sizes are read once, when the `Ragged` is made. It pickles as its arguments.
+
+    Examples:
+        >>> sets = pk.Ragged(torch.tensor([[0.0], [5.0], [1.0], [2.0], [7.0]]), batch=[0, 0, 1, 1, 2])
+        >>> pk.knn(sets).indices.flatten(), sets.lengths
+        (tensor([ 1,  0,  3,  2, -1]), tensor([2, 2, 1]))
     """
 
     def __init__(self, points: ArrayLike, *, lengths: ArrayLike | None = None, batch: ArrayLike | None = None) -> None:
@@ -35,6 +55,7 @@ class Ragged:
 
     @property
     def points(self) -> Tensor:
+        """The points in the layout that they were given in, with any padding."""
         return self._points
 
     @property

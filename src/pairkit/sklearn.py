@@ -1,4 +1,4 @@
-"""scikit-learn's neighbor transformers, on pairkit's exact searches. It needs pairkit's ``sklearn`` extra."""
+"""scikit-learn's neighbor transformers, on pairkit's exact searches. It needs pairkit's `sklearn` extra."""
 
 import math
 from itertools import pairwise
@@ -41,7 +41,26 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     metric_params: dict[str, Any] | None
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
-        """Prepares a copy of ``X`` (m, d) for searches. A read-only memory map is not copied."""
+        """Checks the parameters, and prepares the rows of `X` for searches.
+
+        Args:
+            X: The rows to search, dense, `(m, d)`.
+            y: Ignored.
+
+        Returns:
+            The transformer itself.
+
+        Raises:
+            ValueError: If a parameter is out of range, `metric` is unknown, a function or `"precomputed"`, or
+                `metric_params` does not suit it. Also if `X` holds inf, or NaN under any metric but `"nan_euclidean"`.
+            TypeError: If `X` is sparse (call `.toarray()`), or a numeric parameter has the wrong type.
+
+        Notes:
+            - `X` is copied, so editing it afterwards changes nothing.
+            - A read-only memory map of C-ordered floats is used in place, unless the metric is `"cosine"`, needs
+              another dtype or has `missing_values`.
+            - A `fit` that raises leaves the transformer as it was.
+        """
         before = dict(self.__dict__)
         try:
             self._fit(X)
@@ -54,7 +73,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _fit(self, X: ArrayLike) -> None:
         _is_distance(self.mode)
-        self._check_reach()
+        self._check_neighborhood()
         name, parameters = _name_of(self.metric), dict(self.metric_params or {})
         p = parameters.pop("p", self.p)
         if name != "minkowski":
@@ -79,8 +98,8 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             else:
                 self.effective_metric_params_ = {"p": p, "w": parameters.get("w")}
 
-    def _check_reach(self) -> None:
-        """Checks ``n_neighbors`` or ``radius``."""
+    def _check_neighborhood(self) -> None:
+        """Checks `n_neighbors` or `radius`."""
         raise NotImplementedError
 
     def _points(self, X: ArrayLike, reset: bool, copy: bool = False) -> Tensor:
@@ -125,16 +144,53 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 class KNeighborsTransformer(_Transformer):
     """Turns rows into the sparse graph of their nearest fitted rows, as scikit-learn's class of this name does.
 
-    In ``mode="distance"`` a row has ``n_neighbors + 1`` distances, nearest first, since a fitted row finds itself. In
-    ``"connectivity"`` it has ``n_neighbors`` ones. ``metric`` and ``p`` are as in :func:`pairkit.cdist`, and
-    ``metric_params`` holds ``w``, ``V``, ``VI`` or ``missing_values``. ``algorithm``, ``leaf_size`` and ``n_jobs``
-    change nothing.
+    Formula:
+        ```text
+        "distance":      graph[i, j] = distance(X[i], fitted[j])  for the n_neighbors + 1 nearest j
+        "connectivity":  graph[i, j] = 1                          for the n_neighbors nearest j
+        ```
 
-    >>> from pairkit.sklearn import KNeighborsTransformer
-    >>> KNeighborsTransformer(n_neighbors=1).fit_transform([[0.0], [1.0], [3.0]]).toarray()
-    array([[0., 1., 0.],
-           [1., 0., 0.],
-           [0., 2., 0.]])
+    Args:
+        mode: `"distance"` or `"connectivity"`: what `transform` stores.
+        n_neighbors: How many neighbors a row gets. `"distance"` stores one more, since a fitted row finds itself.
+        algorithm: Ignored.
+        leaf_size: Ignored.
+        metric: The name of any metric of [`cdist`][pairkit.cdist], or `"sokalmichener"`, which is `"rogerstanimoto"`.
+            `"infinity"` is `"chebyshev"`, and `"p"` is `"minkowski"`.
+        p: The order of `"minkowski"`. Other metrics ignore it.
+        metric_params: A dict with `w`, `V`, `VI`, `p`, or for `"nan_euclidean"`, `missing_values`. As in scikit-learn,
+            `"seuclidean"` needs `V`, and `"mahalanobis"` needs `VI` or the covariance `V`.
+        n_jobs: Ignored. Threads follow `torch.get_num_threads()`.
+
+    Attributes:
+        n_samples_fit_: The number of fitted rows, m.
+        n_features_in_: Their width, d.
+        effective_metric_: The metric's name. For `"minkowski"` without weights, p = 1, 2 and inf have their own names.
+        effective_metric_params_: The parameters that go with that name.
+
+    Raises:
+        ValueError: From `fit`, which is where the parameters are checked.
+
+    Notes:
+        - Distances are stored nearest first, and a distance of 0 is stored too. Ties go to the lower index.
+        - A graph is a `csr_matrix` or a `csr_array`, as scikit-learn's `sparse_interface` setting says. It is float64,
+          except that `"cosine"` and `"nan_euclidean"` keep the distances of float32 points in float32.
+        - float32 points are measured in float32, except by `"hamming"` and the boolean metrics. Any other points are
+          converted to float64, except for `"bit_hamming"`.
+        - Searches run on the CPU, whatever torch's default device is.
+        - `metric="p"` uses the argument `p`. For that name, scikit-learn reads `p` only from `metric_params`, and
+          otherwise uses 2.
+        - Under `"cosine"`, a zero row, or a boolean row that is all false, is at 1 from other rows, as in scikit-learn.
+          But it is at 0 from zero rows, where scikit-learn gives 1.
+        - Other metrics may give NaN for a degenerate row, such as a zero row under `"braycurtis"` or `"correlation"`.
+          NaN is last among the nearest and within no radius, so such a fitted row may not find itself.
+
+    Examples:
+        >>> from pairkit.sklearn import KNeighborsTransformer
+        >>> KNeighborsTransformer(n_neighbors=1).fit_transform([[0.0], [1.0], [3.0]]).toarray()
+        array([[0., 1., 0.],
+               [1., 0., 0.],
+               [0., 2., 0.]])
     """
 
     def __init__(
@@ -154,13 +210,39 @@ class KNeighborsTransformer(_Transformer):
         self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
 
     def transform(self, X: ArrayLike) -> _Graph:
-        """The (n, m) CSR graph from the rows of ``X`` to the fitted ones."""
+        """The graph from the rows of `X` to their nearest fitted rows.
+
+        Args:
+            X: The queries, `(n, d)`.
+
+        Returns:
+            A CSR graph, `(n, m)`, of distances or of ones, as `mode` says.
+
+        Raises:
+            NotFittedError: Before `fit`.
+            ValueError: If `fit` would refuse the values of `X`, or its width is not the fitted one. Also if fewer rows
+                were fitted than a query needs.
+            TypeError: If `X` is sparse.
+        """
         return self.kneighbors_graph(X, self.n_neighbors + _is_distance(self.mode), self.mode)
 
     def kneighbors(
         self, X: ArrayLike | None = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> tuple[_Array, _Array] | _Array:
-        """Distances and indices, each (n, n_neighbors). Without ``X``, each fitted row searches the others."""
+        """The nearest fitted rows of each row of `X`, nearest first.
+
+        Args:
+            X: The queries, `(n, d)`. With `None`, each fitted row searches the others.
+            n_neighbors: How many to find, if not the transformer's own number.
+            return_distance: Whether to return the distances too.
+
+        Returns:
+            `(distances, indices)`, each `(n, n_neighbors)`, or the indices alone.
+
+        Raises:
+            NotFittedError: Before `fit`.
+            ValueError: If `n_neighbors` is below 1 or above the number of candidates, or `transform` would refuse `X`.
+        """
         queries, k = self._queries(X), self._count(n_neighbors)
         if k > (most := self.n_samples_fit_ - (X is None)):
             raise ValueError(
@@ -174,12 +256,25 @@ class KNeighborsTransformer(_Transformer):
     def kneighbors_graph(
         self, X: ArrayLike | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> _Graph:
-        """:meth:`kneighbors` as an (n, m) CSR graph, of ones or of distances."""
+        """The result of `kneighbors` as a sparse graph.
+
+        Args:
+            X: The queries, `(n, d)`. With `None`, each fitted row searches the others.
+            n_neighbors: How many to find, if not the transformer's own number. It is the same in both modes.
+            mode: `"connectivity"` stores ones, and `"distance"` the distances.
+
+        Returns:
+            A CSR graph, `(n, m)`.
+
+        Raises:
+            NotFittedError: Before `fit`.
+            ValueError: If `mode` is unknown, or as `kneighbors` does.
+        """
         is_distance = _is_distance(mode)
         distances, indices = self.kneighbors(X, n_neighbors)
         return self._graph(distances if is_distance else None, indices, np.arange(len(indices) + 1) * indices.shape[1])
 
-    def _check_reach(self) -> None:
+    def _check_neighborhood(self) -> None:
         self._count(None)
 
     def _count(self, n_neighbors: int | None) -> int:
@@ -189,16 +284,37 @@ class KNeighborsTransformer(_Transformer):
 
 
 class RadiusNeighborsTransformer(_Transformer):
-    """Turns rows into the sparse graph of the fitted rows within ``radius``, as scikit-learn's class of this name does.
+    """Turns rows into the sparse graph of the fitted rows within `radius`, as scikit-learn's class of this name does.
 
-    A row at exactly ``radius`` is included, and a fitted row finds itself. In ``mode="distance"`` a row holds
-    distances, nearest first, and in ``"connectivity"`` ones. The rest is as in :class:`KNeighborsTransformer`.
+    Formula:
+        ```text
+        "distance":      graph[i, j] = distance(X[i], fitted[j])  wherever that is <= radius
+        "connectivity":  graph[i, j] = 1                          for the same pairs
+        ```
 
-    >>> from pairkit.sklearn import RadiusNeighborsTransformer
-    >>> RadiusNeighborsTransformer(radius=1, mode="connectivity").fit_transform([[0.0], [1.0], [3.0]]).toarray()
-    array([[1., 1., 0.],
-           [1., 1., 0.],
-           [0., 0., 1.]])
+    Args:
+        mode: `"distance"` or `"connectivity"`: what `transform` stores.
+        radius: The largest distance of a neighbor. Only `"negative_dot"` takes a negative one.
+        algorithm: Ignored.
+        leaf_size: Ignored.
+        metric: A metric's name, as in [`KNeighborsTransformer`][pairkit.sklearn.KNeighborsTransformer].
+        p: The order of `"minkowski"`. Other metrics ignore it.
+        metric_params: The metric's parameters, as in `KNeighborsTransformer`.
+        n_jobs: Ignored. Threads follow `torch.get_num_threads()`.
+
+    Raises:
+        ValueError: From `fit`, which is where the parameters are checked.
+
+    Notes:
+        - A row at exactly `radius` is included, and a fitted row finds itself.
+        - The attributes and notes of `KNeighborsTransformer` hold here too.
+
+    Examples:
+        >>> from pairkit.sklearn import RadiusNeighborsTransformer
+        >>> RadiusNeighborsTransformer(radius=1, mode="connectivity").fit_transform([[0.0], [1.0], [3.0]]).toarray()
+        array([[1., 1., 0.],
+               [1., 1., 0.],
+               [0., 0., 1.]])
     """
 
     def __init__(
@@ -218,7 +334,20 @@ class RadiusNeighborsTransformer(_Transformer):
         self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
 
     def transform(self, X: ArrayLike) -> _Graph:
-        """The (n, m) CSR graph from the rows of ``X`` to the fitted ones."""
+        """The graph from the rows of `X` to the fitted rows within `radius`.
+
+        Args:
+            X: The queries, `(n, d)`.
+
+        Returns:
+            A CSR graph, `(n, m)`, of distances or of ones, as `mode` says.
+
+        Raises:
+            NotFittedError: Before `fit`.
+            ValueError: If `fit` would refuse the values of `X`, or its width is not the fitted one.
+            TypeError: If `X` is sparse.
+            MemoryError: If the pairs would take over half of the machine's memory.
+        """
         return self.radius_neighbors_graph(X, mode=self.mode, sort_results=True)
 
     def radius_neighbors(
@@ -228,9 +357,21 @@ class RadiusNeighborsTransformer(_Transformer):
         return_distance: bool = True,
         sort_results: bool = False,
     ) -> tuple[_Array, _Array] | _Array:
-        """Distances and indices, each an object array of n arrays. Without ``X``, each fitted row searches the others.
+        """The fitted rows within a radius of each row of `X`.
 
-        ``radius`` is a number, or one for each query.
+        Args:
+            X: The queries, `(n, d)`. With `None`, each fitted row searches the others.
+            radius: A number, or one for each query, if not the transformer's own radius.
+            return_distance: Whether to return the distances too.
+            sort_results: Whether each query's rows come nearest first. Otherwise their indices rise.
+
+        Returns:
+            `(distances, indices)`, each an object array of n arrays, or the indices alone.
+
+        Raises:
+            NotFittedError: Before `fit`.
+            ValueError: If `radius` is negative, NaN or of the wrong shape, or `transform` would refuse `X`.
+            MemoryError: If the pairs would take over half of the machine's memory.
         """
         found = self._within(X, radius, sort_results)
         offsets = found.offsets.tolist()
@@ -244,13 +385,28 @@ class RadiusNeighborsTransformer(_Transformer):
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> _Graph:
-        """:meth:`radius_neighbors` as an (n, m) CSR graph, of ones or of distances. Only distances are sorted."""
+        """The result of `radius_neighbors` as a sparse graph.
+
+        Args:
+            X: The queries, `(n, d)`. With `None`, each fitted row searches the others.
+            radius: A number, or one for each query, if not the transformer's own radius.
+            mode: `"connectivity"` stores ones, and `"distance"` the distances.
+            sort_results: Whether distances are stored nearest first. It changes nothing for `"connectivity"`.
+
+        Returns:
+            A CSR graph, `(n, m)`.
+
+        Raises:
+            NotFittedError: Before `fit`.
+            ValueError: If `mode` is unknown, or as `radius_neighbors` does.
+            MemoryError: If the pairs would take over half of the machine's memory.
+        """
         is_distance = _is_distance(mode)
         found = self._within(X, radius, sort_results and is_distance)
         distances = self._values(found.distances) if is_distance else None
         return self._graph(distances, found.indices.numpy(force=True), found.offsets.numpy(force=True))
 
-    def _check_reach(self) -> None:
+    def _check_neighborhood(self) -> None:
         if not as_number("radius", self.radius) >= 0 and self.metric != "negative_dot":
             raise ValueError(f"radius is {self.radius}; it must not be negative or NaN")
 
@@ -284,7 +440,7 @@ def _name_of(metric: object) -> str:
 
 
 def _arrays(metric: Metric, parameters: dict[str, Any]) -> dict[str, _Array]:
-    """Copies of ``w``, ``V`` or ``VI``."""
+    """Copies of `w`, `V` or `VI`."""
     arrays = {name: np.array(value) for name, value in parameters.items() if value is not None}
     if metric.takes == "VI" and arrays.keys() == {"V"}:
         # scikit-learn takes the covariance too.

@@ -19,6 +19,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Kept:
+    """The state of an `Index`."""
+
     def __init__(
         self, metric: Metric, points: ArrayLike, w: ArrayLike | None, V: ArrayLike | None, VI: ArrayLike | None
     ) -> None:

@@ -17,7 +17,16 @@ from pairkit._search.scope import Scope
 
 
 def nearest(scope: Scope, k: int, progress: bool = False, limits: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The distances and the indices. `limits` are `Nearest`'s."""
+    """The distances and the indices, laid out as the user's points are. `limits` are `Nearest`'s."""
+    distances, indices = nearest_packed(scope, k, progress, limits)
+    if (meeting := scope.meeting) is None:
+        return distances, indices
+    indices = meeting.as_users_count(indices, lambda starts: meeting.first.spread(starts).unsqueeze(-1))
+    return meeting.first.unpack(distances, torch.inf), meeting.first.unpack(indices, -1)
+
+
+def nearest_packed(scope: Scope, k: int, progress: bool = False, limits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The same, but the results for a `Ragged` stay packed, and their indices count the packed rows."""
     k, most = as_integer("k", k), scope.most_found
     if scope.meeting is None and not scope.filters:
         if not 1 <= k <= most:
@@ -30,13 +39,11 @@ def nearest(scope: Scope, k: int, progress: bool = False, limits: Tensor | None 
     distances, indices = _of_those_admitted(scope, min(k, most), progress, limits)
     if k > most:
         distances, indices = pad(distances, (0, k - most), value=torch.inf), pad(indices, (0, k - most), value=-1)
-    if (meeting := scope.meeting) is None:
-        return distances, indices
-    indices = meeting.as_users_count(indices, lambda starts: meeting.first.spread(starts).unsqueeze(-1))
-    return meeting.first.unpack(distances, torch.inf), meeting.first.unpack(indices, -1)
+    return distances, indices
 
 
 def _of_those_admitted(scope: Scope, k: int, progress: bool, limits: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Where filters or sets may leave a query fewer than k rows."""
     queries = scope.sides[0].data
     if k == 0:
         shape = *batch_of([queries, scope.rows.data]), queries.shape[-2], 0

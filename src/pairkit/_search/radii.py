@@ -14,7 +14,7 @@ from pairkit._search.scope import Scope
 
 
 def radii_of(r: ArrayLike, scope: Scope, may_be_negative: bool) -> Tensor:
-    """(..., n, 1). A value is at most its radius just if the returned distance is <= r, as torch compares them."""
+    """(..., n, 1). A computed value is within its radius exactly when torch finds the returned distance <= r."""
     first, _, _, dtype = scope.sides
     if r is None:
         raise TypeError("r is None; it must be a number, or one for each query")

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike, as_tensor
 from pairkit._inputs.labels import is_label, label_codes
-from pairkit._inputs.layout import Layout
 from pairkit._inputs.points import check_storage
 from pairkit._meeting import Meeting, is_ragged, meet
 from pairkit._metrics.catalogue import Metric
@@ -40,12 +39,12 @@ class Scope:
 
     @property
     def most_found(self) -> int:
-        """By one query."""
+        """The most rows that one query could find."""
         rows = self.rows.count if self.meeting is None else self.meeting.second.longest
         return max(rows - int(self.with_itself), 0)
 
     def finding(self, search: Search, dtype: torch.dtype) -> Operation:
-        """It is a constant."""
+        """The operation that finds the rows. Its tensors are detached, as indices have no derivative."""
         first, _, measure, _ = self.sides
         pairs: PairSet = ALL if self.meeting is None else self.meeting.pairs()
         searched = self.searched or Points(self.rows.data.detach())
@@ -54,6 +53,7 @@ class Scope:
         return Operation(queries, rows, pairs, fixed, None, search.holding(self.filters), dtype)
 
     def narrow(self, mask: ArrayLike | None, exclude: ArrayLike | None) -> "Scope":
+        """Adds the user's filters, in place."""
         device = self.rows.data.device
         if mask is not None:
             mask = as_tensor("mask", mask, device)
@@ -70,7 +70,7 @@ class Scope:
         """(..., count, 1), from one value for each query or each row."""
         check_storage(values)
         if self.meeting is not None:
-            layout: Layout = self.meeting.first if of_queries else self.meeting.second
+            layout = self.meeting.first if of_queries else self.meeting.second
             return layout.pack(name, values)
         first = self.sides[0]
         count, batch = (first if of_queries else self.rows).count, batch_of([first.data, self.rows.data])

@@ -3,24 +3,45 @@
 from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike
-from pairkit._inputs.layout import Layout
-from pairkit._meeting import Meeting
 from pairkit._metrics.catalogue import find_metric
-from pairkit._search.nearest import nearest
-from pairkit._search.scope import scope_of
+from pairkit._metrics.comparison import compared
+from pairkit._search.nearest import nearest_packed
+from pairkit._search.scope import Scope
 from pairkit.clouds._cloud import Cloud, as_clouds
 from pairkit.distances import cdist
 
 
 def chamfer_distance(x: ArrayLike, y: ArrayLike, *, squared: bool = True) -> Tensor:
-    """``meanᵢ minⱼ ‖xᵢ - yⱼ‖² + meanⱼ minᵢ ‖xᵢ - yⱼ‖²`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
+    """The Chamfer distance: how far the points of each cloud are, on average, from the nearest point of the other.
 
-    ``squared=False`` takes the distances themselves. Either side may be a :class:`Ragged`, which gives one value a set.
-    An empty set gives NaN. It takes O(n + m) memory for each pair of sets, forward and backward: plain points
-    that meet a :class:`Ragged` are copied for each of its sets.
+    It is two exact [`knn`][pairkit.knn] searches, and is differentiable in both clouds.
 
-    >>> pk.chamfer_distance(torch.tensor([[0.0], [3.0]]), torch.tensor([[1.0]]))
-    tensor(3.5000)
+    Formula:
+        ```text
+        mean_i min_j ‖x[i] − y[j]‖² + mean_j min_i ‖x[i] − y[j]‖²
+        ```
+
+    Args:
+        x: Points, `(..., n, d)`, or a [`Ragged`][pairkit.Ragged].
+        y: Points, `(..., m, d)`, or a `Ragged`.
+        squared: Whether to square the distances. Without squares, the gradient at coincident points is 0.
+
+    Returns:
+        One value for each pair of sets, `(...)`.
+
+    Raises:
+        ValueError: If the widths, the batch dimensions or the numbers of sets do not fit.
+        TypeError: If `y` is `None`.
+
+    Notes:
+        - If several points are equally near, the one with the lowest index gets the gradient.
+        - If either set of a pair is empty, the value is NaN and the gradient is 0.
+        - If a set holds NaN, its value is NaN. Its gradient may be NaN too, unless the loss masks that value, as
+          `nanmean` does. Other sets are not affected.
+
+    Examples:
+        >>> pk.chamfer_distance(torch.tensor([[0.0], [3.0]]), torch.tensor([[1.0]]))
+        tensor(3.5000)
     """
     first, second, dtype = as_clouds(x, y)
     metric = "sqeuclidean" if squared else "euclidean"
@@ -31,12 +52,7 @@ def chamfer_distance(x: ArrayLike, y: ArrayLike, *, squared: bool = True) -> Ten
 
 
 def _mean_gap(queries: Cloud, rows: Cloud, metric: str) -> Tensor:
-    scope = scope_of(find_metric(2.0, metric), queries.points, rows.points, None, None, None)
-    if queries.layout is not None and rows.layout is not None:
-        scope.meeting = Meeting(queries.points, rows.points, _packed(queries.layout), _packed(rows.layout))
-    return queries.sums(nearest(scope, 1)[0].squeeze(-1)) / queries.sizes()
-
-
-def _packed(layout: Layout) -> Layout:
-    """The same sets, for results that stay packed."""
-    return Layout(layout.shape, None, layout.count, layout.longest, layout.offsets)
+    """The mean distance from a query to its nearest row, for each set."""
+    sides = compared(find_metric(2.0, metric), queries.points, rows.points, None, None, None, searching=True)
+    distances, _ = nearest_packed(Scope(sides, with_itself=False, meeting=queries.meeting_with(rows)), 1)
+    return queries.sums(distances.squeeze(-1)) / queries.sizes()

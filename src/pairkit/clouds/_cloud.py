@@ -8,7 +8,7 @@ from torch import Tensor
 from pairkit._inputs.arguments import ArrayLike
 from pairkit._inputs.layout import Layout
 from pairkit._inputs.points import as_points, check_storage, computing_dtype
-from pairkit._meeting import is_ragged, meet, sets_between
+from pairkit._meeting import Meeting, is_ragged, meet
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import PairSet
 from pairkit._pairs.pairsets import ALL
@@ -30,8 +30,14 @@ class Cloud(NamedTuple):
     def sizes(self) -> Tensor | int:
         return self.points.shape[-2] if self.layout is None else self.layout.lengths().reshape(self.layout.shape)
 
+    def meeting_with(self, other: "Cloud") -> Meeting | None:
+        """None unless the rows are packed."""
+        if self.layout is None or other.layout is None:
+            return None
+        return Meeting(self.points, other.points, self.layout, other.layout)
+
     def pairs_with(self, other: "Cloud") -> PairSet:
-        return ALL if self.layout is None or other.layout is None else sets_between(self.layout, other.layout)
+        return ALL if (meeting := self.meeting_with(other)) is None else meeting.pairs()
 
 
 def as_clouds(x: ArrayLike, y: ArrayLike, device: torch.device | None = None) -> tuple[Cloud, Cloud, torch.dtype]:

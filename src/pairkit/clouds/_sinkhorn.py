@@ -12,7 +12,7 @@ from pairkit._inputs.weights import checked_least, in_range, row_weights
 from pairkit._pairs.masking import spoiler
 from pairkit.clouds._cloud import Cloud, as_clouds
 from pairkit.clouds._first_order import displacements
-from pairkit.clouds._solution import NEEDS_VALUES, Problem, solve
+from pairkit.clouds._solution import Problem, solve
 
 
 def sinkhorn_divergence(
@@ -27,20 +27,60 @@ def sinkhorn_divergence(
     max_iterations: int = 1000,
     progress: bool = False,
 ) -> Tensor:
-    """``OT(x, y) - OT(x, x) / 2 - OT(y, y) / 2`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
+    """The Sinkhorn divergence: the smoothed and debiased cost of transporting one cloud onto the other.
 
-    OT is entropic optimal transport, with cost ``‖x - y‖^p / p``, ``p`` 1 or 2, and ``ε = blur^p``. It anneals ε, then
-    iterates until the marginals' L1 error is below ``tol``, and warns if ``max_iterations`` do not reach that.
-    The error that is left is absolute, so nearly equal clouds need a lower ``tol``. ``tol=None`` stops after annealing,
-    as GeomLoss does. ``progress`` shows a bar on long calls.
+    It is 0 for equal clouds, and tends to the exact transport cost as `blur` falls. The solver lowers the blur in
+    halves from the size of the clouds (annealing), and iterates until it meets `tol`. Points and weights get gradients.
 
-    Weights are (..., n) and (..., m), and are normalised to sum to 1. A row of weight 0 is left out, whatever it holds.
-    Either side may be a :class:`Ragged`, which gives one value a set, and its weights have the layout of its points. An
-    empty set gives NaN. It takes O(n + m) memory for each pair of sets: plain points that meet a :class:`Ragged` are
-    copied for each of its sets. Points and weights get gradients, but a second derivative raises.
+    Formula:
+        ```text
+        S(x, y)  = OT(x, y) − OT(x, x) / 2 − OT(y, y) / 2
+        OT(x, y) = min over plans π with marginals a and b of  Σ_ij π[i, j] C[i, j] + ε KL(π ‖ a ⊗ b)
+        C[i, j]  = ‖x[i] − y[j]‖^p / p,   ε = blur^p,   a and b are the normalised weights
+        ```
 
-    >>> pk.sinkhorn_divergence(torch.tensor([[0.0], [1.0]]), torch.tensor([[3.0], [4.0]]))
-    tensor(4.5000)
+    Args:
+        x: Points, `(..., n, d)`, or a [`Ragged`][pairkit.Ragged].
+        y: Points, `(..., m, d)`, or a `Ragged`.
+        blur: A length in the units of the points, below which detail is smoothed away. The default suits clouds about
+            1 across. Smaller ones take more passes over the pairs.
+        p: The power of the distance in the cost, 1 or 2.
+        x_weights: The mass of each row of `x`: `(..., n)`, or in the layout of its `Ragged`. Weights are normalised to
+            sum to 1, and are equal by default.
+        y_weights: The same for `y`.
+        tol: The L1 error of the plan's marginals that every set must get below. `None` stops after annealing, with
+            no test, as GeomLoss does.
+        max_iterations: The most iterations at the last blur. Each earlier blur takes at most about half as many.
+        progress: Whether long calls show a bar. It needs `tqdm`.
+
+    Returns:
+        One value for each pair of sets, `(...)`.
+
+    Raises:
+        ValueError: If `blur` or `tol` is not finite and positive, `p` is not 1 or 2, `max_iterations` is below 1, a
+            shape does not fit, a weight is negative or not finite, or all the weights of a set are 0.
+        TypeError: If `y` is `None`, `max_iterations` is not an integer, or `blur` is a tensor that requires grad.
+        RuntimeError: For any second derivative, under `torch.export` or `functionalize`, and for meta tensors.
+        ImportError: If `progress` is true and `tqdm` is not installed.
+
+    Warns:
+        UserWarning: If the error is still above `tol` after `max_iterations`, or rounding keeps it from falling.
+
+    Notes:
+        - The error that `tol` leaves is absolute, so nearly equal clouds need a lower `tol`. See Accuracy in the
+          manual.
+        - A row of weight 0 is left out, may hold anything, and gets a gradient of 0. Its weight gets its true
+          gradient, or 0 if that is not finite.
+        - In a call with a `Ragged`, a set whose weights are all 0 counts as empty and raises nothing.
+        - If either set of a pair is empty, the value is NaN and the gradient is 0.
+        - If a set holds NaN, its value is NaN. Its gradient may be NaN too, unless the loss masks that value, as
+          `nanmean` does. Other sets are not affected.
+        - Gradients come from the solution, not through the iterations. The forward call finds them, with two more
+          passes for each side that needs them, so use `torch.no_grad()` for a value that you only log.
+
+    Examples:
+        >>> pk.sinkhorn_divergence(torch.tensor([[0.0], [1.0]]), torch.tensor([[3.0], [4.0]]))
+        tensor(4.5000)
     """
     # The number of steps depends on the values, so there is no graph to compile.
     eager = torch.compiler.disable(_divergence) if modes.is_compiling() else _divergence
@@ -65,8 +105,7 @@ def _divergence(
     if most < 1:
         raise ValueError(f"max_iterations is {most}; it must be at least 1")
     first, second, dtype = as_clouds(x, y, device_of(x_weights, y_weights))
-    if first.points.is_meta or torch.compiler.is_exporting():
-        raise RuntimeError(NEEDS_VALUES)
+    _check_has_values(first.points)
     check_number("blur", blur, first.points.device)
     a, b = _weights("x_weights", x_weights, first), _weights("y_weights", y_weights, second)
     common_batch({"x": first.points, "y": second.points, "x_weights": a[..., None], "y_weights": b[..., None]})
@@ -89,6 +128,16 @@ def _divergence(
         # An empty set's incoming gradient may be NaN, which its stored gradient of 0 would not stop.
         value = value + torch.where(is_spoilt, spoiler(change), torch.where(value.isnan(), 0, change))
     return value.to(dtype)
+
+
+def _check_has_values(points: Tensor) -> None:
+    # Forward mode is the only other transform that takes no rules.
+    is_functionalized = modes.in_transform() and not (modes.transforms_take_rules() or modes.in_forward_mode())
+    if points.is_meta or torch.compiler.is_exporting() or is_functionalized:
+        raise RuntimeError(
+            "sinkhorn_divergence cannot run under torch.export or functionalize, or on meta tensors, as its steps "
+            "depend on the points' values. Call it outside them, or use mmd2 or chamfer_distance"
+        )
 
 
 def _weights(name: str, given: ArrayLike | None, cloud: Cloud) -> Tensor:

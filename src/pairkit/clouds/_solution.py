@@ -20,10 +20,6 @@ from pairkit.clouds._transport import Mass, Side, Transport
 
 # The most blurs that the sets may span, for annealing alone to be left in float32.
 _MOST_BLURS = 4096
-NEEDS_VALUES = (
-    "sinkhorn_divergence cannot run under torch.export or functionalize, or on meta tensors, as its steps depend on "
-    "the points' values. Call it outside them, or use mmd2 or chamfer_distance"
-)
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -41,12 +37,7 @@ def solve(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Outcome, list[Ten
     """From x, y and their weights: the values, which of them NaN has spoilt, and each set's gradients, or else 0."""
     # A transform unwraps only the tensors among the arguments.
     offsets = [None if layout is None else layout.offsets for layout in problem.layouts]
-    try:
-        worst, *results = _Solution.apply(problem, *[tensor.detach() for tensor in inputs], *offsets)
-    except RuntimeError as error:
-        if "Functionalize" in str(error):
-            raise RuntimeError(NEEDS_VALUES) from error
-        raise
+    worst, *results = _Solution.apply(problem, *[tensor.detach() for tensor in inputs], *offsets)
     return worst, results
 
 
