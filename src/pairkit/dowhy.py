@@ -21,15 +21,49 @@ _METHODS = {"mmd", "conditional_reg", "unconditional_reg"}
 
 
 def accelerate(model: _Model) -> _Model:
-    """Gives a DoWhy ``CACM`` model a regulariser that computes each Gaussian penalty in one pass, and returns it.
+    """Gives a DoWhy `CACM` model a faster regulariser, which computes the penalties of DoWhy 0.14.
 
-    The penalties are those of DoWhy 0.14. A model with another ``kernel_type`` is left as it is.
+    Only `model.CACMRegularizer` changes. The model can still be pickled and copied, and keeps its `state_dict`.
 
-    >>> from pairkit.dowhy import accelerate
-    >>> model = accelerate(CACM(network, attr_types=["causal"]))  # doctest: +SKIP
-    >>> accelerate(torch.nn.Linear(2, 2))
-    Traceback (most recent call last):
-    TypeError: model is a Linear; it must be an instance of ...CACM
+    Formula:
+        ```text
+        penalty = grouped_mmd2(logits of all environments, groups, RBF(gamma=gamma), strata=strata)
+        ```
+
+    Args:
+        model: An instance of `dowhy.causal_prediction.algorithms.cacm.CACM`.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: If `model` is not a `CACM`, or if its regulariser has been customised.
+
+    Warns:
+        UserWarning: If the installed DoWhy is not version 0.14.
+
+    Notes:
+        - A second call does nothing. A model whose `kernel_type` is not `"gaussian"` keeps DoWhy's own penalty.
+        - A checkpoint holds no regulariser, so call this again after `load_from_checkpoint`.
+        - As in DoWhy, rows that have the same attribute but are in two environments are two groups.
+        - As in DoWhy, an `E_conditioned` of 0 or None acts as True for an attribute in `E_eq_A`, and as False for the
+          others.
+        - As in DoWhy, a batch with no pair of groups gives the integer 0, and stays out of the logged mean.
+        - As in DoWhy, `conditional_reg` numbers the combinations of several conditioning variables by each
+          environment's largest values. Where those differ, `E_conditioned=False` compares unlike combinations. `CACM`
+          itself conditions only on the target, so it is not affected.
+        - A training step raises `ValueError` for a `gamma` of 0 or less, which DoWhy accepts; for an attribute that is
+          NaN, where DoWhy gives a penalty of NaN; and for an environment with no rows, where DoWhy fails or gives a
+          loss of NaN.
+        - With `"causal"` or `"sel"`, a step raises `ValueError` for negative targets and `TypeError` for float ones.
+          DoWhy fails on both too.
+
+    Examples:
+        >>> from pairkit.dowhy import accelerate
+        >>> model = accelerate(CACM(network, attr_types=["causal"]))  # doctest: +SKIP
+        >>> accelerate(torch.nn.Linear(2, 2))
+        Traceback (most recent call last):
+        TypeError: model is a Linear; it must be an instance of ...CACM
     """
     # Whoever has such a model has imported its module.
     cacm = sys.modules.get(f"{_ALGORITHMS}.cacm")
@@ -114,7 +148,7 @@ class Regularizer:
         return 0 if has_no_pair else penalty
 
     def _stock(self) -> Any:
-        """For a ``kernel_type`` that was changed after ``accelerate``."""
+        """For a `kernel_type` that was changed after `accelerate`."""
         from dowhy.causal_prediction.algorithms import regularization
 
         return regularization.Regularizer(self.E_conditioned, self.ci_test, self.kernel_type, self.gamma)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from pairkit._dispatch.floats import HOST
 from pairkit._inputs.arguments import ArrayLike
-from pairkit.kernels import Energy, Kernel, KernelHolder, described, made
+from pairkit._kernels.algebra import Kernel, KernelHolder, described, with_tensor
+from pairkit.kernels import Energy, made
 
 _LEARNED = ("scale", "constant", "lengthscale", "gamma", "alpha", "period")
 
@@ -19,18 +20,45 @@ _Template: TypeAlias = tuple[str, Any, tuple[Any, ...]]
 
 
 class Learnable(nn.Module, KernelHolder):
-    """A module whose parameters are a kernel's numbers. It goes wherever a kernel does.
+    """A kernel as an `nn.Module`, whose parameters an optimiser can fit. It goes wherever a kernel does.
 
-    Each scale, constant, ``lengthscale``, ``gamma``, ``alpha`` and ``period`` that was given as a number or a list
-    becomes a parameter, which holds its logarithm in torch's default dtype. A tensor stays what it is: a parameter
-    if it is one, and otherwise a buffer. ``+``, ``*`` and :meth:`on` give a module that shares these parameters, and
-    learns no new ones.
+    What becomes of each of the kernel's values depends on how it was given:
 
-    >>> kernel = pk.Learnable(2.0 * pk.RBF([1.0, 3.0]))
-    >>> [name for name, _ in kernel.named_parameters()]
-    ['log_scale_0', 'log_lengthscale_0']
-    >>> kernel.kernel.lengthscale.detach()
-    tensor([1., 3.])
+    - A number, list or NumPy array is learned, if it is a scale, a constant, a `lengthscale`, `gamma`, `alpha` or
+      `period`. It becomes a parameter such as `log_lengthscale_0`, which holds its logarithm in torch's default dtype.
+    - An `nn.Parameter` is registered as it is, under a name such as `lengthscale_0`. Nothing keeps it positive.
+    - Any other tensor becomes a buffer with such a name, and so stays fixed.
+    - Columns, and a number for `nu`, `degree` or `coef0`, are settings. They are not in the `state_dict`.
+
+    Formula:
+        ```text
+        value = exp(clamp(log_value, −87, 87))      (±708 in float64)
+        ```
+
+    Args:
+        kernel: The kernel, with the values to start from.
+
+    Raises:
+        TypeError: If `kernel` is not a `Kernel`, or is a `Learnable` already.
+        ValueError: If a number to be learned is 0, or is outside the range of the formula.
+
+    Notes:
+        - Thanks to the clamp, any step of an optimiser leaves a learned number valid.
+        - Each name is numbered from left to right, and a scale comes before the kernel that it scales. A kernel or
+          tensor that is used twice counts once.
+        - Taking the logarithm rounds a number, and the rounding of a period adds up over many periods. To keep a
+          period exact, give it as a float64 tensor.
+        - `+`, `*` and `on` give another `Learnable`, which shares these parameters and learns no new ones. Its names
+          have a prefix for each module in it, as in `part_0.log_scale_0`. Make it outside compiled code.
+        - A `Learnable` follows `to`, `load_state_dict(assign=True)` and `torch.func.functional_call`. A plain kernel
+          that is stored on a module does not: it silently goes on using the tensors that it was made from.
+
+    Examples:
+        >>> kernel = pk.Learnable(2.0 * pk.RBF([1.0, 3.0]))
+        >>> [name for name, _ in kernel.named_parameters()]
+        ['log_scale_0', 'log_lengthscale_0']
+        >>> kernel.kernel.lengthscale.detach()
+        tensor([1., 3.])
     """
 
     # Makes NumPy hand `array * kernel` over.
@@ -47,38 +75,92 @@ class Learnable(nn.Module, KernelHolder):
 
     @property
     def kernel(self) -> Kernel:
-        """Its current value. Gradients flow through it, so take it anew after each step of an optimiser.
-
-        >>> pk.Learnable(pk.Matern(nu=1.5)).kernel.nu
-        1.5
-        """
+        """The current `Kernel`. Gradients flow through it, so read it again after each step of an optimiser."""
         return self._made(self._template, {})
 
     def forward(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Tensor:
-        """The kernel between the rows of ``x1`` and ``x2``, as (..., n, m).
+        """The current kernel's matrix, as `self.kernel(x1, x2)`.
 
-        >>> pk.Learnable(pk.RBF())(torch.zeros(1, 2)).detach()
-        tensor([[1.]])
+        Formula:
+            ```text
+            out[i, j] = k(x1[i], x2[j])
+            ```
+
+        Args:
+            x1: Points, `(..., n, d)`.
+            x2: Points, `(..., m, d)`, or None for `x1`.
+
+        Returns:
+            The matrix, `(..., n, m)`.
+
+        Raises:
+            ValueError: Where calling a [`Kernel`][pairkit.Kernel] would.
+
+        Examples:
+            >>> pk.Learnable(pk.RBF())(torch.zeros(1, 2)).detach()
+            tensor([[1.]])
         """
         return self.kernel(x1, x2)
 
     def diag(self, x: ArrayLike) -> Tensor:
-        """As :meth:`Kernel.diag`.
+        """The diagonal of the current kernel's matrix, as `self.kernel.diag(x)`.
 
-        >>> pk.Learnable(pk.RBF() + 1).diag(torch.zeros(1, 2)).detach()
-        tensor([2.])
+        Formula:
+            ```text
+            out[i] = k(x[i], x[i])
+            ```
+
+        Args:
+            x: Points, `(..., n, d)`.
+
+        Returns:
+            The diagonal, `(..., n)`.
+
+        Raises:
+            ValueError: Where calling a [`Kernel`][pairkit.Kernel] would.
+
+        Examples:
+            >>> pk.Learnable(pk.RBF() + 1).diag(torch.zeros(1, 2)).detach()
+            tensor([2.])
         """
         return self.kernel.diag(x)
 
     def on(self, columns: Any) -> "Learnable":
-        """As :meth:`Kernel.on`.
+        """The same kernel, applied to some columns of the points alone, as by [`Kernel.on`][pairkit.Kernel.on].
 
-        >>> pk.Learnable(pk.RBF()).on(0).kernel.columns
-        (0,)
+        Formula:
+            ```text
+            kernel.on(columns)(x, y) = kernel(x[columns], y[columns])
+            ```
+
+        Args:
+            columns: An integer, a sequence or array of integers, or a slice.
+
+        Returns:
+            A `Learnable` that shares this one's parameters.
+
+        Raises:
+            TypeError: If `columns` holds anything but integers.
+            ValueError: If `columns` is empty, or is a slice with a step of 0.
+
+        Examples:
+            >>> pk.Learnable(pk.RBF()).on(0).kernel.columns
+            (0,)
         """
         return self._in_place_of_blank(_BLANK.on(columns))
 
     def __add__(self, other: Any) -> "Learnable":
+        """The sum with a kernel, a constant or another `Learnable`, on either side.
+
+        Args:
+            other: The other operand. Its numbers stay fixed, unless it is a `Learnable`.
+
+        Returns:
+            A `Learnable` that shares the parameters of its operands.
+
+        Raises:
+            ValueError: If a constant is not a scalar or `(..., 1, 1)`, or is negative or not finite.
+        """
         if isinstance(other, Learnable):
             return self._beside("+", other)
         return self._in_place_of_blank(_BLANK.__add__(other))
@@ -87,12 +169,32 @@ class Learnable(nn.Module, KernelHolder):
         return self._in_place_of_blank(other + _BLANK if isinstance(other, Kernel) else _BLANK.__radd__(other))
 
     def __mul__(self, other: Any) -> "Learnable":
+        """The product with a kernel, a scale or another `Learnable`, on either side.
+
+        Args:
+            other: The other operand. Its numbers stay fixed, unless it is a `Learnable`.
+
+        Returns:
+            A `Learnable` that shares the parameters of its operands.
+
+        Raises:
+            ValueError: If a scale is not a scalar or `(..., 1, 1)`, or is negative or not finite.
+        """
         return self._beside("*", other) if isinstance(other, Learnable) else self._in_place_of_blank(_BLANK * other)
 
     def __rmul__(self, other: Any) -> "Learnable":
         return self._in_place_of_blank(other * _BLANK)
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return with_tensor(Learnable, func, args, kwargs)
+
     def extra_repr(self) -> str:
+        """The values that `print` shows, with each logarithm turned back into its number.
+
+        Returns:
+            One line for each parameter and buffer.
+        """
         tensors = [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]
         values = [(name, _positive(tensor) if name.startswith("log_") else tensor) for name, tensor in tensors]
         return "\n".join(f"{name.removeprefix('log_')}={value.detach()!r}" for name, value in values)

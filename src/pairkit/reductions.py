@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.floats import widest
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
@@ -24,33 +24,56 @@ from pairkit.ragged import Ragged
 def kernel_matmul(
     x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike, kernel: KernelLike, *, progress: bool = False
 ) -> Tensor:
-    """``kernel(x1, x2) @ v`` in O(n + m) memory, forward and backward.
+    """The product `kernel(x1, x2) @ v`, without building the kernel matrix.
 
-    ``x1`` is (..., n, d) and ``x2`` is (..., m, d), or None for ``x1`` itself. ``v`` of shape (m,) gives
-    (..., n), and (..., m, c) gives (..., n, c). ``progress`` shows a bar on long calls. With a :class:`Ragged`,
-    ``v`` has the layout of ``x2`` and the result that of ``x1``, with 0 for padding.
+    Formula:
+        ```text
+        out[i] = Σ_j k(x1[i], x2[j]) · v[j]
+        ```
 
-    >>> pk.kernel_matmul(torch.zeros(2, 1), torch.zeros(3, 1), torch.tensor([1.0, 2.0, 3.0]), pk.RBF())
-    tensor([6., 6.])
+    Args:
+        x1: Points, `(..., n, d)`, or a `Ragged`.
+        x2: Points, `(..., m, d)`, a `Ragged`, or None for `x1`.
+        v: A vector `(m,)`, or a matrix `(..., m, c)`.
+        kernel: Any kernel.
+        progress: Whether to show a bar, once the forward pass has run for a quarter of a second. It needs `tqdm`, from
+            the `progress` extra.
+
+    Returns:
+        `(..., n)` for a vector, or `(..., n, c)` for a matrix. The points, `v` and the kernel's tensors get gradients.
+
+    Raises:
+        TypeError: If `kernel` is not a pairkit kernel.
+        ValueError: If the shapes do not fit each other, a kernel parameter is out of range, or a `Ragged` meets a
+            kernel with batch dimensions.
+
+    Notes:
+        - With a `Ragged`, set b of one side meets only set b of the other, and a plain `(m, d)` `x2` meets every set.
+          `v` has the layout of `x2`, and the result has that of `x1`.
+        - Padding gives 0, and so does a row whose set has no rows on the other side.
+
+    Examples:
+        >>> pk.kernel_matmul(torch.zeros(2, 1), torch.zeros(3, 1), torch.tensor([1.0, 2.0, 3.0]), pk.RBF())
+        tensor([6., 6.])
     """
     ready = prepared(kernel)
     if not is_ragged(x1, x2):
-        return _product(ready, x1, x2, v, ALL, progress)
+        return _matmul(ready, x1, x2, v, ALL, progress)
     v = as_tensor("v", v, device_of(*[side.points for side in (x1, x2) if isinstance(side, Ragged)]))
-    meeting = _met(ready, x1, x2, v.ndim <= 2)
+    meeting = _meet_sets(ready, x1, x2, v.ndim <= 2)
     # Padded sets may have one number for each of their own rows.
     is_vector = v.ndim == 1 or (isinstance(x1 if x2 is None else x2, Ragged) and v.shape == meeting.second.row_shape)
     columns = meeting.second.pack("v", v, columns=not is_vector)
-    product = meeting.first.unpack(_product(ready, meeting.x1, meeting.x2, columns, meeting.pairs(), progress), 0)
+    product = meeting.first.unpack(_matmul(ready, meeting.x1, meeting.x2, columns, meeting.pairs(), progress), 0)
     return product.squeeze(-1) if is_vector else product
 
 
-def _met(kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None, may_share: bool) -> Meeting:
+def _meet_sets(kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None, may_share: bool) -> Meeting:
     kernel.check_unbatched()
     return meet(x1, x2, may_share=may_share)
 
 
-def _product(
+def _matmul(
     kernel: PreparedKernel, x1: ArrayLike, x2: ArrayLike | None, v: ArrayLike, pairs: PairSet, progress: bool
 ) -> Tensor:
     x1, x2, v, dtype = as_product(x1, x2, v)
@@ -62,14 +85,40 @@ def _product(
 def kernel_logsumexp(
     x1: ArrayLike, x2: ArrayLike | None, kernel: KernelLike, *, bias: ArrayLike | None = None
 ) -> Tensor:
-    """``log Σⱼ k(x1ᵢ, x2ⱼ) exp(biasⱼ)`` as (..., n), in O(n + m) memory, for a decaying kernel.
+    """The logarithm of each row's sum of kernel values, without building the kernel matrix.
 
-    ``x1`` is (..., n, d), ``x2`` is (..., m, d) or None for ``x1`` itself, and ``bias`` is (..., m). It is right
-    far into the tails, where the kernel itself underflows. With a :class:`Ragged`, ``bias`` has the layout of ``x2``
-    and the result that of ``x1``, with -inf for padding.
+    It stays accurate far into the tails, where the kernel itself underflows to 0.
 
-    >>> pk.kernel_logsumexp(torch.zeros(1, 1), torch.tensor([[100.0]]), pk.RBF())
-    tensor([-5000.])
+    Formula:
+        ```text
+        out[i] = log Σ_j k(x1[i], x2[j]) · exp(bias[j])
+        ```
+
+    Args:
+        x1: Points, `(..., n, d)`, or a `Ragged`.
+        x2: Points, `(..., m, d)`, a `Ragged`, or None for `x1`.
+        kernel: A decaying kernel, which is any with no `Polynomial` or `Energy` in it.
+        bias: The logarithm of a weight for each row of `x2`, `(..., m)`. None means 0.
+
+    Returns:
+        The logarithms, `(..., n)`. The points, `bias` and the kernel's tensors get gradients.
+
+    Raises:
+        TypeError: If `kernel` is not a pairkit kernel.
+        ValueError: If the kernel does not decay, the shapes do not fit each other, a kernel parameter is out of range,
+            or a `Ragged` meets a kernel with batch dimensions.
+
+    Notes:
+        - A bias of −inf leaves out its row of `x2`, even if that row holds NaN or inf.
+        - A sum with no terms gives −inf, with a gradient of 0.
+        - A scale of 0 in the kernel gets its gradient, as long as another term of the kernel remains.
+        - With a `Ragged`, set b of one side meets only set b of the other, and a plain `(m, d)` `x2` meets every set.
+          `bias` has the layout of `x2`, and the result has that of `x1`.
+        - Padding gives −inf, and so does a row whose set has no rows on the other side.
+
+    Examples:
+        >>> pk.kernel_logsumexp(torch.zeros(1, 1), torch.tensor([[100.0]]), pk.RBF())
+        tensor([-5000.])
     """
     ready = prepared(kernel)
     if not all([summand.term.decays for summand in ready.leaves]):  # noqa: C419
@@ -79,7 +128,7 @@ def kernel_logsumexp(
         )
     if not is_ragged(x1, x2):
         return _log_sum_over(ALL, x1, x2, ready, bias)
-    meeting = _met(ready, x1, x2, getattr(bias, "ndim", 1) == 1)
+    meeting = _meet_sets(ready, x1, x2, getattr(bias, "ndim", 1) == 1)
     if bias is not None:
         bias = meeting.second.pack("bias", as_tensor("bias", bias, meeting.x1.device)).squeeze(-1)
     logs = _log_sum_over(meeting.pairs(), meeting.x1, meeting.x2, ready, bias)
@@ -103,6 +152,7 @@ def _log_sum(part: Pass, pairs: PairSet, bias: Tensor | None) -> Tensor:
     return run(part.operation(pairs, LogSumExp(bias), widest(part.x1.data))).sum(-1)
 
 
+@onnx.translated
 def _log_sum_of_passes(passes: list[Pass], pairs: PairSet, bias: Tensor | None) -> Tensor:
     columns = []
     for part in passes:

@@ -107,7 +107,7 @@ def test_the_result_keeps_its_null_distribution_when_saved():
     torch.save(result, file)
     with torch.serialization.safe_globals([pk.MMDTestResult]):
         loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    for twin in (loaded, copy.deepcopy(result)):
+    for twin in (loaded, copy.deepcopy(result), result._replace(pvalue=result.pvalue.clone())):
         assert twin == result and len(twin) == 2 and torch.equal(twin.null_distribution, result.null_distribution)
     assert pk.MMDTestResult(*result).null_distribution is None
 

@@ -1,6 +1,8 @@
 """Kernels as immutable values: what they were made with, their equality, their text and their pickles."""
 
 import copy
+import doctest
+import inspect
 import pickle
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import pairkit as pk
+from pairkit._kernels import algebra
 
 A, B, C = pk.RBF(2.0), pk.Periodic([1, 2], period=3), pk.Polynomial(2)
 X = torch.arange(8.0).view(4, 2).sin()
@@ -86,3 +89,11 @@ def test_a_module_that_holds_a_kernel_gains_no_state():
     module = torch.nn.Module()
     module.kernel = torch.nn.Parameter(torch.ones(())) * A * B + 1
     assert not module.state_dict()
+
+
+def test_the_examples_of_kernels_methods():
+    """doctest passes over them by default, as the class names another module than the one that defines it."""
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(pk.Kernel, module=False, globs={"pk": pk, "torch": torch}):
+        runner.run(test)
+    assert runner.failures == 0 and runner.tries == inspect.getsource(algebra).count(">>>")

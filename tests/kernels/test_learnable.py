@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import operator
 import pickle
 
 import numpy as np
@@ -134,6 +135,19 @@ def test_one_graph_follows_the_parameters():
     logs = [nn.init.constant_(log, 0.5) for log in learnable.parameters()]
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_close(*[(one, torch.autograd.grad(one.sum(), logs)) for one in (compiled(X), learnable(X))])
+
+
+@pytest.mark.parametrize("tensor_first", [False, True], ids=["learnable first", "tensor first"])
+@pytest.mark.parametrize("combine", [operator.mul, operator.add])
+def test_it_is_combined_with_a_tensor_in_a_compiled_graph(combine, tensor_first):
+    torch.compiler.reset()
+    learnable, number = pk.Learnable(pk.RBF(2.0)), torch.tensor(3.0, requires_grad=True)
+
+    def matrix(x):
+        return (combine(number, learnable) if tensor_first else combine(learnable, number))(x)
+
+    results = torch.compile(matrix, fullgraph=True, backend="aot_eager")(X), combine(learnable(X), number)
+    assert_close(*[(one, torch.autograd.grad(one.sum(), [number, *learnable.parameters()])) for one in results])
 
 
 def test_an_exported_program_is_saved_and_loaded():

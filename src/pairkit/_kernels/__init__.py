@@ -1,1 +1,1 @@
-"""From a kernel to the passes over the pairs that compute it."""
+"""Kernels as expressions, and the way from those to the passes over the pairs that compute them."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.constants import constant
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.parameters import Parameter, current_value, extremes
@@ -60,6 +60,7 @@ def check_batches(x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None
             return
 
 
+@onnx.translated
 def lower(
     summands: Summands, x1: Tensor, x2: Tensor | None, others: dict[str, Tensor | None], logarithm: bool = False
 ) -> list[Pass]:

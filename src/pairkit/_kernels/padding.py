@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._inputs.parameters import current_value, extremes
 from pairkit._inputs.points import check_storage, common_batch, computing_dtype
 from pairkit._kernels.columns import chosen, take
@@ -72,6 +72,7 @@ def _gamma(summand: Summand, points: Tensor) -> float | Tensor:
     return 1 / points.shape[-1] if summand.gamma is None else current_value("gamma", summand.gamma, points)
 
 
+@onnx.translated
 def find_padding(summands: Summands, points: Tensor, left_out: Tensor) -> Tensor:
     """Those of the rows left out, (..., n, 1), that are NaN or could overflow. The rest give weights a gradient."""
     points, largest = points.detach().to(computing_dtype(points, None)), _largest_value(summands, points)

@@ -1,1 +1,1 @@
-"""Two-sample statistics."""
+"""MMD and HSIC, and their permutation tests."""

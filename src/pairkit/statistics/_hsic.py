@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pairkit import _backends
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, device_of
 from pairkit._inputs.points import as_points, as_sample, check_storage, common_batch
@@ -27,6 +27,7 @@ _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
 _KEPT_BYTES = 2**24
 
 
+@onnx.translated
 def hsic(
     x: ArrayLike,
     y: ArrayLike,
@@ -36,16 +37,48 @@ def hsic(
     unbiased: bool = False,
     normalize: bool = False,
 ) -> Tensor:
-    """``tr(K H L H) / n²`` for paired rows ``x`` (..., n, d) and ``y`` (..., n, e), as (...), in O(n) memory.
+    """The Hilbert-Schmidt independence criterion (HSIC): how strongly two paired samples depend on each other.
 
-    K and L are the kernels' matrices, and H subtracts the mean. A sample of shape (n,) is n scalars. A kernel's
-    default is the ``RBF`` of its sample's median distance, with no gradient through that. ``unbiased`` leaves out the
-    diagonals, needs four rows, and may be negative. ``normalize`` divides by ``sqrt(hsic(x, x) hsic(y, y))``, or gives
-    0 if that is 0. That is CKA, and with ``Energy`` kernels the squared distance correlation.
+    With `normalize` it is centred kernel alignment (CKA). With `Energy` kernels too, it is the squared distance
+    correlation.
 
-    >>> x = torch.linspace(-1, 1, 101)
-    >>> pk.hsic(x, x**2, pk.Energy(), pk.Energy(), normalize=True).sqrt()
-    tensor(0.4915)
+    Formula:
+        ```text
+        K = x_kernel(x) and L = y_kernel(y). K₀ and L₀ are the same, with diagonals of 0.
+        H = I − 11ᵀ / n, which subtracts the mean.
+
+        biased:     tr(K H L H) / n²
+        unbiased:   (tr(K₀ L₀) + ΣK₀ · ΣL₀ / ((n − 1)(n − 2)) − 2 Σ(K₀ L₀) / (n − 2)) / (n (n − 3))
+        normalize:  hsic(x, y) / √(hsic(x, x) · hsic(y, y))
+
+        Σ adds up all the entries of a matrix.
+        ```
+
+    Args:
+        x: A sample: `(..., n, d)`, or `(n,)` for n scalars.
+        y: The sample that is paired with it row by row: `(..., n, e)` or `(n,)`.
+        x_kernel: Any kernel. None means `RBF(median_distance(x))`, with no gradient through the median.
+        y_kernel: The same for `y`.
+        unbiased: Whether to leave out the pairs of a row with itself. It needs at least 4 rows.
+        normalize: Whether to divide by each sample's dependence on itself, so that the result is at most 1.
+
+    Returns:
+        The statistic, `(...)`. The points and the kernels' tensors get gradients.
+
+    Raises:
+        TypeError: If a kernel is not a pairkit kernel.
+        ValueError: If the samples have different numbers of rows, or too few; their batch dimensions do not broadcast;
+            or a kernel parameter is out of range.
+
+    Notes:
+        - The biased statistic is never negative, unless a kernel is a product with an `Energy` factor. The unbiased
+          one may be.
+        - A constant sample gives 0, with `normalize` too.
+
+    Examples:
+        >>> x = torch.linspace(-1, 1, 101)
+        >>> pk.hsic(x, x**2, pk.Energy(), pk.Energy(), normalize=True).sqrt()
+        tensor(0.4915)
     """
     settings = Settings(_backends.forced(), bool(unbiased), bool(normalize))
     x, y, dtype = paired(x, y, 4 if unbiased else 1)

@@ -47,14 +47,45 @@ def hsic_test(
     generator: torch.Generator | None = None,
     progress: bool = False,
 ) -> MMDTestResult:
-    """Test whether the paired rows of ``x`` (n, d) and ``y`` (n, e) are independent. Returns (statistic, pvalue).
+    """A permutation test of whether two paired samples are independent.
 
-    The statistic is the biased :func:`hsic`, without a gradient. The p-value is the share of the observed pairing and
-    ``permutations`` random ones whose statistic is at least as large, so it is never 0. Memory is O(n).
+    It shuffles the rows of one sample against the other's, so the pairs must be exchangeable.
 
-    >>> x = torch.linspace(-1, 1, 100)
-    >>> pk.hsic_test(x, x**2).pvalue
-    tensor(0.0010)
+    Formula:
+        ```text
+        statistic = hsic(x, y, x_kernel, y_kernel)
+        pvalue    = (1 + the number of permutations whose statistic is at least as large) / (1 + permutations)
+        ```
+
+    Args:
+        x: A sample: `(n, d)`, or `(n,)` for n scalars.
+        y: The sample that is paired with it row by row: `(n, e)` or `(n,)`.
+        x_kernel: Any kernel. None means `RBF(median_distance(x))`.
+        y_kernel: The same for `y`.
+        permutations: How many random pairings to try.
+        generator: The source of the permutations. None means torch's default generator.
+        progress: Whether to show a bar on a long call. It needs `tqdm`, from the `progress` extra.
+
+    Returns:
+        An [`MMDTestResult`][pairkit.MMDTestResult], which unpacks as `(statistic, pvalue)`. It has no gradient.
+
+    Raises:
+        TypeError: If a kernel is not a pairkit kernel, `permutations` is not an integer, or `generator` is not a
+            `torch.Generator`.
+        ValueError: If the samples have different numbers of rows, or fewer than 2; the points or a kernel have batch
+            dimensions; or `permutations` is below 1.
+
+    Notes:
+        - The least p-value is 1 / (permutations + 1). A statistic within rounding of the observed one counts as at
+          least as large.
+        - A statistic that is not finite gives a p-value of NaN.
+        - Pairings are compared without the part of the statistic that they all share. So a very narrow kernel keeps
+          its power, even where the returned statistics all round to one number.
+
+    Examples:
+        >>> x = torch.linspace(-1, 1, 100)
+        >>> pk.hsic_test(x, x**2).pvalue
+        tensor(0.0010)
     """
     count = 1 + checked_permutations(permutations, generator)
     x, y, dtype = paired(x, y, 2)

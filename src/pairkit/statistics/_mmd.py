@@ -40,16 +40,56 @@ def mmd2(
     y_weights: ArrayLike | None = None,
     progress: bool = False,
 ) -> Tensor:
-    """``mean k(x, x) + mean k(y, y) - 2 mean k(x, y)`` for ``x`` (..., n, d) and ``y`` (..., m, d), as (...).
+    """The squared maximum mean discrepancy (MMD) between two samples, without building a kernel matrix.
 
-    It takes O(n + m) memory, forward and backward. ``unbiased`` leaves out the two diagonals, and may be
-    negative. Weights are (..., n) and (..., m), and are normalised to sum to 1. A row of weight 0 is left out,
-    whatever it holds. The default kernel is ``RBF(median_distance(x, y))``, with no gradient through the median.
-    ``progress`` shows a bar on long calls. With a :class:`Ragged` it gives one value a set, which is NaN where a set
-    has too few rows, and weights have the layout of their points.
+    Formula:
+        ```text
+        a and b are the weights of x and y, each normalised to sum to 1.
 
-    >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
-    tensor(2.)
+        out = Sxx + Syy − 2 Σ_ij a[i] b[j] k(x[i], y[j])
+
+        biased:    Sxx = Σ_ij a[i] a[j] k(x[i], x[j])
+        unbiased:  Sxx = Σ_(i ≠ j) a[i] a[j] k(x[i], x[j]) / (1 − Σ_i a[i]²)
+        Syy is the same, for y and b.
+        ```
+
+    Args:
+        x: A sample: `(..., n, d)`, `(n,)` for n scalars, or a `Ragged`.
+        y: The other sample: `(..., m, d)`, `(m,)`, or a `Ragged`.
+        kernel: Any kernel. None means `RBF(median_distance(x, y))`, with no gradient through the median.
+        unbiased: Whether to leave out the pairs of a row with itself.
+        x_weights: A weight for each row of `x`, `(..., n)`, finite and not negative. None means equal weights.
+        y_weights: The same for `y`, `(..., m)`.
+        progress: Whether to show a bar on a long call. It needs `tqdm`, from the `progress` extra.
+
+    Returns:
+        The statistic, `(...)`, or one for each set of a `Ragged`. The points, the weights and the kernel's tensors get
+        gradients.
+
+    Raises:
+        TypeError: If `y` is None, or `kernel` is not a pairkit kernel.
+        ValueError: If the shapes do not fit each other; a weight or a kernel parameter is out of range; a sample has
+            no row of non-zero weight, or only one with `unbiased`; or `kernel` is None and all rows are equal.
+
+    Notes:
+        - The biased statistic is never negative, unless the kernel is a product with an `Energy` factor. The unbiased
+          one may be.
+        - A row of weight 0 is left out, also from the default kernel's median. It may hold anything, and gets a
+          gradient of 0. Its weight gets its true gradient, unless the row holds NaN, inf or huge values, where that
+          gradient is 0. Limits in the manual says how huge.
+        - Equal rows do not raise if a weight is 0, while tracing, or under `vmap`. They give 0, as at any lengthscale.
+        - On the CPU, a single statistic that requires grad may find its gradients during forward, so that backward
+          only scales them. Under `torch.no_grad()` the value comes sooner, and may differ in its last bits.
+        - With a `Ragged`, a plain `(m, d)` sample meets every set. Weights have the layout of their points, and are
+          normalised within each set. The kernel must have no batch dimensions.
+        - With a `Ragged`, the default kernel uses each set's own median, and a set of equal rows gives 0.
+        - A set with too few rows of non-zero weight does not raise. It gives NaN, and adds 0 to every gradient. A NaN
+          in one set's rows reaches no other set's value. `nanmean()` of the result leaves out both kinds of set, from
+          the gradients too.
+
+    Examples:
+        >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
+        tensor(2.)
     """
     unbiased, title = bool(unbiased), "mmd2" if progress else ""
     # Small calls notice the slower test.
@@ -151,13 +191,38 @@ def _members(given: _Weights, sample: int, unbiased: bool) -> Tensor:
 
 
 def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata: ArrayLike | None = None) -> Tensor:
-    """The sum of the biased :func:`mmd2` over all unordered pairs of groups inside each stratum, as a scalar.
+    """The sum of the biased [`mmd2`][pairkit.mmd2] over all pairs of groups inside each stratum.
 
-    ``z`` is (n, d). ``groups`` and ``strata`` are (n,) or (n, columns), where rows belong together if all their columns
-    agree. Labels are numbers or strings, and a missing one raises. A stratum with one group adds 0.
+    Formula:
+        ```text
+        z[s, g] is the rows that are in stratum s and group g.
 
-    >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), ["a", "b", "b"], pk.Energy(), strata=[7, 7, 8])
-    tensor(2.)
+        out = Σ_s Σ_(g < h) mmd2(z[s, g], z[s, h], kernel)
+        ```
+
+    Args:
+        z: Points, `(n, d)`, in any order.
+        groups: Each row's group, as `(n,)` labels or `(n, columns)`. Rows belong together if all their columns agree.
+        kernel: Any kernel.
+        strata: Each row's stratum, in the same form. None puts all rows in one.
+
+    Returns:
+        The sum, as a scalar. `z` and the kernel's tensors get gradients.
+
+    Raises:
+        TypeError: If `kernel` is not a pairkit kernel.
+        ValueError: If `z` is empty or is not `(n, d)`, the labels do not have n rows, a label is missing (None, NaN,
+            NA or NaT), or a kernel parameter is out of range.
+
+    Notes:
+        - Labels are numbers, strings, dates or categories, in tensors, lists, arrays, series or frames. `"1"`, `"01"`
+          and `1` are three different labels.
+        - Labels are matched to rows by position, and not by a pandas index.
+        - A stratum with one group adds 0.
+
+    Examples:
+        >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), ["a", "b", "b"], pk.Energy(), strata=[7, 7, 8])
+        tensor(2.)
     """
     ready = prepared(kernel)
     points, _, dtype = as_points(z, None, ("z", ""), device_of(groups, strata))

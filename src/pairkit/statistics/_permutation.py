@@ -29,15 +29,54 @@ def mmd_test(
     generator: torch.Generator | None = None,
     progress: bool = False,
 ) -> MMDTestResult:
-    """Test whether ``x`` (n, d) and ``y`` (m, d) come from one distribution. Returns (statistic, pvalue).
+    """A permutation test of whether two samples come from one distribution.
 
-    With one kernel the statistic is the unbiased :func:`mmd2`, without a gradient. With a list of several it is a
-    soft maximum of their normalised statistics (MMD-FUSE), and ``"adaptive"`` takes ten from the pooled distances.
-    The p-value is the share of the observed labelling and ``permutations`` random ones whose statistic is at least as
-    large, so it is never 0. Memory is a few blocks, and one bit per row and permutation.
+    The rows must be exchangeable. The p-value is not valid for a correlated time series, for example.
 
-    >>> pk.mmd_test(torch.randn(50, 2), torch.randn(50, 2) + 3, "adaptive").pvalue
-    tensor(0.0010)
+    Formula:
+        ```text
+        One kernel:
+            statistic = mmd2(x, y, kernel, unbiased=True)
+
+        Several kernels (MMD-FUSE; Biggs, Schrab and Gretton, 2023):
+            λ²        = s (s − 1), where s = min(n, m)
+            N[k]      = Σ_(i ≠ j) k(z[i], z[j])² / λ², over the pooled rows z
+            statistic = log(mean_k exp(λ · mmd2(x, y, k, unbiased=True) / √N[k])) / λ
+
+        pvalue = (1 + the number of permutations whose statistic is at least as large) / (1 + permutations)
+        ```
+
+    Args:
+        x: A sample: `(n, d)`, or `(n,)` for n scalars.
+        y: The other sample: `(m, d)` or `(m,)`.
+        kernel: A kernel, a list of kernels, or `"adaptive"` for ten `RBF` kernels that are chosen from the data. None
+            means `RBF(median_distance(x, y))`.
+        permutations: How many times the pooled rows are split at random into n and m.
+        generator: The source of the permutations. None means torch's default generator.
+        progress: Whether to show a bar on a long call. It needs `tqdm`, from the `progress` extra.
+
+    Returns:
+        An [`MMDTestResult`][pairkit.MMDTestResult], which unpacks as `(statistic, pvalue)`. It has no gradient.
+
+    Raises:
+        TypeError: If `kernel` is none of those, `permutations` is not an integer, or `generator` is not a
+            `torch.Generator`.
+        ValueError: If a sample has fewer than 2 rows; the widths differ; the points or a kernel have batch dimensions;
+            `permutations` is below 1; the list of kernels is empty; or all rows are equal and `kernel` is None or
+            `"adaptive"`.
+
+    Notes:
+        - The least p-value is 1 / (permutations + 1). A statistic within rounding of the observed one counts as at
+          least as large.
+        - A statistic that is not finite gives a p-value of NaN.
+        - Several kernels give one number for each permutation, so the test's level stays exact with no correction.
+          A list of one kernel is the plain test.
+        - The lengthscales of `"adaptive"` rise geometrically from half the 1% quantile of the non-zero distances to
+          twice their 95% quantile. The distances are those among 256 random pooled rows.
+
+    Examples:
+        >>> pk.mmd_test(torch.randn(50, 2), torch.randn(50, 2) + 3, "adaptive").pvalue
+        tensor(0.0010)
     """
     permutations = checked_permutations(permutations, generator)
     pooled, n, dtype = pool(x, y, 2)

@@ -1,4 +1,4 @@
-"""Pools two samples, and finds their median distance."""
+"""Two samples as one set of pooled rows, with the median distance and the default kernel of those rows."""
 
 import itertools
 import math
@@ -6,22 +6,19 @@ import math
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
-from pairkit._dispatch.floats import float64_device
+from pairkit._dispatch import modes, onnx
 from pairkit._inputs.arguments import ArrayLike, device_of
 from pairkit._inputs.points import as_points, as_sample, check_storage, common_batch, computing_dtype
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.shapes import broadcast
 from pairkit.distances import cdist, pdist
 from pairkit.kernels import RBF, KernelLike, prepared
+from pairkit.statistics._selection import non_zero_median, subsample
 
 # Above this many pooled rows, the median is that of a subsample.
 _MEDIAN_ROWS = 2048
 # From this many rows on, batch entries are worth a call each.
 _MANY_ROWS = 192
-# From this many distances on, it pays to bracket their median by that of some of them.
-_MANY, _SOME = 2**15, 2**12
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def pool(
@@ -69,20 +66,44 @@ def kernel_or_default(kernel: KernelLike | None, pooled: Tensor, counted: Tensor
 
 
 def median_kernel(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> PreparedKernel:
-    """If it `checks`, rows that are all equal raise."""
+    """The `RBF` of the median distance. With `checks`, rows that are all equal raise."""
     median = _median(pooled.detach(), checks, counted)
     # Points that are not finite will show in the statistic. Equal rows give 0 at any lengthscale.
     return prepared(RBF(torch.where(median < math.inf, median, 1)[..., None, None]))
 
 
 def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
-    """The lower median of the non-zero distances between the pooled rows of ``x`` and ``y``, per batch entry.
+    """The median Euclidean distance between the pooled rows of `x` and `y`: a usual choice of lengthscale.
 
-    ``x`` is (..., n, d) and ``y`` is (..., m, d); the result is (...). Above 2048 pooled rows it uses a fixed
-    subsample of that many. If all rows are equal it raises ``ValueError``; on a GPU or while tracing it gives NaN.
+    Distances of 0 are left out, so repeated rows cannot make it 0.
 
-    >>> pk.median_distance(torch.tensor([[0.0], [0.0], [1.0], [3.0]]))
-    tensor(2.)
+    Formula:
+        ```text
+        z is the rows of x, then those of y.
+
+        out = the lower median of { ‖z[i] − z[j]‖₂ : i < j and z[i] ≠ z[j] }
+        ```
+
+    Args:
+        x: A sample: `(..., n, d)`, or `(n,)` for n scalars.
+        y: Another sample, `(..., m, d)` or `(m,)`, or None for `x` alone.
+
+    Returns:
+        The median for each batch entry, `(...)`.
+
+    Raises:
+        ValueError: If the shapes do not fit each other, there are fewer than 2 rows, or all rows are equal.
+
+    Notes:
+        - On a GPU, while tracing or under `vmap`, rows that are all equal give NaN and do not raise.
+        - A NaN in the points gives NaN.
+        - Above 2048 pooled rows, it is the median of a fixed subsample, which takes one row from each of 2048 equal
+          runs of rows and uses no random numbers. If those rows are all equal, it is the median of the non-zero
+          distances from the first row to all the others.
+
+    Examples:
+        >>> pk.median_distance(torch.tensor([[0.0], [0.0], [1.0], [3.0]]))
+        tensor(2.)
     """
     if y is None:
         pooled, _, dtype = as_points(as_sample("x", x, None), None, ("x", "y"))
@@ -92,6 +113,7 @@ def median_distance(x: ArrayLike, y: ArrayLike | None = None) -> Tensor:
     return _median(pooled, checks=modes.is_readable(pooled)).to(dtype)
 
 
+@onnx.translated
 def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tensor:
     count = None
     if counted is not None:
@@ -102,16 +124,19 @@ def _median(pooled: Tensor, checks: bool, counted: Tensor | None = None) -> Tens
     pooled, rows = pooled.to(computing_dtype(pooled, None)), pooled.shape[-2]
     if rows < 2:
         raise ValueError(f"the pooled samples have {rows} rows; a median distance needs at least 2")
+    if type(rows) is not int and modes.is_exporting_onnx():
+        # The graph would keep only the example's branch.
+        onnx.refuse("a median distance of a dynamic number of rows", "fix the number, or pass a kernel")
     if rows <= _MEDIAN_ROWS:
-        median = _non_zero_median(_leading_distances(pooled, count))
+        median = non_zero_median(_leading_distances(pooled, count))
     else:
-        chosen = _subsample(rows if count is None else count.clamp(min=_MEDIAN_ROWS), _MEDIAN_ROWS, pooled)
-        median = _non_zero_median(_leading_distances(_take_rows(pooled, chosen), count))
+        chosen = subsample(rows if count is None else count.clamp(min=_MEDIAN_ROWS), _MEDIAN_ROWS, pooled)
+        median = non_zero_median(_leading_distances(_take_rows(pooled, chosen), count))
         # The subsample may have missed the few rows that differ.
         from_first = cdist(pooled[..., :1, :], pooled).squeeze(-2)
         if count is not None:
             from_first = torch.where(torch.arange(rows, device=pooled.device) < count, from_first, 0)
-        median = torch.where(median.isnan(), _non_zero_median(from_first), median)
+        median = torch.where(median.isnan(), non_zero_median(from_first), median)
     has_nan = pooled.isnan().any((-2, -1))
     if checks and (median.isnan() & ~has_nan).any():
         raise ValueError("all rows are equal, so there is no median distance; pass a kernel with a lengthscale")
@@ -154,49 +179,3 @@ def _leading_distances(points: Tensor, count: Tensor | None) -> Tensor:
         return distances
     later = torch.triu_indices(points.shape[-2], points.shape[-2], 1, device=points.device, dtype=torch.int32)[1]
     return torch.where(later < count.int(), distances, 0)
-
-
-def _non_zero_median(distances: Tensor) -> Tensor:
-    # Comparing a symbolic size would bound it.
-    if not modes.is_readable(distances) or distances.shape[-1] < _MANY or not distances.numel():
-        return _selected_median(distances)
-    lines = distances.reshape(-1, distances.shape[-1])
-    return torch.stack([_bracketed_median(line) for line in lines]).view(distances.shape[:-1])
-
-
-def _selected_median(distances: Tensor) -> Tensor:
-    if not distances.is_cpu:
-        return _sorted_median(distances)
-    return distances.masked_fill(distances == 0, torch.nan).nanmedian(-1).values
-
-
-def _sorted_median(distances: Tensor) -> Tensor:
-    """The same value. On CUDA, `nanmedian` picks any of several ties, and deterministic mode refuses it."""
-    counted = distances > 0
-    count = counted.sum(-1, keepdim=True)
-    ordered = torch.where(counted, distances, torch.inf).sort(dim=-1, stable=True).values
-    median = ordered.gather(-1, (count - 1).clamp(min=0) // 2)
-    return torch.where(count > 0, median, torch.nan).squeeze(-1)
-
-
-def _bracketed_median(distances: Tensor) -> Tensor:
-    """The same value. Selection is slow and serial, so it is given only the few that lie near the middle."""
-    values = distances.detach()
-    some = values[_subsample(len(values), _SOME, values)]
-    some = some[some > 0]
-    if len(some):
-        low, high = (some.kthvalue(int(share * len(some)) + 1).values for share in (0.47, 0.53))
-        from_low = values >= low
-        count = int((values > 0).count_nonzero())
-        rank = (count + 1) // 2 - (count - int(from_low.count_nonzero()))
-        inside = distances[from_low.logical_and_(values <= high)]
-        if 1 <= rank <= len(inside):
-            return inside.kthvalue(rank).values
-    return _selected_median(distances)
-
-
-def _subsample(size: int | Tensor, count: int, like: Tensor) -> Tensor:
-    """One index from each of `count` equal runs, at places that no period in the data lines up with."""
-    runs = torch.arange(count + 1, device=float64_device(like))
-    bounds = runs * (size.to(runs.device) if isinstance(size, Tensor) else size) // count
-    return (bounds[..., :-1] + ((runs[:-1].double() * _GOLDEN_RATIO).frac() * bounds.diff()).long()).to(like.device)

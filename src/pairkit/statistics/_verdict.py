@@ -1,6 +1,6 @@
 """What the permutation tests share: their arguments, and the way from statistics to a p-value."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,17 +18,29 @@ class _Pair(NamedTuple):
 
 
 class MMDTestResult(_Pair):
-    """The result of :func:`mmd_test` or :func:`hsic_test`. It unpacks as its ``statistic`` and ``pvalue``, two scalars.
+    """The result of `mmd_test` or `hsic_test`: a named tuple that unpacks as `(statistic, pvalue)`.
 
-    ``null_distribution`` holds the statistic of each random permutation.
+    Attributes:
+        statistic: The statistic of the samples as they were given, a scalar tensor.
+        pvalue: The p-value, a scalar tensor.
+        null_distribution: The statistic of each random permutation, `(permutations,)`. It is not an item of the tuple.
+            It is None in a result that was constructed from the two items, or saved by version 0.1.
 
-    >>> result = pk.mmd_test(torch.zeros(2, 1), torch.zeros(2, 1), pk.RBF(), permutations=3)
-    >>> result, result.null_distribution
-    (MMDTestResult(statistic=tensor(0.), pvalue=tensor(1.)), tensor([0., 0., 0.]))
+    Examples:
+        >>> result = pk.mmd_test(torch.zeros(2, 1), torch.zeros(2, 1), pk.RBF(), permutations=3)
+        >>> result, result.null_distribution
+        (MMDTestResult(statistic=tensor(0.), pvalue=tensor(1.)), tensor([0., 0., 0.]))
     """
 
-    # None in one that was made from its two fields, or stored by version 0.1.
     null_distribution: Tensor | None = None
+
+    def _replace(self, /, **items: Any) -> Self:
+        result = super()._replace(**items)
+        result.null_distribution = self.null_distribution
+        return result
+
+    # For `copy.replace`.
+    __replace__ = _replace
 
 
 def checked_permutations(permutations: int, generator: torch.Generator | None) -> int:
@@ -41,7 +53,7 @@ def checked_permutations(permutations: int, generator: torch.Generator | None) -
 
 
 def random_order(points: Tensor, generator: torch.Generator | None) -> Tensor:
-    """In it, the observed statistic's sums stay as small as the others', and round alike."""
+    """With the rows shuffled, the observed statistic's sums stay as small as the others', and round alike."""
     device = torch.device("cpu") if generator is None else generator.device
     return torch.randperm(len(points), generator=generator, device=device).to(points.device)
 
