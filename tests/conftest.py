@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 # Process groups, those of the docs included, stay on loopback.
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["GLOO_SOCKET_IFNAME"] = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +72,14 @@ def force_search():
     yield force
     for module in modules:
         module.force_search("")
+
+
+@pytest.fixture
+def cpp_compiler():
+    """Skips the test unless the compiler that Inductor would call is installed."""
+    name = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if not shutil.which(name):
+        pytest.skip(f"Inductor needs {name}")
 
 
 @pytest.fixture

@@ -5,14 +5,21 @@ What a process holds depends on all that it has done, so each figure comes from 
 
 import ctypes
 import gc
+import platform
 import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 from processes import FRESH
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _PR_SET_THP_DISABLE = -1, -3, 41
+
+
+def skip_unless_measurable():
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("peak memory is measured with Linux's /proc and glibc's malloc")
 
 
 def peak_mib(prepare, *arguments):
@@ -22,12 +29,16 @@ def peak_mib(prepare, *arguments):
     counts, and returns the call to measure. It must be a module's own function, and the arguments must pickle.
     Fixtures do not reach it.
     """
+    skip_unless_measurable()
     with ProcessPoolExecutor(1, FRESH, torch.set_num_threads, [2]) as pool:
         return pool.submit(peak_mib_here, prepare, *arguments).result()
 
 
 def peak_mib_here(prepare, *arguments):
-    """The same, for a process that is fresh already. It changes the allocator for good."""
+    """The same, for a process that is fresh already. It changes the allocator for good.
+
+    The test that starts that process must call `skip_unless_measurable` first.
+    """
     libc = ctypes.CDLL(None)
     # Left alone, malloc raises these as it goes, and then keeps freed blocks of up to 32 MiB.
     libc.mallopt(_M_MMAP_THRESHOLD, 2**16)

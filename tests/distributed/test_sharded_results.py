@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from footprint import peak_mib_here
+from footprint import peak_mib_here, skip_unless_measurable
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -280,5 +280,6 @@ def shards_held(rows, group):
 
 
 def test_a_rank_holds_two_other_shards_at_most(disposable_ranks):
+    skip_unless_measurable()
     # Gathering them all, or keeping them for backward, would take three or more.
     assert max(disposable_ranks.run(shards_held, [150_000] * 3)) < 2.6

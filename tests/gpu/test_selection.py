@@ -55,7 +55,7 @@ def test_triton_refuses_cpu_tensors(monkeypatch):
 
 @needs_triton
 def test_the_docs_list_the_metrics_that_have_no_kernel():
-    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`(\w+)`", re.search(r"^\| The metrics (.*?) \|", page, re.M)[1]))
     supports, x = _backends.load("triton").supports, Points(torch.ones(2, 2))
     calls = {

@@ -159,6 +159,6 @@ def test_importing_pairkit_does_not_import_dowhy():
 
 def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    manual, namespace = (Path(__file__).parents[2] / "docs" / "dowhy.md").read_text(), {}
+    manual, namespace = (Path(__file__).parents[2] / "docs" / "dowhy.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"^```py\n(.*?)^```", manual, re.S | re.M)[1], namespace)
     assert type(namespace["model"].CACMRegularizer) is Regularizer and namespace["model"].global_step > 0

@@ -18,7 +18,7 @@ from cacm_cases import BATCHES, GAMMA, assert_same, batch, each_mode, penalty
 import pairkit as pk
 from pairkit.dowhy import Regularizer, accelerate
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "dowhy.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "dowhy.md").read_text(encoding="utf-8")
 KERNEL = partial(naive.rbf, lengthscale=(2 * GAMMA) ** -0.5)
 
 

@@ -1,17 +1,15 @@
 """Python threads, DataLoader workers, Ctrl-C and imports."""
 
 import faulthandler
-import gc
-import os
-import signal
+import multiprocessing
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from operations import OPERATIONS, inputs
+from processes import assert_ctrl_c_stops
 from torch import func
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -63,7 +61,7 @@ def test_forward_mode_on_another_thread_changes_nothing():
         assert_close(pool.submit(work, 0).result(), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}))
 def test_data_loader_workers(start_method):
     expected = [work(seed) for seed in range(2)]
     loader = DataLoader(range(2), None, num_workers=1, collate_fn=work, multiprocessing_context=start_method)
@@ -101,18 +99,7 @@ LONG_CALLS = {
 @pytest.mark.parametrize("name", LONG_CALLS)
 def test_ctrl_c(name):
     call, expected = LONG_CALLS[name](), work(0)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT])
-    # An interrupt that arrives during a collection is raised in Hypothesis's callback, where Python ignores it.
-    gc.disable()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            call()
-    finally:
-        timer.cancel()
-        gc.enable()
-        signal.signal(signal.SIGINT, previous)
+    assert_ctrl_c_stops(call)
     assert_close(work(0), expected, rtol=0, atol=0)
 
 

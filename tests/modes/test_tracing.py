@@ -74,7 +74,7 @@ def test_one_graph_serves_every_size(name):
 
 # Probing the CPU, and compiling vector headers for the glue between our operators, would take most of a minute.
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False})
-def test_inductor():
+def test_inductor(cpp_compiler):
     chosen = [OPERATIONS[name] for name in ("cdist p=2", "cdist p=inf", "cosine_similarity", "mmd2")]
     args = inputs(requires_grad=True)
     compiled = torch.compile(lambda *args: sum(op.ours(*args).sum() for op in chosen), fullgraph=True, dynamic=True)

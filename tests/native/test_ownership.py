@@ -1,10 +1,6 @@
 """Sums that are too large to copy for each thread: who owns their rows, and that they stay right and repeatable."""
 
-import gc
 import itertools
-import os
-import signal
-import threading
 from collections import defaultdict
 
 import native_cases as cases
@@ -12,6 +8,7 @@ import oracle
 import pytest
 import torch
 from native_cases import contrast, listed, logsumexp, matmul, operation, plan, rowwise
+from processes import assert_ctrl_c_stops
 
 from pairkit._pairs.measures import Squared
 from pairkit._pairs.pairsets import Listed, Triangle
@@ -181,18 +178,7 @@ def test_ctrl_c_stops_the_rounds(set_threads, one_set, granted):
     endless = operation(points, None if one_set else points, profile=cases.gaussian(2))
     upstream = torch.ones(()).expand(endless.shape())
     set_threads(granted)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT])
-    # An interrupt that arrives during a collection is raised in Hypothesis's callback, where Python ignores it.
-    gc.disable()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            cases.backward(endless, None, upstream, ["x1", *["x2"] * (not one_set)], 3)
-    finally:
-        timer.cancel()
-        gc.enable()
-        signal.signal(signal.SIGINT, previous)
+    assert_ctrl_c_stops(lambda: cases.backward(endless, None, upstream, ["x1", *["x2"] * (not one_set)], 3))
     cases.check(CASES["two sets"][0](), 3, ["x1", "x2"])
 
 

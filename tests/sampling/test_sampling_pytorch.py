@@ -1,12 +1,12 @@
 """Seeds, threads, DataLoaders, compilers and transforms: all as for torch's own random operators."""
 
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from processes import assert_ctrl_c_stops
 from sampling_oracles import assert_follows, assert_tuples_follow
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -175,7 +175,7 @@ def test_compiled_calls_differ_and_repeat_eager_ones(call):
 
 
 @pytest.mark.slow
-def test_inductor_draws_afresh_for_each_call():
+def test_inductor_draws_afresh_for_each_call(cpp_compiler):
     compiled = torch.compile(lambda w: [call(w, 20).float() for call in [*CALLS.values()] * 2], fullgraph=True)
     w = torch.rand(100)
     samples = seeded(compiled, w)
@@ -319,18 +319,8 @@ def test_the_tensor_race_of_logits_takes_few_operations_and_synchronises_once(n)
 
 @pytest.mark.parametrize("from_logits", [False, True])
 def test_ctrl_c_stops_a_long_call(threads, from_logits):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     weights = torch.rand(10**6).expand(10**7, -1)  # tens of terabytes to read
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            pk.multinomial(weights, 1, from_logits=from_logits)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    assert_ctrl_c_stops(lambda: pk.multinomial(weights, 1, from_logits=from_logits))
 
 
 def test_a_first_call_stays_light():

@@ -101,7 +101,7 @@ def test_dynamo_does_not_compile_the_kernels(accelerated):
     assert not graphs
 
 
-def test_inductor_forward_and_backward(accelerated, native_calls):
+def test_inductor_forward_and_backward(cpp_compiler, accelerated, native_calls):
     inputs, upstream = points(2, requires_grad=True), torch.randn(2, 6, 6, dtype=torch.float64)
     result, expected = torch.compile(lambda x, y: torch.cdist(x, y, 3), fullgraph=True)(*inputs), distances(*inputs, 3)
     assert_close(result, expected)
@@ -109,7 +109,7 @@ def test_inductor_forward_and_backward(accelerated, native_calls):
     assert native_calls == ["forward", "backward"]
 
 
-def test_inductors_caches_keep_the_two_apart(tmp_path, monkeypatch, native_calls):
+def test_inductors_caches_keep_the_two_apart(cpp_compiler, tmp_path, monkeypatch, native_calls):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     counters, inputs = torch._dynamo.utils.counters, points()
 
