@@ -1,18 +1,40 @@
-"""Reference values in NumPy's long double, which has more digits and more range than float64, and test data."""
+"""Reference values in `Wide`, a NumPy type with more digits and more range than float64, and test data.
+
+`Wide` is long double where that is wide enough. On Apple silicon and Windows it is not, and `Wide` is the slower quad
+precision of numpy-quaddtype. PAIRKIT_TEST_ORACLE=quad chooses that anywhere. Its version 1.0.0 has these pitfalls:
+
+- `@` and `np.einsum` give wrong values, with no error. Use `matmul` below.
+- `Wide(scalar)` rounds a scalar that is wide already to float64, and so do `mean` and `median` of a whole array.
+- A sum of nothing needs `initial=0`, and a comparison of scalars may give Python's bool, which has no `all`.
+"""
+
+import os
 
 import numpy as np
 import torch
+
+if np.finfo(np.longdouble).maxexp > 1024 and os.environ.get("PAIRKIT_TEST_ORACLE") != "quad":
+    Wide = np.longdouble
+else:
+    from numpy_quaddtype import QuadPrecision as Wide
 
 INF = float("inf")
 FLOATS = [torch.float32, torch.float64]
 
 
 def wide(tensor):
-    return tensor.detach().cpu().double().numpy().astype(np.longdouble)
+    return tensor.detach().cpu().double().numpy().astype(Wide)
 
 
 def eps(dtype):
     return torch.finfo(dtype).eps
+
+
+def matmul(a, b):
+    """`a @ b`, where `b` is a vector or a matrix."""
+    if Wide is np.longdouble:
+        return a @ b
+    return (a * b).sum(-1, initial=0) if b.ndim == 1 else np.stack([matmul(a, column) for column in b.T], -1)
 
 
 def differences(x, y):
@@ -22,16 +44,16 @@ def differences(x, y):
 def norm(vectors, p=2):
     size = np.abs(vectors)
     if p == 0:
-        return (size != 0).sum(-1).astype(np.longdouble)
+        return (size != 0).sum(-1).astype(Wide)
     if p == 1:
-        return size.sum(-1)
+        return size.sum(-1, initial=0)
     if p == 2:
-        return np.sqrt((size * size).sum(-1))
+        return np.sqrt((size * size).sum(-1, initial=0))
     largest = size.max(-1, initial=0)
     if p == INF:
         return largest
     unit = np.where(largest > 0, largest, 1)
-    return unit * ((size / unit[..., None]) ** p).sum(-1) ** (1 / np.longdouble(p))
+    return unit * ((size / unit[..., None]) ** p).sum(-1, initial=0) ** (1 / Wide(p))
 
 
 def norm_gradient(vectors, p=2):
@@ -43,7 +65,7 @@ def norm_gradient(vectors, p=2):
         ties = size == length
         return np.sign(vectors) * ties / ties.sum(-1, keepdims=True)
     ratio = np.where(size > 0, size, 1) / np.where(size > 0, length, 1)
-    return np.sign(vectors) * ratio ** (np.longdouble(p) - 1)
+    return np.sign(vectors) * ratio ** (Wide(p) - 1)
 
 
 def distances(x, y, p=2):
@@ -61,7 +83,7 @@ def cosines(x, y):
 def assert_within(actual, expected, bound):
     assert actual.shape == np.shape(expected)
     error = np.abs(wide(actual) - expected)
-    assert (error <= bound).all(), f"error is {np.max(error / (bound + np.longdouble('1e-4000'))):.3g} of the bound"
+    assert np.all(error <= bound), f"error is {np.max(error / (bound + Wide('1e-4000'))):.3g} of the bound"
 
 
 def assert_relative(actual, expected, epsilons=32):
@@ -83,7 +105,7 @@ def assert_row_gradient(actual, terms, axis, counts=1):
     """`terms` is (..., n, m, d); the gradient is its sum over `axis`."""
     error = norm(wide(actual) - terms.sum(axis))
     bound = 64 * eps(actual.dtype) * (norm(terms) * counts).sum(axis + 1) + 4 * torch.finfo(actual.dtype).tiny
-    assert (error <= bound).all(), f"error is {np.max(error / bound):.3g} of the bound"
+    assert np.all(error <= bound), f"error is {np.max(error / bound):.3g} of the bound"
 
 
 def _one_large_feature(rows, d, dtype):

@@ -15,7 +15,7 @@ from pairkit import _native
 
 def assert_greedy(x, chosen, epsilons=64):
     """No row was farther by more than rounding. With 0, a tie must go to the lower index too."""
-    points, nearest = oracle.wide(x), np.full(len(x), np.longdouble(INF))
+    points, nearest = oracle.wide(x), np.full(len(x), oracle.Wide(INF))
     for before, row in zip(chosen.tolist(), chosen[1:].tolist(), strict=False):
         nearest = np.minimum(nearest, oracle.norm(points - points[before]))
         nearest[before] = -1

@@ -1,4 +1,4 @@
-"""The accuracy promises, against the long double oracle."""
+"""The accuracy promises, against the oracle."""
 
 import numpy as np
 import oracle
@@ -119,7 +119,7 @@ def test_long_gradient_sums(engine, shape, dtype):
     )
     upstream = torch.tensor(0.1, dtype=dtype)
     pk.cdist(x, y).backward(upstream.expand(n, m))
-    term = wide(upstream) / np.sqrt(np.longdouble(d))
+    term = wide(upstream) / np.sqrt(oracle.Wide(d))
     assert_relative(x.grad, np.full((n, d), m * term), 64)
     assert_relative(y.grad, np.full((m, d), -n * term), 64)
 

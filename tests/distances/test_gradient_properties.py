@@ -21,7 +21,7 @@ SHAPES = [(5, 4, 3), (90, 30, 1), (53, 290, 3), (3, 70, 40), (131, 133, 96)]
 def check_rows(gradient, own, other, upstream, p, w):
     """Against the oracle, on some of the rows."""
     some = slice(None, None, max(len(own) // 6, 1))
-    roots = 1 if w is None else wide(w) ** (1 / np.longdouble(p))
+    roots = 1 if w is None else wide(w) ** (1 / oracle.Wide(p))
     slopes = oracle.norm_gradient(oracle.differences(own[some], other) * roots, p) * roots
     terms = [wide(part[some])[..., None] * slopes for part in upstream]
     assert_row_gradient(gradient[some], np.concatenate(terms, 1), -2, max(1, p / 32) if p < INF else 1)
@@ -128,7 +128,7 @@ def test_pairwise_distance_with_a_negative_p(engine, d, p, dtype):
         size = np.abs(differences)
         least = size.min(-1, keepdims=True)
         with np.errstate(all="ignore"):
-            norm = least if p == -INF else least * ((size / least) ** p).sum(-1, keepdims=True) ** np.longdouble(1 / p)
+            norm = least if p == -INF else least * ((size / least) ** p).sum(-1, keepdims=True) ** oracle.Wide(1 / p)
             slopes = (size == least) / (size == least).sum(-1, keepdims=True) if p == -INF else (size / norm) ** (p - 1)
         result = pk.pairwise_distance(x.requires_grad_(), y, p, eps=0)
         assert_relative(result, np.where(least > 0, norm, 0)[:, 0], 32 / min(-p, 1))

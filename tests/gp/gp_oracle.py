@@ -1,4 +1,4 @@
-"""A covariance with a product, a period and a constant, and linear algebra on it in long double."""
+"""A covariance with a product, a period and a constant, and linear algebra on it in wide numbers."""
 
 import numpy as np
 import oracle
@@ -30,8 +30,8 @@ def covariance(x, y, noise=0.0):
 
 
 def solved(matrix, b):
-    """Refined until the residual is that of long double."""
+    """Refined until the residual is as small as wide numbers allow."""
     solution = np.zeros_like(b)
     for _ in range(3):
-        solution += np.linalg.solve(matrix.astype(float), (b - matrix @ solution).astype(float))
+        solution += np.linalg.solve(matrix.astype(float), (b - oracle.matmul(matrix, solution)).astype(float))
     return solution

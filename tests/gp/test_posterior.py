@@ -32,7 +32,7 @@ def problem(n, m=7, dtype=torch.float64):
 def exact_moments(x, y, noise, new):
     cross = covariance(x, new)
     weights = solved(covariance(x, x, noise), cross)
-    return weights.T @ oracle.wide(y), covariance(new, new) - cross.T @ weights
+    return oracle.matmul(weights.T, oracle.wide(y)), covariance(new, new) - oracle.matmul(cross.T, weights)
 
 
 def assert_predicts(x, y, noise, new):

@@ -34,7 +34,7 @@ def products(monkeypatch):
 
 def residuals(matrix, solution, y):
     columns = [oracle.wide(tensor).reshape(len(y), -1) for tensor in (solution, y)]
-    return oracle.norm((matrix @ columns[0] - columns[1]).T) / oracle.norm(columns[1].T)
+    return oracle.norm((oracle.matmul(matrix, columns[0]) - columns[1]).T) / oracle.norm(columns[1].T)
 
 
 @pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 1e-4), (torch.float64, 1e-11)])

@@ -238,7 +238,7 @@ def differing_bits(x, y):
 
 
 def negative_dots(x, y):
-    return -(oracle.wide(x) @ oracle.wide(y).T)
+    return -oracle.matmul(oracle.wide(x), oracle.wide(y).T)
 
 
 @pytest.mark.parametrize(("dtype", "d"), [(torch.uint8, 2), (torch.bool, 3), (torch.int16, 1)], ids=str)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from algebra_oracle import assert_gradients
 from kernel_oracle import mmd_weights
-from oracle import assert_within, eps, wide
+from oracle import assert_within, eps, matmul, wide
 
 import pairkit as pk
 
@@ -54,7 +54,7 @@ def check_matmul(twin, x, y):
     x, y = _leaves(x, y)
     exact, v, upstream = twin.exact(x, y), _random(len(y), like=x), _random(len(x), like=x)
     result = pk.kernel_matmul(x, y, v, twin.kernel)
-    assert_within(result, exact.value @ wide(v), 32 * eps(x.dtype) * exact.size @ np.abs(wide(v)))
+    assert_within(result, matmul(exact.value, wide(v)), matmul(32 * eps(x.dtype) * exact.size, np.abs(wide(v))))
     assert_gradients(twin, exact, (result * upstream).sum(), np.outer(wide(upstream), wide(v)), x, y)
 
 

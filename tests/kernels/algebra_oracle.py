@@ -1,4 +1,4 @@
-"""Kernel expressions, each made twice: by pairkit, and in long double by the rules for sums and products."""
+"""Kernel expressions, each made twice: by pairkit, and in wide numbers by the rules for sums and products."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ import numpy as np
 import oracle
 import torch
 from kernel_oracle import FAMILIES
-from oracle import wide
+from oracle import Wide, matmul, wide
 
 import pairkit as pk
 
-PI = 4 * np.arctan(np.longdouble(1))
+PI = 4 * np.arctan(Wide(1))
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Values:
     """Of each pair, as (n, m)."""
 
     value: np.ndarray
-    centre: np.longdouble  # k(0), of the terms that decay
+    centre: Wide  # k(0), of the terms that decay
     centred: np.ndarray  # k less that, with all its digits
     log: np.ndarray  # NaN unless it decays
     size: np.ndarray  # the value's error is at most 32 eps of this
@@ -56,7 +56,7 @@ def _multiplied(a, b):
 @dataclass
 class Twin:
     kernel: object
-    between: Callable  # from two sets in long double to their Values
+    between: Callable  # from two sets in wide numbers to their Values
     parameters: tuple = ()  # the tensors that need a gradient
 
     def __add__(self, other):
@@ -76,7 +76,7 @@ class Twin:
     def on(self, columns):
         def between(x, y):
             def in_place(slopes):
-                whole = np.zeros((len(x), len(y), x.shape[-1]), np.longdouble)
+                whole = np.zeros((len(x), len(y), x.shape[-1]), Wide)
                 for own, number in enumerate(np.arange(x.shape[-1])[columns]):
                     whole[..., number] += slopes[..., own]
                 return whole
@@ -95,8 +95,8 @@ def learned(values):
     return torch.tensor(values, dtype=torch.float64, requires_grad=True)
 
 
-def _long(parameter):
-    return wide(parameter) if isinstance(parameter, torch.Tensor) else np.array(parameter, np.longdouble)
+def _widened(parameter):
+    return wide(parameter) if isinstance(parameter, torch.Tensor) else np.array(parameter, Wide)
 
 
 def _learned_among(*parameters):
@@ -112,12 +112,12 @@ def _slopes_of(parameter, slope, size):
 
 def _constant(constant):
     def between(x, y):
-        ones = np.ones((len(x), len(y)), np.longdouble)
-        value = ones * _long(constant)
+        ones = np.ones((len(x), len(y)), Wide)
+        value = ones * _widened(constant)
         with np.errstate(divide="ignore"):
             log = np.log(value)
         slopes = _slopes_of(constant, ones[..., None], ones[..., None])
-        return Values(value, _long(constant), 0 * ones, log, value, value, slopes)
+        return Values(value, _widened(constant), 0 * ones, log, value, value, slopes)
 
     return Twin(constant, between, _learned_among(constant))
 
@@ -126,24 +126,24 @@ def decaying(name, lengthscale=1.0):
     family = FAMILIES[name]
 
     def between(x, y):
-        scaled = (x[:, None] - y) / _long(lengthscale)
+        scaled = (x[:, None] - y) / _widened(lengthscale)
         s = (np.abs(scaled) ** family.p).sum(-1)
         log, inner = family.log(s), np.sign(scaled) if family.p == 1 else 2 * scaled
         value, counts = np.exp(log), 1 + np.abs(log)
-        slope = (value * family.log_slope(s))[..., None] * inner / _long(lengthscale)
+        slope = (value * family.log_slope(s))[..., None] * inner / _widened(lengthscale)
         size = np.abs(slope) * counts[..., None]
         slopes = {"x": (slope, size), "y": (-slope, size)}
         slopes |= _slopes_of(lengthscale, -slope * scaled, size * np.abs(scaled))
-        return Values(value, np.longdouble(1), np.expm1(log), log, np.ones_like(log), value * counts, slopes)
+        return Values(value, Wide(1), np.expm1(log), log, np.ones_like(log), value * counts, slopes)
 
     return Twin(family.make(lengthscale), between, _learned_among(lengthscale))
 
 
 def periodic(lengthscale=1.0, period=1.0):
     def between(x, y):
-        scales, periods = (np.broadcast_to(_long(one), x.shape[-1:]) for one in (lengthscale, period))
+        scales, periods = (np.broadcast_to(_widened(one), x.shape[-1:]) for one in (lengthscale, period))
         difference = x[:, None] - y
-        # The differences of far points need more digits than even long double has. Remainders are exact.
+        # The differences of far points need more digits than even wide numbers have. Remainders are exact.
         angle = PI * (np.fmod(x, periods)[:, None] - np.fmod(y, periods)) / periods
         terms = 2 * (np.sin(angle) / scales) ** 2
         log, rounding = -terms.sum(-1), 1 + oracle.norm(1 / scales)
@@ -154,19 +154,19 @@ def periodic(lengthscale=1.0, period=1.0):
         slopes = {"x": (slope, size), "y": (-slope, size)}
         slopes |= _slopes_of(lengthscale, 2 * value[..., None] * terms / scales, 4 * count[..., None] / scales**3)
         slopes |= _slopes_of(period, -slope * difference / periods, size * (np.abs(difference) / periods + 1))
-        return Values(value, np.longdouble(1), np.expm1(log), log, rounding + 0 * log, count, slopes)
+        return Values(value, Wide(1), np.expm1(log), log, rounding + 0 * log, count, slopes)
 
     return Twin(pk.Periodic(lengthscale, period=period), between, _learned_among(lengthscale, period))
 
 
 def polynomial(degree, gamma=0.25, coef0=1.0):
     def between(x, y):
-        base, highest = gamma * x @ y.T + coef0, gamma * np.outer(oracle.norm(x), oracle.norm(y)) + coef0
+        base, highest = matmul(gamma * x, y.T) + coef0, gamma * np.outer(oracle.norm(x), oracle.norm(y)) + coef0
         slope, steepest = (gamma * degree * part[..., None] ** (degree - 1) for part in (base, highest))
         slopes = {"x": (slope * y, degree * steepest * np.abs(y))}
         slopes["y"] = slope * x[:, None], degree * steepest * np.abs(x[:, None])
         value, size = base**degree, degree * highest**degree
-        return Values(value, np.longdouble(0), value, np.nan * value, size, size, slopes)
+        return Values(value, Wide(0), value, np.nan * value, size, size, slopes)
 
     return Twin(pk.Polynomial(degree, gamma=gamma, coef0=coef0), between)
 
@@ -175,7 +175,7 @@ def energy():
     def between(x, y):
         distance, slope = oracle.norm(x[:, None] - y), -oracle.norm_gradient(x[:, None] - y)
         slopes = {"x": (slope, np.abs(slope)), "y": (-slope, np.abs(slope))}
-        return Values(-distance, np.longdouble(0), -distance, np.nan * distance, distance, distance, slopes)
+        return Values(-distance, Wide(0), -distance, np.nan * distance, distance, distance, slopes)
 
     return Twin(pk.Energy(), between)
 
@@ -196,4 +196,4 @@ def assert_gradients(twin, exact, loss, pulls, x, y=None, counts=1):
     for gradient, (expected, size) in zip(found, sums, strict=True):
         error = oracle.norm(wide(gradient).reshape(expected.shape) - expected)
         bound = 64 * info.eps * oracle.norm(size) + info.tiny**0.75
-        assert (error <= bound).all(), f"the gradient's error is {np.max(error / bound):.3g} of the bound"
+        assert np.all(error <= bound), f"the gradient's error is {np.max(error / bound):.3g} of the bound"

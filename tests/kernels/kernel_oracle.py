@@ -1,4 +1,4 @@
-"""The decaying kernels and their derivatives in long double, from the textbook formulas."""
+"""The decaying kernels and their derivatives in wide numbers, from the textbook formulas."""
 
 import math
 from collections.abc import Callable
@@ -23,8 +23,8 @@ class Family(NamedTuple):
     p: int = 2
 
 
-def _long(fractions):
-    return np.array([np.longdouble(str(f.numerator)) / np.longdouble(str(f.denominator)) for f in fractions])
+def _widened(fractions):
+    return np.array([oracle.Wide(str(f.numerator)) / oracle.Wide(str(f.denominator)) for f in fractions])
 
 
 def _matern(nu):
@@ -32,18 +32,18 @@ def _matern(nu):
     factor = [Fraction(f(p) * f(2 * p - k) * 2**k, f(2 * p) * f(p - k) * f(k)) for k in range(p + 1)]
     padded = factor + [Fraction(0)] * 60
     # k = P(a) exp(-a). These are exp(a) - P(a) and P'(a) - P(a), subtracted exactly.
-    excess = _long([Fraction(1, f(k)) - padded[k] for k in range(60)])
-    slope = _long([(k + 1) * padded[k + 1] - padded[k] for k in range(p + 1)])
+    excess = _widened([Fraction(1, f(k)) - padded[k] for k in range(60)])
+    slope = _widened([(k + 1) * padded[k + 1] - padded[k] for k in range(p + 1)])
 
     def log(s):
         a = np.sqrt(2 * nu * s)
-        value, near = np.log(polyval(a, _long(factor))) - a, a < 4
+        value, near = np.log(polyval(a, _widened(factor))) - a, a < 4
         value[near] = np.log1p(-polyval(a[near], excess) * np.exp(-a[near]))
         return value
 
     def log_slope(s):
         a = np.sqrt(2 * nu * np.where(s > 0, s, 1))
-        return nu * polyval(a, slope) / polyval(a, _long(factor)) / a
+        return nu * polyval(a, slope) / polyval(a, _widened(factor)) / a
 
     return Family(partial(pk.Matern, nu=nu), log, log_slope)
 
@@ -94,7 +94,7 @@ class Exact:
         sizes = oracle.norm(terms)
         allowed = 64 * oracle.eps(actual.dtype) * sizes * self.counts() + np.where(self.value < tiny**0.75, sizes, 0)
         bound = allowed.sum(axis + 1) + 4 * tiny
-        assert (error <= bound).all(), f"error is {np.max(error / bound):.3g} of the bound"
+        assert np.all(error <= bound), f"error is {np.max(error / bound):.3g} of the bound"
 
 
 def typical_lengthscale(x, y, p):
@@ -105,7 +105,7 @@ def typical_lengthscale(x, y, p):
 def mmd_weights(n, m, unbiased=False, x_weights=None, y_weights=None):
     """W, such that the statistic is Σ W k over the pooled rows."""
     sides = [
-        np.ones(size, np.longdouble) if w is None else oracle.wide(w) for size, w in ((n, x_weights), (m, y_weights))
+        np.ones(size, oracle.Wide) if w is None else oracle.wide(w) for size, w in ((n, x_weights), (m, y_weights))
     ]
     signed = np.concatenate([sides[0] / sides[0].sum(), -sides[1] / sides[1].sum()])
     weights = np.outer(signed, signed)

@@ -39,7 +39,7 @@ def test_the_matern_oracle_agrees_with_the_bessel_form(nu):
         a = mpmath.sqrt(2 * nu * s)
         return mpmath.log(2 ** (1 - mpmath.mpf(nu)) / mpmath.gamma(nu) * a**nu * mpmath.besselk(nu, a))
 
-    family, squares = FAMILIES[f"Matern {nu}"], np.array([1e-9, 0.3, 50.0], np.longdouble)
+    family, squares = FAMILIES[f"Matern {nu}"], np.array([1e-9, 0.3, 50.0], oracle.Wide)
     with mpmath.workdps(50):
         for s, log, slope in zip(squares, family.log(squares), family.log_slope(squares), strict=True):
             s, step = mpmath.mpf(float(s)), mpmath.mpf("1e-22")
@@ -209,13 +209,13 @@ def test_polynomial(engine, degree, d, dtype):
     gamma, coef0 = (torch.tensor(value, dtype=dtype, requires_grad=True) for value in (0.7, 0.3))
     values = pk.Polynomial(degree, gamma=gamma, coef0=coef0)(x.requires_grad_(), -y if degree < 9 else y)
     others = wide(-y if degree < 9 else y)
-    base, bound = wide(gamma) * wide(x) @ others.T + wide(coef0), 32 * eps(dtype) * degree
+    base, bound = oracle.matmul(wide(gamma) * wide(x), others.T) + wide(coef0), 32 * eps(dtype) * degree
     assert_within(values, base**degree, bound)
     values.sum().backward()
     slope = degree * base ** (degree - 1)
     assert_within(coef0.grad, slope.sum(), bound * degree * values.numel())
-    assert_within(gamma.grad, (slope * (wide(x) @ others.T)).sum(), bound * degree * values.numel())
-    assert_within(x.grad, wide(gamma) * slope @ others, bound * degree * len(y))
+    assert_within(gamma.grad, (slope * oracle.matmul(wide(x), others.T)).sum(), bound * degree * values.numel())
+    assert_within(x.grad, oracle.matmul(wide(gamma) * slope, others), bound * degree * len(y))
 
 
 @dtypes

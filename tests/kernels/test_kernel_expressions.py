@@ -75,7 +75,7 @@ def seasonal():
 def test_grouped_mmd2(engine):
     twin, z = seasonal(), torch.randn(30, 3, dtype=torch.float64, requires_grad=True)
     groups, strata = torch.arange(30) % 3, torch.arange(30) // 18
-    weights = np.zeros((30, 30), np.longdouble)
+    weights = np.zeros((30, 30), oracle.Wide)
     for stratum in (0, 1):
         shares = [wide((groups == group) & (strata == stratum)) for group in range(3)]
         for first, second in [(0, 1), (0, 2), (1, 2)]:

@@ -25,10 +25,10 @@ def check_matmul(name, x, y, columns):
         tensor.requires_grad_()
     product = pk.kernel_matmul(x, y, v, FAMILIES[name].make(lengthscale))
     product.backward(upstream)
-    exact, pull = Exact(FAMILIES[name], x, others, lengthscale), wide(upstream) @ wide(v).T
+    exact, pull = Exact(FAMILIES[name], x, others, lengthscale), oracle.matmul(wide(upstream), wide(v).T)
     sizes = 64 * eps(x.dtype) * exact.value * exact.counts()
-    assert_within(product, exact.value @ wide(v), sizes @ wide(v))
-    assert_within(v.grad, exact.value.T @ wide(upstream), sizes.T @ wide(upstream))
+    assert_within(product, oracle.matmul(exact.value, wide(v)), oracle.matmul(sizes, wide(v)))
+    assert_within(v.grad, oracle.matmul(exact.value.T, wide(upstream)), oracle.matmul(sizes.T, wide(upstream)))
     exact.assert_gradient(x.grad, exact.terms(pull + pull.T if y is None else pull), -2)
     if y is not None:
         exact.assert_gradient(y.grad, -exact.terms(pull), -3)

@@ -17,7 +17,7 @@ from scipy.stats import energy_distance
 
 import pairkit as pk
 from pairkit._dispatch import modes
-from pairkit.statistics import _groups, _samples
+from pairkit.statistics import _groups, _selection
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 estimates = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
@@ -64,7 +64,7 @@ def test_many_tiles(engine, threads, n, m, d, dtype):
 @estimates
 def test_a_long_sum_of_equal_terms(isa, unbiased, dtype):
     x, y = torch.zeros(3001, 1, dtype=dtype), torch.ones(2003, 1, dtype=dtype)
-    oracle.assert_relative(pk.mmd2(x, y, pk.RBF(), unbiased=unbiased), -2 * np.expm1(np.longdouble(-0.5)), 8)
+    oracle.assert_relative(pk.mmd2(x, y, pk.RBF(), unbiased=unbiased), -2 * np.expm1(oracle.Wide(-0.5)), 8)
 
 
 @given(st.sampled_from(FLOATS), st.integers(2, 40), st.integers(2, 40), st.booleans(), st.sampled_from([1, 8]))
@@ -102,7 +102,7 @@ def test_polynomial_and_energy(engine, unbiased, dtype):
     assert_mmd(pk.mmd2(x, y, pk.Energy(), unbiased=unbiased), weights, -oracle.distances(pooled, pooled))
     norms = oracle.norm(wide(pooled))
     bound = 32 * eps(dtype) * (np.abs(weights) * 3 * (np.outer(norms, norms) / 16 + 1) ** 3).sum()
-    expected = (weights * (wide(pooled) @ wide(pooled).T / 16 + 1) ** 3).sum()
+    expected = (weights * (oracle.matmul(wide(pooled), wide(pooled).T) / 16 + 1) ** 3).sum()
     assert_within(pk.mmd2(x, y, pk.Polynomial(), unbiased=unbiased), expected, bound)
 
 
@@ -245,7 +245,7 @@ def test_the_subsample_may_miss_the_only_row_that_differs():
 @given(st.lists(st.sampled_from([0.0, 1.0, 2.0, 3.0, math.inf, math.nan]), min_size=1, max_size=30))
 def test_the_median_that_devices_use(values):
     distances = torch.tensor([values, [0.0] * len(values)], requires_grad=True)
-    median = _samples._sorted_median(distances)
+    median = _selection._sorted_median(distances)
     ranked = sorted((value, place) for place, value in enumerate(values) if value > 0)
     value, place = ranked[(len(ranked) - 1) // 2] if ranked else (math.nan, None)
     torch.testing.assert_close(median, torch.tensor([value, math.nan]), rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-"""The promised bound on gradients, for every metric, against the long double oracle."""
+"""The promised bound on gradients, for every metric, against the oracle."""
 
 import functools
 
@@ -115,8 +115,8 @@ def test_the_oracle_agrees_with_differences_of_scipy(name, weighted):
 
     step = torch.randn_like(x[0]) * (name not in COUNTS)
     parameter_step = torch.randn_like(parameter) * (parameter != 0) * bool(given.takes)
-    found = point_terms(name, x, y, parameter)[0] @ wide(step)
-    found += parameter_terms(name, x, y, parameter)[0] @ wide(parameter_step).ravel()
+    found = oracle.matmul(point_terms(name, x, y, parameter)[0], wide(step))
+    found += oracle.matmul(parameter_terms(name, x, y, parameter)[0], wide(parameter_step).ravel())
     np.testing.assert_allclose(found, slope(step, parameter_step), rtol=1e-6, atol=1e-7, equal_nan=False)
 
 

@@ -133,7 +133,7 @@ def test_weighted_norms_at_any_scale(engine, kind, p):
     x[:, 2] = 1e37  # under a weight of 0
     for scale in (1, 1e-60, 1e60) if p > 1 else (1,):
         w = scale * options("minkowski", True, 7)["w"]
-        expected = oracle.norm(oracle.differences(x, y) * oracle.wide(w) ** (1 / np.longdouble(p)), p)
+        expected = oracle.norm(oracle.differences(x, y) * oracle.wide(w) ** (1 / oracle.Wide(p)), p)
         oracle.assert_relative(pk.cdist(x, y, p, w=w), expected)
 
 
@@ -198,7 +198,7 @@ def test_correlation_at_any_offset(engine, offset, dtype):
     centred = oracle.wide(x) - oracle.wide(x[:, :1])
     centred -= centred.mean(-1, keepdims=True)
     unit = centred / oracle.norm(centred)[:, None]
-    oracle.assert_within(pk.cdist(x, metric="correlation"), 1 - unit @ unit.T, 32 * oracle.eps(dtype))
+    oracle.assert_within(pk.cdist(x, metric="correlation"), 1 - oracle.matmul(unit, unit.T), 32 * oracle.eps(dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -36,7 +36,7 @@ def test_nan_euclidean_and_its_gradient(engine, kind, dtype):
         x, y = (with_gaps(side).requires_grad_() for side in oracle.sample(kind, *shape, dtype))
         differences = oracle.differences(x, y)
         present = (~np.isnan(differences)).sum(-1)
-        differences, factors = np.nan_to_num(differences), np.sqrt(np.longdouble(shape[2]) / present.clip(1))
+        differences, factors = np.nan_to_num(differences), np.sqrt(oracle.Wide(shape[2]) / present.clip(1))
         result, defined = pk.cdist(x, y, metric="nan_euclidean"), torch.from_numpy(present > 0)
         assert torch.equal(result.isnan(), ~defined)
         assert_relative(result[defined], (factors * oracle.norm(differences))[present > 0])

@@ -3,7 +3,6 @@
 import math
 
 import native_cases as cases
-import numpy as np
 import oracle
 import pytest
 import torch
@@ -128,7 +127,7 @@ def test_an_entry_spoils_no_other(isa, function, spoiler):
 def test_single_rows(isa, kind, d, dtype):
     x, y = (points.requires_grad_() for points in oracle.sample(kind, 1100, 1100, d, dtype))
     for p, shift in [(2, 0), (2, 1e-6), (1.7, 1e-6)]:
-        expected = oracle.norm(wide(x) - wide(y) + np.longdouble(shift), p)
+        expected = oracle.norm(wide(x) - wide(y) + oracle.Wide(shift), p)
         assert_relative(pk.pairwise_distance(x, y, p, shift), expected)
     u, v, result = oracle.unit_rows(x), oracle.unit_rows(y), pk.cosine_similarity(x, y, eps=0)
     cosines = (u * v).sum(-1)

@@ -1,4 +1,4 @@
-"""Neighbors against a long-double oracle, and the rules for ties, NaN and k."""
+"""Neighbors against the oracle, and the rules for ties, NaN and k."""
 
 import numpy as np
 import oracle

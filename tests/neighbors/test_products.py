@@ -36,7 +36,7 @@ def test_cosine_against_the_oracle(engine, n, m, d, kind, dtype):
 def test_products_against_the_oracle(engine, n, m, d, kind, dtype):
     x, y = oracle.sample(kind, n, m, d, dtype)
     expected, bound = (
-        -wide(x) @ wide(y).T,
+        -oracle.matmul(wide(x), wide(y).T),
         32 * oracle.eps(dtype) * oracle.norm(wide(x))[:, None] * oracle.norm(wide(y)),
     )
     oracle.assert_within(pk.cdist(x, y, metric="negative_dot"), expected, bound)

@@ -1,4 +1,4 @@
-"""The bounds of docs/other-devices.md, against long double. With `-s`, each test prints its largest errors in eps."""
+"""The bounds of docs/other-devices.md, against the oracle. With `-s`, each test prints its largest errors in eps."""
 
 import numpy as np
 import oracle
@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_oracle import FAMILIES, Exact, mmd_weights, rational_quadratic, typical_lengthscale
 from metric_cases import CASES, options, random_points
-from metric_oracle import FORMULAS, point_terms
+from metric_oracle import distances, point_terms
 from oracle import DATA, INF, norm, wide
 from single_device import DEVICE, there
 
@@ -69,7 +69,7 @@ def test_wide_points(kind):
     check("cosine", pk.cdist(x, y, metric="cosine"), 1 - oracle.cosines(x, y), 1, 32)
     check("cosine", pk.cosine_similarity(x[:, None], y, -1, 0), oracle.cosines(x, y), 1, 32)
     size = 3 * (norm(wide(x))[:, None] * norm(wide(y)) / 100_000 + 1) ** 3
-    check("Polynomial", pk.Polynomial()(x, y), (wide(x) @ wide(y).T / 100_000 + 1) ** 3, size, 32)
+    check("Polynomial", pk.Polynomial()(x, y), (oracle.matmul(wide(x), wide(y).T) / 100_000 + 1) ** 3, size, 32)
 
 
 def test_many_equal_partners():
@@ -90,7 +90,7 @@ def test_many_equal_partners():
     for given, expected in [(lengthscale, slope[0]), (lengthscale[0], slope.sum(-1) * [1, 0])]:
         (found,) = torch.autograd.grad(pk.kernel_matmul(x, y, tenths, pk.RBF(given)), lengthscale)
         check("kernel, gradient", found, expected, expected, 64)
-    expected = exact.log[0] + np.log(np.longdouble(count))
+    expected = exact.log[0] + np.log(oracle.Wide(count))
     check("kernel_logsumexp", pk.kernel_logsumexp(x, y, pk.RBF()), expected, expected, 32)
 
 
@@ -107,8 +107,7 @@ def test_metrics(name, weighted):
         if weighted or takes in ("V", "VI"):
             arguments[takes] = there(parameter)
         result = pk.cdist(x, y, **arguments)
-        with np.errstate(all="ignore"):
-            expected = FORMULAS[name](wide(x)[:, None] + 0j, wide(y) + 0j, wide(parameter) + 0j).real
+        expected = distances(name, x, y, parameter)
         is_absolute = name in ("cosine", "correlation", "jensenshannon")
         check("other metrics", result, expected, 1 if is_absolute else abs(expected), 32)
         if d <= 9:
@@ -129,7 +128,7 @@ def test_haversine(place, metres, opposite):
         points[6:] = points[6:] * torch.tensor([-1, 1]) + torch.tensor([0, np.pi])
     points[:, 1] = (points[:, 1] + np.pi) % (2 * np.pi) - np.pi
     x, y = there(*points.float().split(6), grad=True)
-    result, expected = pk.cdist(x, y, metric="haversine"), FORMULAS["haversine"](wide(x)[:, None], wide(y), None).real
+    result, expected = pk.cdist(x, y, metric="haversine"), distances("haversine", x, y, torch.ones(2))
     check("haversine", result, expected, expected + 1e-14 / (32 * EPS), 32)
     if metres >= 100 and place[0] < 1:
         terms, sizes = point_terms("haversine", x, y, torch.ones(2))
@@ -143,7 +142,7 @@ def test_estimated_variances_and_covariance(kind):
     expected = norm(oracle.differences(x[:3], x[3:]) / np.sqrt(variances))
     check("other metrics", pk.cdist(x[:3], x[3:], metric="seuclidean"), expected, expected, 32)
     inverse, differences = np.linalg.inv(np.cov(wide(x).astype(float).T)), oracle.differences(x[:3], x[3:])
-    expected = np.sqrt((differences @ inverse * differences).sum(-1))
+    expected = np.sqrt((oracle.matmul(differences, inverse) * differences).sum(-1))
     for given in (None, inverse):
         result = pk.cdist(x[:3], x[3:], metric="mahalanobis", VI=given)
         check("mahalanobis", result, expected, expected + 2.0**-47 * expected.max() / (32 * EPS), 32)
@@ -168,7 +167,7 @@ def test_a_neighbor_of_many_queries():
 
 def test_a_shift_that_cancels_the_difference():
     x, y = there(torch.zeros(1, 3), torch.full((1, 3), 1e-6))
-    expected = norm(wide(x) - wide(y) + np.longdouble(1e-6))
+    expected = norm(wide(x) - wide(y) + oracle.Wide(1e-6))
     check("p-norm", pk.pairwise_distance(x, y), expected, expected, 32)
 
 
@@ -218,7 +217,7 @@ def test_a_long_sum_of_passes():
     """Each small kernel is under half a unit in the last place of the sum."""
     x = there(torch.zeros(2, 2))
     kernel = sum([0.4 * EPS * pk.Laplacian([1.0, 2.0 + index]) for index in range(100)], pk.RBF())
-    check("kernel", kernel(x), np.full((2, 2), 1 + 40 * np.longdouble(EPS)), 1, 1)
+    check("kernel", kernel(x), np.full((2, 2), 1 + 40 * oracle.Wide(EPS)), 1, 1)
 
 
 @pytest.mark.parametrize("kind", DATA)

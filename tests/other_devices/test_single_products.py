@@ -1,4 +1,4 @@
-"""Products, `Periodic` and `Learnable` on a device without float64, against long double."""
+"""Products, `Periodic` and `Learnable` on a device without float64, against the oracle."""
 
 import algebra_checks as checks
 import pytest

@@ -37,7 +37,7 @@ def check_against_lapack(n, dtype):
     matrix = pk.PackedSymmetric.from_dense(dense.tril())
     assert np.array_equal(matrix.data, lapack_packed(dense))
     assert torch.equal(matrix.to_dense(), dense.tril() + dense.tril(-1).mT)
-    assert_near(matrix @ b, oracle.wide(matrix.to_dense()) @ oracle.wide(b))
+    assert_near(matrix @ b, oracle.matmul(oracle.wide(matrix.to_dense()), oracle.wide(b)))
     expected = lapack.dpftrf(n, lapack_packed(dense), **RFP)[0]
     lower = lapack.dtfttr(n, expected, **RFP)[0]
     factor = matrix.cholesky()

@@ -176,7 +176,7 @@ def test_the_bounds_hold_in_sets_that_are_far_apart(engine, width, dtype):
     for at, (pair, factors) in enumerate(zip(pairs, second.split(v), strict=True)):
         exact = Exact(FAMILIES["RBF"], *pair, lengthscale)
         bound = 32 * eps(dtype) * wide(factors).sum()
-        oracle.assert_within(first.split(product)[at], exact.value @ wide(factors), bound)
+        oracle.assert_within(first.split(product)[at], oracle.matmul(exact.value, wide(factors)), bound)
         exact.assert_gradient(first.split(of_x)[at], exact.terms(wide(factors)), -2)
         exact.assert_gradient(second.split(of_y)[at], -exact.terms(wide(factors)), -3)
 

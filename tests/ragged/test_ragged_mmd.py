@@ -249,7 +249,7 @@ def assert_long_sums(dtype, n, m, device="cpu"):
     weights[2] = 1
     for options in ({}, {"x_weights": weights, "unbiased": True}):
         values = pk.mmd2(*sets, pk.RBF(), **options).cpu()
-        oracle.assert_relative(values, np.full(2, -2 * np.expm1(np.longdouble(-0.5))), 8)
+        oracle.assert_relative(values, np.full(2, -2 * np.expm1(oracle.Wide(-0.5))), 8)
 
 
 @dtypes

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import torch
+from oracle import Wide
 from scipy import stats
 
 # The tests are seeded, but there are hundreds of them: none should fail by luck when a seed changes.
@@ -13,7 +14,7 @@ SIGNIFICANCE = 1e-6
 
 def fit(draws, weights):
     """The chi-square p-value of the draws' frequencies. It is 0 if anything impossible was drawn."""
-    p = np.asarray(weights, dtype=np.longdouble)
+    p = np.asarray(weights, dtype=Wide)
     observed = np.bincount(torch.as_tensor(draws).flatten().numpy(), minlength=len(p))
     if len(observed) > len(p) or observed[p == 0].any():
         return 0.0
@@ -35,7 +36,7 @@ def assert_tuples_follow(rows, weights):
     """Compares each row, as an ordered tuple, with the exact law of successive draws without replacement."""
     weights = [Fraction(weight) for weight in weights]
     n, k = len(weights), rows.shape[1]
-    law = np.zeros((n,) * k, dtype=np.longdouble)
+    law = np.zeros((n,) * k, dtype=Wide)
     for drawn in itertools.permutations([i for i in range(n) if weights[i]], k):
         probability, left = Fraction(1), sum(weights)
         for i in drawn:

@@ -6,6 +6,7 @@ Rows of more than 4,096 such weights are finished by a race with a time limit.
 import numpy as np
 import pytest
 import torch
+from oracle import matmul, wide
 from sampling_oracles import assert_follows, assert_successive, assert_tuples_follow
 
 import pairkit as pk
@@ -42,12 +43,12 @@ def assert_every_draw_follows(rows, weights):
     assert (rows.sort().values.diff() > 0).all()
     assert (weights[rows] > 0).all()
     ordered, order = weights.sort()
-    ordered, k = ordered.numpy().astype(np.longdouble), rows.shape[1]
+    ordered, k = wide(ordered), rows.shape[1]
     cells = []
     for ranks in order.argsort()[rows].numpy():
         drawn, never = ordered[ranks], ordered.copy()
         never[ranks] = 0
-        lighter = never.cumsum()[ranks] + np.triu(ranks < ranks[:, None]) @ drawn
+        lighter = never.cumsum()[ranks] + matmul(np.triu(ranks < ranks[:, None]), drawn)
         points = (lighter + torch.rand(k).numpy() * drawn) / (never.sum() + drawn[::-1].cumsum()[::-1])
         cells.append(np.arange(k) * 4 // k * 10 + (points * 10).astype(int))
     assert_follows(np.concatenate(cells), [1] * 40)
