@@ -1,5 +1,5 @@
-// Vectors of the widest size that this build's instruction set has. The only file with intrinsics: everything
-// else is written once, on the compiler's vector extensions.
+// Vectors of the widest size that this build's instruction set has. Only this file and bytes.h have intrinsics:
+// everything else is written once, on the compiler's vector extensions.
 #pragma once
 
 #include <algorithm>
@@ -139,7 +139,7 @@ PK_INLINE V mul_add(V a, V b, V c) {
 // The next three keep `total` in its register, and their place in the order. Left to itself, GCC moves the totals of a
 // long unrolled loop from register to register until it spills them.
 
-// 0
+// Gives 0.
 template <class V>
 PK_INLINE V start_chain() {
   V total{};

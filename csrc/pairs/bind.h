@@ -4,7 +4,8 @@
 
 namespace pairkit {
 
-// Adds `forward`, `backward` and `plan`, which take an operation as _pairs/operation.py describes it, and `fold`.
+// Adds everything but sampling. `forward`, `backward`, `list_pairs` and `plan` take an operation as
+// _pairs/operation.py describes it.
 void bind_pairs(nb::module_& module);
 
 }  // namespace pairkit

@@ -44,10 +44,9 @@ inline constexpr int kOuterChain = 16, kOuterDepth = kOuterChain * kOuterChain;
 template <class T>
 static constexpr int kOuterStride = kOuterDepth + 64 / sizeof(T);
 
-// The same sums for up to kOuterDepth lines without gaps, and lines of scalars that lie kOuterStride apart, in
-// chains of at most kOuterChain terms: 15.5 eps. Each
-// register ends its chains at another step. Ending them all at once stalls the multipliers for a fifth of the time.
-// Not inlined, so that it has the registers to itself.
+// The same sums for up to kOuterDepth lines without gaps, and lines of scalars that lie kOuterStride apart, in chains
+// of at most kOuterChain terms: 15.5 eps. Each register ends its chains at another step. Ending them all at once stalls
+// the multipliers for a fifth of the time. Not inlined, so that it has the registers to itself.
 template <int Count, int Vectors, class T>
 __attribute__((noinline)) void sum_outer_products(const T* scalars, const T* line, int64_t depth,
                                                   Vec<T> (&sums)[Count][Vectors]) {

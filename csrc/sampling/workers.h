@@ -51,14 +51,10 @@ class Workers {
 };
 
 template <class T>
-T* with_huge_pages(T* data, int64_t count) {
+T* reserve_large(Buffer<T>& buffer, int64_t count) {
+  T* data = buffer.reserve(count);
   ask_for_huge_pages(reinterpret_cast<uintptr_t>(data), count * sizeof(T));
   return data;
-}
-
-template <class T>
-T* reserve_large(Buffer<T>& buffer, int64_t count) {
-  return with_huge_pages(buffer.reserve(count), count);
 }
 
 }  // namespace pairkit::sampling

@@ -1,6 +1,8 @@
 // A pair set says which pairs (i, j) there are. It cuts them into spans for the scheduler, and walks those.
 #pragma once
 
+#include <span>
+
 #include "pairs/scheduler.h"
 #include "pairs/table.h"
 
@@ -24,9 +26,10 @@ class PairSet {
   virtual int64_t partners(const Call& call) const { return call.m(); }
   // Whether a point of one set is paired with itself.
   virtual bool has_diagonal() const { return true; }
-  // If the pairs lie within rectangles that share no row and no column: those, in order, with x1 as the rows. Those of
-  // sets may be empty, and end with the rows that are in no set.
+  // If the pairs lie within rectangles that share no row and no column: those, in order, with x1 as the rows.
   const std::vector<Region>& regions() const { return regions_; }
+  // If the points are cut into sets: the regions of those, which may be empty. One more holds the rows in no set.
+  std::span<const Region> sets() const { return std::span(regions_).first(set_count_); }
 
   // Each fills its part of the plan. cut() may also lower the number of shards, and choose another lot.
   virtual void choose_tiles(const Call& call, Plan& plan) const = 0;
@@ -40,6 +43,7 @@ class PairSet {
 
  protected:
   std::vector<Region> regions_;
+  int64_t set_count_ = 0;
 };
 
 // A pair set whose walker is a W<T>, made from the subclass P, the operation and the scheduler.

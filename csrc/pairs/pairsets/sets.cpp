@@ -16,7 +16,7 @@ class Sets : public Tiled {
     const Matrix lines = call.batch.matrix(cuts, 0);
     const auto cut = [&](int64_t set, int side) { return *reinterpret_cast<const int64_t*>(lines.at(set, side)); };
     require(cut(0, 0) == 0 && cut(0, 1) == 0, "the cuts of sets must start at 0");
-    const int64_t count = cuts.size(-2) - 1;
+    const int64_t count = set_count_ = cuts.size(-2) - 1;
     regions_.reserve(count + 1);
     for (int64_t set = 0; set < count; ++set) {
       const Region& region = regions_.emplace_back(Region{cut(set, 0), cut(set + 1, 0), cut(set, 1), cut(set + 1, 1)});

@@ -18,8 +18,7 @@ class Contrast : public Reduction<T> {
     Totals<double> result, members_gradient;
     std::span<const Region> sets;  // with a line of the result each
 
-    Record(const Fields& fields, Call& call) : members(fields.tensor("members")) {
-      if (fields.name() == "contrasts") sets = std::span(call.pairs->regions()).first(call.pairs->regions().size() - 1);
+    Record(const Fields& fields, Call& call) : members(fields.tensor("members")), sets(call.pairs->sets()) {
       call.include(members, call.n(), 3);
       require(members.dtype == Dtype::kFloat64 && members.stride(-2) == 3 && members.stride(-1) == 1,
               "members must be packed float64");

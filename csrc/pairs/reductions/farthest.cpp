@@ -1,6 +1,7 @@
 // For each set, k rows of which each is the farthest from those before it. A choice depends on the last, so the set is
 // the unit of work: a span is a run of sets. Only a large set has all the shards, to build its tree or to scan its
 // rows.
+#include "pairs/search/gathering.h"
 #include "pairs/search/spread.h"
 #include "pairs/search/sweep.h"
 #include "pairs/search/task.h"
@@ -13,9 +14,9 @@ class FarthestWalker;
 
 class Farthest : public WalkedBy<Farthest, FarthestWalker> {
  public:
-  Farthest(const Fields& fields, Call& call)
-      : k_(fields.integer("k")), starts_(fields.tensor("starts")), call_(call), sets_(call.pairs->regions()) {
-    sets_.empty() ? sets_.push_back({0, call.n(), 0, call.n()}) : sets_.pop_back();
+  Farthest(const Fields& fields, Call& call) : k_(fields.integer("k")), starts_(fields.tensor("starts")), call_(call) {
+    for (const Region& set : call.pairs->sets()) sets_.push_back(set);
+    if (sets_.empty()) sets_.push_back({0, call.n(), 0, call.n()});
     require(call.one_set() && call.measure_traits.norm == 2 && !call.weights, "it takes one set of Euclidean points");
     require(!call.backward() && call.result.dtype == Dtype::kInt64 && starts_.dtype == Dtype::kInt64,
             "the farthest points are int64 and have no gradient");
@@ -32,10 +33,10 @@ class Farthest : public WalkedBy<Farthest, FarthestWalker> {
   }
 
   void cut(const Call&, const Claims&, Plan& plan) const override {
-    double gathered = kInfinity<double>;
+    Gathering gathering(cost_, plan.shards);
     for (int64_t set = 0; set < std::ssize(sets_); ++set) {
-      if (gathered * 32 * plan.shards > cost_) plan.spans.push_back({{set, set, 0, 1}}), gathered = 0;
-      plan.spans.back().row_end = set + 1, gathered += cost_of(sets_[set]);
+      if (gathering.starts_span(cost_of(sets_[set]))) plan.spans.push_back({{set, set, 0, 1}});
+      plan.spans.back().row_end = set + 1;
     }
   }
 

@@ -1,5 +1,5 @@
-// Points rounded to one signed byte a feature, with what bounds the error of their products. docs/neighbors.md has the
-// proof, whose names the comments use.
+// Points rounded to one signed byte a feature, with what bounds the error of their products. "Why the screen is
+// exact" in docs/accuracy.md has the proof, whose names the comments use.
 #pragma once
 
 #include "base/bytes.h"

@@ -5,6 +5,7 @@
 
 #include "pairs/pairsets/tiled.h"
 #include "pairs/search/finder.h"
+#include "pairs/search/gathering.h"
 #include "pairs/search/search.h"
 
 namespace pairkit {
@@ -32,7 +33,7 @@ class Pruned : public Tiled {
   };
 
   Pruned(const Call& call, const Search& search) : search(search) {
-    regions_ = call.pairs->regions();
+    regions_ = call.pairs->regions(), set_count_ = std::ssize(call.pairs->sets());
     const Region whole{0, call.n(), 0, call.m()};
     for (const Region& region : regions_.empty() ? std::span(&whole, 1) : regions_) {
       if (region.rows() == 0) continue;
@@ -70,19 +71,17 @@ class Pruned : public Tiled {
     if (plan.shards > 1 && call.batch.shares(call.x2()) && call.m() * call.d() > 1 << 17) plan.by_entry = false;
     const int64_t shards = plan.by_entry ? 1 : plan.shards;
     std::vector<Span> large;
-    double gathered = kInfinity<double>;
+    Gathering gathering(cost_, shards);
     for (Part& part : parts) {
       const bool is_large = !plan.by_entry && part.cost * 4 * double(shards) > cost_ && !part.window.is_empty();
       part.shared = is_large ? &shared_.emplace_back() : nullptr;
       cut_part(call, is_large ? shards : 1, plan, part, is_large ? &large : nullptr);
       if (is_large) {
-        gathered = kInfinity<double>;
+        gathering.end_span();
         continue;
       }
-      if (gathered * 32 * double(shards) > cost_) {
-        plan.spans.push_back({{0, call.m(), part.window.column_begin, 0}}), gathered = 0;
-      }
-      plan.spans.back().column_end = part.window.column_end, gathered += part.cost;
+      if (gathering.starts_span(part.cost)) plan.spans.push_back({{0, call.m(), part.window.column_begin, 0}});
+      plan.spans.back().column_end = part.window.column_end;
     }
     plan.spans.insert(plan.spans.begin(), large.begin(), large.end());
     plan.columns_once = std::ranges::none_of(parts, &Part::merges);

@@ -2,6 +2,7 @@
 #include "pairs/bands.h"
 #include "pairs/bits.h"
 #include "pairs/search/finder.h"
+#include "pairs/search/sift.h"
 
 namespace pairkit {
 namespace {

@@ -1,6 +1,7 @@
 // The search that bounds every key by an exact product of bytes, for squared distances and for -x.y.
 #include "pairs/search/finder.h"
 #include "pairs/search/rounded_panel.h"
+#include "pairs/search/sift.h"
 
 namespace pairkit {
 namespace {

@@ -13,7 +13,7 @@ inline std::optional<Method> forced_method;
 
 // The sets of all batch entries.
 inline int64_t tasks_of(const Call& call) {
-  return call.batch.entries() * std::max<int64_t>(std::ssize(call.pairs->regions()) - 1, 1);
+  return call.batch.entries() * std::max<int64_t>(std::ssize(call.pairs->sets()), 1);
 }
 
 // For a window's queries (columns) and rows.

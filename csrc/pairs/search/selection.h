@@ -3,6 +3,11 @@
 // A method knows a pair's key only roughly. It may skip any pair whose key lies above the query's gate. Pairs that are
 // too close to call are measured one by one, and ranked on that and their rows. So equal rows tie, and the answer does
 // not depend on the method, or on how the work was cut. A key of NaN is never offered: `Answers` puts those rows last.
+//
+// It holds a query's candidates in one of three ways, which begin() chooses for each panel:
+//   has_ladder_  a small k, from estimates or exact keys: the `Ladder` has the k least, and the list only close calls
+//   keeps_all_   a radius that no k limits: the gates stay where they are, and the list is measured in batches
+//   otherwise    the `Shortlist` has them all, and is pruned as it fills
 #pragma once
 
 #include "pairs/paired.h"
@@ -169,32 +174,5 @@ class Selection {
   T radii_[kMaxSide];
   int32_t labels_[2][kMaxSide + 2 * kStrip<float>];  // the low halves, and the high
 };
-
-// Calls offer(first column, line, keys) for each vector of a plane in which a key passes gates(first column). Before
-// that it calls see_least(first column, keys), with each column's least. `ld` is a multiple of two vectors.
-template <class T, class Gates, class SeeLeast, class Offer>
-PK_INLINE void sift(const T* plane, int rows, int columns, int ld, Gates gates, SeeLeast see_least, Offer offer) {
-  for (int c = 0; c < columns; c += 2 * kLanes<T>) {
-    // This passes over NaN.
-    Vec<T> least[2] = {splat(kInfinity<T>), splat(kInfinity<T>)};
-    for (const T *line = plane + c, *end = line + rows * ld; line < end; line += ld) {
-      least[0] = lesser(load(line), least[0]);
-      least[1] = lesser(load(line + kLanes<T>), least[1]);
-    }
-    for (int half = 0, first = c; half < 2; ++half, first += kLanes<T>) {
-      if (!lane_mask((half ? least[1] : least[0]) <= gates(first))) continue;
-      see_least(first, half ? least[1] : least[0]);
-      // Noted without a branch, as hardly any could be predicted.
-      const Vec<T> gate = gates(first);
-      int passed[kMaxSide + 1], count = 0;
-#pragma GCC unroll 4
-      for (int r = 0; r < rows; ++r) {
-        passed[count] = r;
-        count += lane_mask(load(plane + r * ld + first) <= gate) != 0;
-      }
-      for (const int r : std::span(passed, count)) offer(first, r, load(plane + r * ld + first));
-    }
-  }
-}
 
 }  // namespace pairkit
