@@ -1,6 +1,7 @@
 """Points as rows of int8 digits, for exact matrix products, with a bound on what each row lost.
 
-docs/gpu.md derives the bounds. Lengths here are in a row's own unit: the value of 1 in its leading digit.
+"On a GPU" in docs/accuracy.md derives the bounds. Lengths here are in a row's own unit: the value of 1 in its leading
+digit.
 """
 
 import math

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pairkit._backends.triton.profiles import centre_of, scaled_sum
+from pairkit._backends.triton.profiles import centre_of_sum, scaled_sum
 
 
 class Product(NamedTuple):
@@ -27,7 +27,7 @@ def _factor(measured: tl.tuple, settings: tl.tuple, INDEX: tl.constexpr, S: tl.c
     total, peak = scaled_sum(measured[INDEX], settings, F)
     if S.multiplies_centred:
         UNCENTRED: tl.constexpr = F.uncentred
-        return Product(total, scaled_sum(measured[INDEX], settings, UNCENTRED)[0], peak, centre_of(settings, F))
+        return Product(total, scaled_sum(measured[INDEX], settings, UNCENTRED)[0], peak, centre_of_sum(settings, F))
     else:
         return Product(peak + tl.log(total) if S.form == "log" else total, total, peak, 0.0)
 

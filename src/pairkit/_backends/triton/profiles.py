@@ -109,7 +109,7 @@ def scaled_sum(measured: tl.tensor, settings: tl.tuple, S: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def centre_of(settings: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def centre_of_sum(settings: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """What the "centred" form takes from the sum."""
     centre = tl.full([], 0, S.dtype)
     for index in tl.static_range(len(S.terms)):

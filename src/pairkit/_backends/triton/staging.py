@@ -1,7 +1,7 @@
 """The gradient of wide points as a matrix product.
 
 For a block of partners at a time, the walk stores each pair's factor w. Then Σ w (x - y) is (Σ w) x - W Y on tensor
-cores where that keeps its digits, and a sum of differences elsewhere. docs/gpu.md derives the guard.
+cores where that keeps its digits, and a sum of differences elsewhere. docs/accuracy.md derives the guard.
 """
 
 from collections.abc import Iterator
