@@ -54,7 +54,7 @@ def squareform(condensed: ArrayLike) -> Tensor:
     """
     flat = as_tensor("condensed", condensed)
     length = flat.shape[-1] if flat.ndim else 0
-    n = torch.sym_int(torch.sym_sqrt(2 * length)) + 1
+    n = torch.sym_int((2 * length) ** 0.5) + 1
     if flat.ndim == 0 or n * (n - 1) // 2 != length:
         hint = ". To turn a square matrix into that form, call condense" if _is_square(flat) else ""
         raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n{hint}")
@@ -179,6 +179,8 @@ def _diagonal_block(flat: Tensor, n: int, mirror: bool, begin: int, end: int) ->
     j = torch.arange(begin, end, device=flat.device)
     i, offsets = j[:, None], _offsets(n, j)
     block = flat[..., torch.where(i < j, offsets[:, None] + j, offsets + i)]
+    if modes.is_exporting_onnx():
+        return torch.where(i == j, 0, block)
     block.diagonal(0, -2, -1).zero_()
     return block if mirror else torch.where(i < j, block, 0)
 

@@ -1,5 +1,6 @@
 """Which of PyTorch's modes a call runs under. Every use of torch's private state is in this file."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -10,12 +11,12 @@ from torch.autograd import forward_ad
 is_compiling = torch.compiler.is_compiling
 in_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
+is_jit_tracing = torch._C._is_tracing
 outside_transforms = torch._C._DisableFuncTorch
 has_function_mode = torch._C._is_torch_function_mode_enabled
 # Takes sizes, strides and a dtype. It passes by the dispatcher, and so takes half as long as `torch.empty`.
 allocate_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function")
@@ -53,13 +54,24 @@ def transforms_take_rules() -> bool:
 
 def is_observed() -> bool:
     """Whether a compiler, tracer or dispatch mode must see each operation."""
-    return is_compiling() or _dispatch_modes() > 0 or _is_jit_tracing()
+    return is_compiling() or _dispatch_modes() > 0 or is_jit_tracing()
+
+
+def is_exporting_onnx() -> bool:
+    """Whether ``torch.onnx.export`` is recording this call."""
+    return is_observed() and _is_in_onnx_export()
+
+
+@asked_while_compiling
+def _is_in_onnx_export() -> bool:
+    # Reading the attribute would import it.
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def is_unwatched() -> bool:
     """Whether no mode is active but ordinary autograd."""
     return not (
-        is_compiling() or forward_ad._current_level >= 0 or in_transform() or _dispatch_modes() or _is_jit_tracing()
+        is_compiling() or forward_ad._current_level >= 0 or in_transform() or _dispatch_modes() or is_jit_tracing()
     )
 
 
@@ -85,7 +97,8 @@ def is_differentiated(tensor: Tensor) -> bool:
 def is_pulled_back(tensor: Tensor) -> bool:
     """The same, for reverse mode alone."""
     if tensor.requires_grad:
-        return True
+        # An ONNX graph has no backward.
+        return not is_exporting_onnx()
     if is_compiling():
         return in_transform()
     # Each transform wraps the tensor, and a wrapper knows only of its own level.
@@ -143,14 +156,14 @@ def takes_any_operator(tensor: Tensor) -> bool:
     """Whether pairkit's operators may stand in for torch's on this tensor.
 
     A subclass that dispatches has rules only for those that it knows. Fake tensors have them all, but only a graph of
-    ``torch.compile`` is sure to run where pairkit is.
+    ``torch.compile`` is sure to run where pairkit is. One for ONNX gets their formulas.
     """
     if in_transform():
         tensor = torch.func.debug_unwrap(tensor)
     if tensor.is_nested:
         return False
     kind = type(tensor)
-    if kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+    if kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or is_exporting_onnx():
         return True
     return (
         kind in (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
@@ -182,6 +195,20 @@ def tag_compiled_graphs(tag: str) -> Callable[[], None]:
 def forget_dispatch(name: str) -> None:
     """Tracers remember which kernel of an aten operator serves each key."""
     getattr(torch.ops.aten, name).default._dispatch_cache.clear()
+
+
+def decompose_for_onnx(name: str, decomposition: Callable[..., Tensor | None]) -> Callable[[], None]:
+    """Offers it an aten operator's calls in exports to ONNX, until the result is called. Those skip C++ kernels."""
+    operator, key = getattr(torch.ops.aten, name).default, torch.DispatchKey.CompositeImplicitAutograd
+    stock = operator.py_kernels.get(key)
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if is_exporting_onnx() and (result := decomposition(*args, **kwargs)) is not None:
+            return result
+        return operator._op_dk(key, *args, **kwargs) if stock is None else stock(*args, **kwargs)
+
+    operator.py_kernels[key] = kernel
+    return lambda: operator.py_kernels.pop(key) if stock is None else operator.py_kernels.update({key: stock})
 
 
 def unregister(library: torch.library.Library) -> None:

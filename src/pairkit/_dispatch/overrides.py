@@ -60,9 +60,9 @@ class Overrides:
         keys = (*_AUTOGRAD_KEYS, _LAST_KEY, _TRANSFORM_KEY)
         self._overrides = {(name, key): always[name] for name in always for key in keys}
         self._overrides |= {(name, _TRANSFORM_KEY): in_transforms[name] for name in in_transforms}
-        self._tag = tag
+        self._always, self._tag = always, tag
         self._lock = threading.Lock()
-        self._installed: tuple[torch.library.Library, Callable[[], None]] | None = None
+        self._installed: tuple[torch.library.Library, list[Callable[[], None]]] | None = None
         # Torch would free a removed kernel while another thread is inside it, waiting for the GIL.
         self._removed: collections.deque[list[Any]] = collections.deque(maxlen=256)
 
@@ -71,7 +71,8 @@ class Overrides:
         with self._lock:
             installed = self._installed
             if on and installed is None:
-                self._installed = self._install(), modes.tag_compiled_graphs(self._tag)
+                undoings = [modes.decompose_for_onnx(name, override) for name, override in self._always.items()]
+                self._installed = self._install(), [*undoings, modes.tag_compiled_graphs(self._tag)]
             elif not on and installed is not None:
                 self._installed = None
                 self._remove(*installed)
@@ -88,7 +89,8 @@ class Overrides:
             library.impl(name, kernel, key, with_keyset=key not in _AUTOGRAD_KEYS, allow_override=True)
         return library
 
-    def _remove(self, library: torch.library.Library, untag: Callable[[], None]) -> None:
+    def _remove(self, library: torch.library.Library, undoings: list[Callable[[], None]]) -> None:
         self._removed.append([torch.library.get_kernel(f"aten::{name}", key) for name, key in self._overrides])
         modes.unregister(library)
-        untag()
+        for undo in undoings:
+            undo()

@@ -4,12 +4,12 @@ A derivative is a task like any other, so backward routes again and every order 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 
 Outputs: TypeAlias = tuple[Tensor, ...]
 Route: TypeAlias = Literal[
@@ -18,12 +18,15 @@ Route: TypeAlias = Literal[
     "transform",  # for vmap and grad: a Function with rules for them
     "operator",  # for compilers, tracers, dispatch modes and unusual tensors
     "formula",  # for the modes that silently get custom rules wrong, such as forward mode
+    "onnx",  # the same, in calls that ONNX can express
 ]
 
 
 def route_of(tensors: Sequence[Tensor], differentiable: bool = True) -> Route:
     """Work that has no derivative goes directly or by its operator."""
     if not modes.is_unwatched():
+        if modes.is_exporting_onnx():
+            return "onnx" if differentiable else _refuse_onnx()
         if modes.is_compiling():
             return "operator"
         if differentiable and modes.in_forward_mode() and modes.may_have_tangents(tensors):
@@ -38,6 +41,10 @@ def route_of(tensors: Sequence[Tensor], differentiable: bool = True) -> Route:
             return _indirect(tensors, differentiable)
         tracked = tracked or (differentiable and tensor.requires_grad)
     return "autograd" if tracked and torch.is_grad_enabled() else "direct"
+
+
+def _refuse_onnx() -> NoReturn:
+    onnx.refuse("radius or random sampling", "they have no formula in tensor code")
 
 
 def _indirect(tensors: Sequence[Tensor], differentiable: bool) -> Route:
@@ -98,7 +105,14 @@ def run(task: Task, doubtful: Sequence[Tensor] | None = None) -> Outputs:
         return _apply_direct(task, *task.tensors)
     if route == "transform":
         return _Transformable.apply(task, *task.tensors)
-    return task.call_operator() if route == "operator" else task.formula()
+    if route == "operator":
+        return task.call_operator()
+    return task.formula() if route == "formula" else _translated_formula(task)
+
+
+@onnx.translated
+def _translated_formula(task: Task) -> Outputs:
+    return task.formula()
 
 
 def batch_first(
@@ -121,6 +135,9 @@ def batch_first(
 
 def run_inside_operator(task: Task) -> Outputs:
     """An operator's autograd kernel. It is written out because `register_autograd` gives zeros in forward mode."""
+    if modes.is_exporting_onnx():
+        # The tensor code around the operator was recorded untranslated, and would lose its accuracy.
+        onnx.refuse("a program that holds its operators", "pass the original module to torch.onnx.export")
     if modes.in_forward_mode() or modes.in_transform():
         return task.formula()
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in task.tensors):

@@ -26,7 +26,8 @@ def spoiler(values: Tensor) -> Tensor:
 
 def finite_part(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The rows with 0 for NaN and inf, and which of them were finite, (..., 1)."""
-    return rows.nan_to_num(0.0, 0.0, 0.0), rows.detach().isfinite().all(-1, keepdim=True)
+    # Exported to ONNX, `isfinite` would test in float32.
+    return rows.nan_to_num(0.0, 0.0, 0.0), (rows.detach().abs() < torch.inf).all(-1, keepdim=True)
 
 
 def nan_unless(valid: Tensor, rows: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import field
 import torch
 from torch import Tensor
 
+from pairkit._dispatch import modes
 from pairkit._dispatch.sizes import for_device
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, Partners, Reduction
@@ -62,7 +63,8 @@ class Nearest(Search, name="nearest"):
         dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
         if (own := operation.pairs.own_partners(begin, end)) is None:
             # Even one row's differences from a large database would be several times its size.
-            blocks = y.split(max(for_device(y, _BLOCK, _DEVICE_BLOCK) // y.shape[-1], 1), -2)
+            step = max(for_device(y, _BLOCK, _DEVICE_BLOCK) // y.shape[-1], 1)
+            blocks = [y] if modes.is_exporting_onnx() else y.split(step, -2)
             distances = torch.cat([pair_values(operation, x, block).to(dtype) for block in blocks], -1)
         else:
             distances = operation.pairs.values(operation, begin, end).to(dtype)
