@@ -48,6 +48,7 @@ def pairwise_distance(x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float =
     Notes:
         - With torch's default `eps`, equal rows are not at distance 0. Pass `eps=0` for the true distance: its
           gradient at equal rows is 0, not NaN.
+        - Other derivatives that do not exist are 0 too, and ties at p = inf share the gradient, as in `cdist`.
 
     Examples:
         >>> pk.pairwise_distance(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2), eps=0)
