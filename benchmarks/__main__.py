@@ -26,19 +26,20 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    arguments, failed = parse(), []
+    arguments, failed, misses = parse(), [], []
     with Worker() as here, Worker(arguments.against) as other:
         if arguments.against:
             print(f"This checkout is {here(against.location)}, and the other is {other(against.location)}.")
             print_group = partial(against.print_group, here, other)
         else:
-            print_group = partial(tables.print_group, here, every_peer=arguments.every_peer)
+            print_group = partial(tables.print_group, here, every_peer=arguments.every_peer, misses=misses)
         for group in arguments.groups:
             try:
                 failed += print_group(group, arguments.k)
             except Failure as failure:
                 print_failure(f"group {group}", failure)
                 failed.append(f"group {group}")
+    tables.print_misses(misses)
     if failed:
         raise SystemExit("\nFailed:\n" + "\n".join(failed))
 

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 import triton
 
-from benchmarks import rows, tuning
+from benchmarks import rows, tables, tuning
 from benchmarks.groups import gpu
 from benchmarks.markdown import duration, print_header, print_row
 from benchmarks.workloads import Speed
@@ -47,10 +47,12 @@ def compile_all() -> None:
         pool.map(attempt, jobs, chunksize=1)
 
 
-def print_workload(workload: Speed) -> None:
+def print_workload(workload: Speed, misses: list[tuple[str, str]]) -> None:
     torch.manual_seed(0)
+    row = rows.speed_row(workload)
     # The last cell is the share of a limit that tensor cores pass.
-    print_row(workload.name, *rows.speed_row(workload).cells[:-1])
+    print_row(workload.name, *row.cells[:-1])
+    misses += [(workload.name, miss) for miss in row.misses]
 
 
 def print_trial(name: str) -> None:
@@ -66,9 +68,11 @@ def main() -> None:
     compile_all()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print_header(rows.TABLES[Speed][1].rpartition("|")[0])
-    done = [attempt(partial(print_workload, workload)) for workload in gpu.WORKLOADS]
+    misses = []
+    done = [attempt(partial(print_workload, workload, misses)) for workload in gpu.WORKLOADS]
     print_header("Tile|In use|Time|Candidates, and their times over that")
     done += [attempt(partial(print_trial, name)) for name in tuning.TRIALS]
+    tables.print_misses(misses)
     sys.exit(not all(done))
 
 

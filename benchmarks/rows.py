@@ -15,6 +15,8 @@ from benchmarks.workloads import Call, Contest, Interrupt, Memory, MemoryRatio, 
 
 class Row(NamedTuple):
     cells: list[str]
+    # Each target that the row misses, with what was measured.
+    misses: list[str]
     # Of a speed row: each contender's seconds, and the ratios to the usual code and to the best peer.
     seconds: dict[str, float] | None = None
     ratios: tuple[float, float] | None = None
@@ -55,23 +57,20 @@ def speed_row(workload: Speed) -> Row:
     )
     ratios = {name: seconds[name] / seconds["pairkit"] for name in peers}
     usual, best = (min(names, key=ratios.__getitem__) for names in (contest.usual, peers))
-    targets = [
-        f"{label} {target:g}" + " (short)" * (ratios[peer] < target)
-        for label, peer, target in [
-            (workload.target_peer or "usual", workload.target_peer or usual, workload.target),
-            ("best", best, workload.best_target),
-        ]
-        if target is not None
+    misses = [
+        f"{ratios[peer]:.2f} against {peer}, for {target:g}"
+        for peer, target in [(workload.target_peer or usual, workload.target), (best, workload.best_target)]
+        if target is not None and ratios[peer] < target
     ]
     flop_rate, byte_rate = machine_rates(contest.device)
     share = max(contest.flops / flop_rate, contest.bytes / byte_rate) / seconds["pairkit"]
     cells = [duration(seconds["pairkit"]), f"{error:.2g}", usual, f"{ratios[usual]:.2f}"]
     cells += ["the same" if best == usual else best, f"{ratios[best]:.2f}", f"{errors[best]:.2g}"]
-    return Row([*cells, ", ".join(targets), f"{share:.0%}" if share else ""], seconds, (ratios[usual], ratios[best]))
+    return Row([*cells, f"{share:.0%}" if share else ""], misses, seconds, (ratios[usual], ratios[best]))
 
 
-def limit_cell(value: float, limit: float | None, style: str = "g") -> str:
-    return "" if limit is None else f"{limit:{style}}" + " (over)" * (value > limit)
+def excess(value: float, limit: float | None) -> list[str]:
+    return [f"{value:.3g}, for at most {limit:.3g}"] if limit is not None and value > limit else []
 
 
 def fresh_peak_mib(prepare) -> float:
@@ -81,7 +80,7 @@ def fresh_peak_mib(prepare) -> float:
 
 def memory_row(workload: Memory) -> Row:
     peak = fresh_peak_mib(workload.prepare)
-    return Row([f"{peak:.0f}", limit_cell(peak, workload.limit_mib, ".0f")])
+    return Row([f"{peak:.0f}"], excess(peak, workload.limit_mib))
 
 
 def time_ratio_row(workload: TimeRatio) -> Row:
@@ -92,26 +91,26 @@ def time_ratio_row(workload: TimeRatio) -> Row:
             raise ArithmeticError(f"the {name} input gives a result that is not finite")
     hard, easy = median_seconds(calls, budget=1, warm=True).values()
     ratio = hard / easy
-    return Row([duration(hard), workload.twin, duration(easy), f"{ratio:.2f}", limit_cell(ratio, workload.limit)])
+    return Row([duration(hard), workload.twin, duration(easy), f"{ratio:.2f}"], excess(ratio, workload.limit))
 
 
 def memory_ratio_row(workload: MemoryRatio) -> Row:
     hard, easy = fresh_peak_mib(workload.hard), fresh_peak_mib(workload.easy)
     ratio = hard / easy
-    return Row([f"{hard:.0f}", workload.twin, f"{easy:.0f}", f"{ratio:.2f}", limit_cell(ratio, workload.limit)])
+    return Row([f"{hard:.0f}", workload.twin, f"{easy:.0f}", f"{ratio:.2f}"], excess(ratio, workload.limit))
 
 
 def interrupt_row(workload: Interrupt) -> Row:
     late = seconds_to_stop(workload.prepare(), window=5)
-    return Row([f"{late:.2f}", limit_cell(late, workload.limit_seconds)])
+    return Row([f"{late:.2f}"], excess(late, workload.limit_seconds))
 
 
 TABLES = {
-    Speed: (speed_row, "Work|Time|Error|Usual code|Ratio|Best peer|Ratio|Its error|Target|Share of limit"),
-    TimeRatio: (time_ratio_row, "Work|Time|Against|Its time|Ratio|Limit"),
-    MemoryRatio: (memory_ratio_row, "Work|Peak MiB|Against|Its peak|Ratio|Limit"),
-    Memory: (memory_row, "Work|Peak MiB|Limit"),
-    Interrupt: (interrupt_row, "Ctrl-C during|Seconds to stop|Limit"),
+    Speed: (speed_row, "Work|Time|Error|Usual code|Ratio|Best peer|Ratio|Its error|Share of limit"),
+    TimeRatio: (time_ratio_row, "Work|Time|Against|Its time|Ratio"),
+    MemoryRatio: (memory_ratio_row, "Work|Peak MiB|Against|Its peak|Ratio"),
+    Memory: (memory_row, "Work|Peak MiB"),
+    Interrupt: (interrupt_row, "Ctrl-C during|Seconds to stop"),
 }
 
 
