@@ -49,7 +49,9 @@ markdown_extensions:
       toc_depth: 3
 
 plugins:
-  - search
+  - search:
+      # So that "knn" finds `pairkit.knn` and `pk.knn(x)`.
+      separator: '[\s\-.,:=()\[\]"]+'
   - mkdocstrings:
       handlers:
         python:
@@ -70,7 +72,8 @@ plugins:
             show_root_full_path: true
             show_symbol_type_heading: true
             separate_signature: true
-            line_length: 88
+            # One line, which style.css wraps.
+            line_length: 1000
             show_overloads: false
             show_source: false
             show_bases: false
