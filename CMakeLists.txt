@@ -7,7 +7,11 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 # The hot loops are vectorised and unrolled in the source, so -O3 would only add build time.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(FATAL_ERROR "pairkit's kernels use GNU vector extensions: build with GCC or clang++, not MSVC or clang-cl.")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -30,7 +34,7 @@ set_source_files_properties(${searches} PROPERTIES UNITY_GROUP searches)
 # One module per instruction set, so that the linker can never pick a wide copy of an inline function for a
 # narrow machine.
 foreach(isa IN LISTS PAIRKIT_ISAS)
-  nanobind_add_module(${isa} NOMINSIZE ${sources})
+  nanobind_add_module(${isa} STABLE_ABI NOMINSIZE ${sources})
   set_target_properties(${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${isa} PRIVATE csrc)
   target_compile_definitions(${isa} PRIVATE PAIRKIT_ISA=${isa})
@@ -47,6 +51,8 @@ foreach(isa IN LISTS PAIRKIT_ISAS)
   install(TARGETS ${isa} LIBRARY DESTINATION pairkit/_native)
 endforeach()
 # Most of the time for nanobind's own files goes to their headers, too.
-if(TARGET nanobind-static)
-  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endif()
+foreach(library nanobind-static nanobind-static-abi3)
+  if(TARGET ${library})
+    set_target_properties(${library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+endforeach()

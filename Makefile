@@ -4,13 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint bench chart dowhy dowhy-bench gpu sanitize arm clean
+.PHONY: demo test lint docs bench chart dowhy dowhy-bench gpu sanitize arm wheel cross clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
 # Tests run their own threads, which must not spin while another worker needs the core.
-test: lint $(VENV)/.built
+test: lint docs $(VENV)/.built
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
@@ -19,6 +19,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# The manual, in build/site.
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # All groups, or some: make bench ARGS="distances kernels"
 # Beside another build of pairkit, with no peers: make bench ARGS="--against FOLDER"
@@ -79,6 +83,18 @@ sanitize:
 
 arm: $(VENV)/.base
 	. $(BIN)/activate && .ci/aarch64 $(or $(ARGS),$(ARM_TESTS))
+
+# A manylinux wheel in dist/. From Python 3.12 it is for the stable ABI: make wheel PYTHON=python3.12
+WHEEL := build/wheel
+wheel:
+	$(PYTHON) -m venv --clear $(WHEEL)
+	$(WHEEL)/bin/pip install -q build auditwheel patchelf
+	$(WHEEL)/bin/python -m build --outdir $(WHEEL)/dist
+	. $(WHEEL)/bin/activate && auditwheel repair --wheel-dir dist $(WHEEL)/dist/*.whl
+
+cross: $(VENV)/.base
+	$(BIN)/pip install -q ziglang==0.17.1
+	. $(BIN)/activate && .ci/cross osx-arm64 && .ci/cross win-64
 
 clean:
 	rm -rf $(VENV) build dist

@@ -1,7 +1,9 @@
 // Faulting in the small pages of a large fresh block takes longer than computing what goes in them.
 #pragma once
 
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include <cstdint>
 
