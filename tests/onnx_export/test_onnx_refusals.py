@@ -25,6 +25,7 @@ def test_each_refusal_names_its_cause():
         ("radius or random sampling", lambda x: pk.radius(x, r=1.0)),
         ("radius or random sampling", lambda x: pk.choice(5, 2)),
         ("a call with a Ragged", lambda x: pk.knn(pk.Ragged(x[None], lengths=[4]), k=1)),
+        ("a permutation test", lambda x: pk.hsic_test(x, x)),
         ("dynamic number of rows", lambda x: pk.mmd2(x, x + 1)),
     ]
 

@@ -55,7 +55,7 @@ def distances(x, y):
 
 @pytest.fixture(scope="module")
 def graph_of_distances():
-    return exported(distances, *sample("plain"))
+    return exported(distances, *[side / 8 for side in sample("plain")])
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "binary", "huge", "tiny"])
@@ -227,6 +227,7 @@ def test_the_other_calls_give_eagers_values(dtype):
             "mmd2": pk.mmd2(x, y, y_weights=weights),
             "hsic": pk.hsic(x[: len(y)], y, unbiased=True, normalize=True),
             "chamfer": pk.chamfer_distance(x, y),
+            "farthest": pk.farthest_points(x, 4),
             "masked": pk.knn(x, y, k=2, mask=weights > 1).distances,
         }
 

@@ -33,11 +33,11 @@ def translated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if not modes.is_exporting_onnx():
             return function(*args, **kwargs)
-        if modes.is_jit_tracing():
-            refuse("with dynamo=False", "that exporter would fix sizes and round constants; leave dynamo at True")
         if torch.compiler.is_dynamo_compiling():
             # The exporter tries strict capture after a failure, and reports that failure only if this fails too.
-            refuse("under Dynamo", "call pairkit outside torch.cond, and in code that non-strict export can trace")
+            refuse("a call that Dynamo traces", "move it out of torch.cond, or mend the non-strict export")
+        if modes.is_jit_tracing():
+            refuse("with dynamo=False", "that exporter would fix sizes and round constants; leave dynamo at True")
         if getattr(_thread, "is_translating", False):
             return function(*args, **kwargs)
         _thread.is_translating = True
@@ -124,14 +124,16 @@ def _nanmedian(x: Tensor, dim: int) -> Any:
     return torch.return_types.nanmedian((x.gather(dim, place).squeeze(dim), place.squeeze(dim)))
 
 
-def triu_indices(rows: int, columns: int, offset: int, device: torch.device) -> Tensor:
+def triu_indices(
+    rows: int, columns: int, offset: int, device: torch.device, dtype: torch.dtype = torch.int64
+) -> Tensor:
     """For rows <= columns and an offset of 0 or 1. Torch's own would fix the sizes."""
     width = columns - offset
     places = torch.arange(rows * (2 * width + 1 - rows) // 2, device=device)
     # Row i starts at i (b - i) / 2. The root is of an integer, and so is exact where a row starts.
     b = torch.full_like(places, 2 * width + 1)
     i = ((b.double() - (b * b - 8 * places).double().sqrt()) / 2).floor().long()
-    return torch.stack([i, places - i * (b - i) // 2 + i + offset])
+    return torch.stack([i, places - i * (b - i) // 2 + i + offset]).to(dtype)
 
 
 def _refuse_linear_algebra(*args: Any, **kwargs: Any) -> NoReturn:
@@ -171,6 +173,7 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "asin": _asin,
     "isfinite": lambda x: x.abs() < torch.inf,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "fmin": lambda x, y: torch.where(y.isnan() | (x < y), x, y),
     "rshift": lambda x, count: (x.long() // 2**count).to(x.dtype),
     "amax": functools.partial(_extreme, torch.amax),
     "amin": functools.partial(_extreme, torch.amin),

@@ -175,7 +175,7 @@ class LogSumExp(Reduction, name="logsumexp"):
         is_empty = (logs == -torch.inf).all(-1, keepdim=True)
 
         def rest(rows: Tensor) -> Tensor:
-            below_peak = torch.where(rows == torch.inf, 0, rows - peak.nan_to_num(0.0, torch.inf))
+            below_peak = torch.where(rows == torch.inf, 0, rows - peak.nan_to_num(0.0, torch.inf, 0.0))
             return torch.where(is_empty, 1, summed(below_peak.exp(), keepdim=True)).log()
 
         return torch.cat([peak, torch.where(is_empty, -torch.inf, shielded(rest, logs))], -1)
