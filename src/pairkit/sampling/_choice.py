@@ -56,7 +56,7 @@ def choice(
             prefix of it is a sample too.
         p: Weights, `(n,)`: finite, non-negative numbers of any real dtype. They need not sum to 1, and their sum may
             even overflow. A zero weight is never drawn. `None` weights all items equally.
-        axis: The dimension to draw along.
+        axis: The dimension to draw along. The default is 0.
         shuffle: `False` leaves the order of draws without replacement unspecified.
         dim: Torch's word for `axis`. Give at most one of the two.
         generator: The source of randomness, if not torch's default generator for the device.
