@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from pairkit._dispatch import onnx
 from pairkit._dispatch.floats import HOST
 from pairkit._inputs.arguments import ArrayLike
 from pairkit._kernels.algebra import Kernel, KernelHolder, described, with_tensor
@@ -293,6 +294,7 @@ def _limit(dtype: torch.dtype) -> float:
     return math.floor(-math.log(torch.finfo(dtype).tiny))
 
 
+@onnx.translated
 def _positive(log: Tensor) -> Tensor:
     """Whatever step a line search tries."""
     dtype = torch.promote_types(log.dtype, torch.float32)

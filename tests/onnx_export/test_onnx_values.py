@@ -138,7 +138,7 @@ def test_values_that_are_not_finite_spread_as_in_eager(graph_of_distances, graph
     assert_close(graph_of_kernels(x, y), kernels(x, y), equal_nan=True)
 
 
-LEARNABLE = pk.Learnable(pk.RBF(torch.tensor([0.7, 1.1, 2.3])))
+LEARNABLE = pk.Learnable(1.0 * pk.RBF(torch.tensor([0.7, 1.1, 2.3])))
 
 
 def any_rows(x, y):

@@ -78,7 +78,8 @@ def _with_exact_numbers(function: Callable[..., Tensor], *args: Any, **kwargs: A
     values = [*args, *kwargs.values()]
     tensors = [value for value in values if isinstance(value, Tensor)]
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-    if like is None or not any(map(_is_fragile, values)):
+    # Torch 2.11 fails to convert some numbers in a clamp.
+    if like is None or not (function.__name__ == "clamp" or any(map(_is_fragile, values))):
         return function(*args, **kwargs)
     values = [_exact(value, like) if type(value) in (int, float) else value for value in values]
     result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
@@ -143,28 +144,8 @@ def _refuse_linear_algebra(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-_TAKE_NUMBERS = frozenset(
-    [
-        "add",
-        "radd",
-        "sub",
-        "rsub",
-        "mul",
-        "rmul",
-        "div",
-        "rdiv",
-        "rtruediv",
-        "fmod",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "where",
-        "clamp",
-    ]
-)
+_ARITHMETIC = ("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "rtruediv", "fmod")
+_TAKE_NUMBERS = {*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "where", "clamp"}
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "full_like": lambda like, number: _exact(number, like).squeeze(0).expand_as(like),
     "log1p": _log1p,
