@@ -85,13 +85,15 @@ def cdist(
             Only eager CPU calls look for this.
 
     Notes:
+        - For one set, only one triangle is computed. The exception is the Euclidean distance with up to 24 features,
+          where storing the result is what takes the time.
         - The batch dimensions of `w`, `V` and `VI` are optional. They broadcast with those of the points, and may not
           outnumber them. On a GPU, under `vmap` or while tracing, an invalid value gives NaN instead of an error.
         - A default `V` or `VI` is estimated for each batch entry, and gradients flow through the estimate. `cdist(x)`
           counts each row twice in it, as SciPy's `cdist(x, x)` does, and so differs from `squareform(pdist(x))` by a
           constant factor.
-        - NaN or inf in a row affects only that row's pairs, and does so even in a feature of weight 0. If `V` or `VI`
-          is estimated, it affects every pair.
+        - NaN or inf in a row spoils that row's pairs, even if it is in a feature of weight 0. It spoils no other pair,
+          unless `V` or `VI` is estimated.
         - The result is NaN for `"cosine"` with a zero row, `"correlation"` with a constant row, `"nan_euclidean"` of
           rows with no feature in common, and `"braycurtis"`, `"dice"` or `"sokalsneath"` of two zero rows.
         - `"seuclidean"` without `V` gives NaN for every pair if a feature is constant.

@@ -230,6 +230,10 @@ class Energy(Kernel):
         k(x, y) = −‖x − y‖₂
         ```
 
+    Notes:
+        - A product of kernels with an `Energy` factor is not positive definite in any sense. So it is not a
+          covariance, and its MMD is not a distance.
+
     Examples:
         >>> pk.Energy()(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
         tensor([[-5.]])

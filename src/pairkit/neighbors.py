@@ -157,7 +157,7 @@ def knn(
     Raises:
         ValueError: If `k` is out of range, a shape does not fit, or `cdist` would refuse the metric or its parameters.
         TypeError: If `k` is not an integer, `x2` is one (write `k=`), `mask` is not boolean, or `exclude` is not a pair
-            although `x2` is given.
+            although `x2` is given. Also if only one of its two vectors holds strings.
         ImportError: If `progress` is true and `tqdm` is not installed.
 
     Notes:
@@ -168,8 +168,8 @@ def knn(
           and distance inf, with no gradient.
         - The batch dimensions of `mask` and `exclude` broadcast to those of the points. A `V` or `VI` that is
           estimated from the points still counts the rows that they leave out.
-        - Labels are integers, floats or strings, and `1` differs from `"1"`. If one vector has strings, the other must
-          have some too. NaN equals no label, and neither does None or NA among strings.
+        - Labels are integers, floats or strings, and `1` differs from `"1"`. NaN equals no label, and neither does
+          None or NA among strings.
         - Gradients reach both sets of points and `w`, `V` or `VI`, through the chosen pairs only. Backward does not
           search again.
         - A row that is in no chosen pair, or only in pairs that the loss masks, gets a gradient of 0 and spoils no
@@ -238,7 +238,7 @@ def radius(
         ValueError: If a radius is NaN or negative, `max_neighbors` is negative, a shape does not fit, or `cdist` would
             refuse the metric or its parameters. Also under `vmap` and for meta tensors.
         TypeError: If `r` is `None`, `max_neighbors` is not an integer, or `knn` would refuse `mask` or `exclude`.
-        MemoryError: If the result would take over half of the device's memory.
+        MemoryError: If the result is too large for the device's memory. See Limits in the manual.
         ImportError: If `progress` is true and `tqdm` is not installed.
 
     Notes:
@@ -384,7 +384,7 @@ class Index:
             RuntimeError: If a tensor of the `Index` was edited in place.
             ValueError: As `radius` does.
             TypeError: As `radius` does, and if `queries` is a `Ragged`.
-            MemoryError: If the result would take over half of the device's memory.
+            MemoryError: If the result is too large for the device's memory. See Limits in the manual.
         """
         scope = self._kept.scope(queries).narrow(mask, exclude)
         return _radius(scope, self._kept.metric, r, max_neighbors, sort, progress)

@@ -346,7 +346,7 @@ class RadiusNeighborsTransformer(_Transformer):
             NotFittedError: Before `fit`.
             ValueError: If `fit` would refuse the values of `X`, or its width is not the fitted one.
             TypeError: If `X` is sparse.
-            MemoryError: If the pairs would take over half of the machine's memory.
+            MemoryError: If the pairs are too many for the machine's memory, as in `pairkit.radius`.
         """
         return self.radius_neighbors_graph(X, mode=self.mode, sort_results=True)
 
@@ -371,7 +371,7 @@ class RadiusNeighborsTransformer(_Transformer):
         Raises:
             NotFittedError: Before `fit`.
             ValueError: If `radius` is negative, NaN or of the wrong shape, or `transform` would refuse `X`.
-            MemoryError: If the pairs would take over half of the machine's memory.
+            MemoryError: If the pairs are too many for the machine's memory, as in `pairkit.radius`.
         """
         found = self._within(X, radius, sort_results)
         offsets = found.offsets.tolist()
@@ -399,7 +399,7 @@ class RadiusNeighborsTransformer(_Transformer):
         Raises:
             NotFittedError: Before `fit`.
             ValueError: If `mode` is unknown, or as `radius_neighbors` does.
-            MemoryError: If the pairs would take over half of the machine's memory.
+            MemoryError: If the pairs are too many for the machine's memory, as in `pairkit.radius`.
         """
         is_distance = _is_distance(mode)
         found = self._within(X, radius, sort_results and is_distance)

@@ -113,7 +113,7 @@ def accelerate() -> Acceleration:
         statement, it restores at the end whatever was in effect before the call.
 
     Notes:
-        - Pairkit serves dense tensors of one float dtype on one CPU or CUDA device, in every mode that it supports.
+        - pairkit serves dense tensors of one float dtype on one CPU or CUDA device, in every mode that it supports.
           That includes calls for which torch has no kernel, such as `pdist` of half types, and second derivatives.
         - Any other call goes to torch, and keeps torch's results and errors: integer, complex and mixed dtypes; sparse
           and nested tensors; other devices; subclasses with their own `__torch_dispatch__`, such as `DTensor`; p < 0;

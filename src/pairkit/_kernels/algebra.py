@@ -57,6 +57,8 @@ class Kernel:
         AttributeError: On setting an attribute, or on reading a parameter of a sum or product: read its `parts`.
 
     Notes:
+        - A scale or constant `c` is finite and not negative: a scalar, or `(..., 1, 1)` for a batch. Python's
+          `sum(kernels)` works too.
         - A tensor parameter is held by reference: the kernel sees in-place updates, and the tensor gets a gradient. If
           a parameter is computed, as in `softplus(raw)`, make a new kernel at each step.
         - Lists and NumPy arrays are copied, so a list of tensors that need gradients raises `TypeError`.

@@ -67,8 +67,8 @@ def sinkhorn_divergence(
         UserWarning: If the error is still above `tol` after `max_iterations`, or rounding keeps it from falling.
 
     Notes:
-        - The error that `tol` leaves is absolute, so nearly equal clouds need a lower `tol`. See Accuracy in the
-          manual.
+        - The error that `tol` leaves is absolute. So equal clouds give exactly 0 only with `tol=None`, and nearly equal
+          ones need a lower `tol`. See Accuracy in the manual.
         - A row of weight 0 is left out, may hold anything, and gets a gradient of 0. Its weight gets its true
           gradient, or 0 if that is not finite.
         - In a call with a `Ragged`, a set whose weights are all 0 counts as empty and raises nothing.

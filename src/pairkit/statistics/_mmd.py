@@ -77,15 +77,16 @@ def mmd2(
         - A row of weight 0 is left out, also from the default kernel's median. It may hold anything, and gets a
           gradient of 0. Its weight gets its true gradient, unless the row holds NaN, inf or huge values, where that
           gradient is 0. Limits in the manual says how huge.
-        - Equal rows do not raise if a weight is 0, while tracing, or under `vmap`. They give 0, as at any lengthscale.
+        - With `kernel=None`, the check that the rows are not all equal is skipped if any weight is 0, while tracing,
+          and under `vmap`. Rows that are all equal then give 0, as they would at any lengthscale.
         - On the CPU, a single statistic that requires grad may find its gradients during forward, so that backward
           only scales them. Under `torch.no_grad()` the value comes sooner, and may differ in its last bits.
         - With a `Ragged`, a plain `(m, d)` sample meets every set. Weights have the layout of their points, and are
           normalised within each set. The kernel must have no batch dimensions.
         - With a `Ragged`, the default kernel uses each set's own median, and a set of equal rows gives 0.
-        - A set with too few rows of non-zero weight does not raise. It gives NaN, and adds 0 to every gradient. A NaN
-          in one set's rows reaches no other set's value. `nanmean()` of the result leaves out both kinds of set, from
-          the gradients too.
+        - With a `Ragged`, a set with too few rows of non-zero weight does not raise. It gives NaN, and adds 0 to every
+          gradient. A NaN in one set's rows reaches no other set's value. `nanmean()` of the result leaves out both
+          kinds of set, from the gradients too.
 
     Examples:
         >>> pk.mmd2(torch.zeros(3, 1), torch.ones(2, 1), pk.Energy())
@@ -207,7 +208,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata:
         strata: Each row's stratum, in the same form. None puts all rows in one.
 
     Returns:
-        The sum, as a scalar. `z` and the kernel's tensors get gradients.
+        The sum: a scalar, or `(...)` for a kernel with batch dimensions. `z` and the kernel's tensors get gradients.
 
     Raises:
         TypeError: If `kernel` is not a pairkit kernel.
