@@ -83,7 +83,7 @@ def _with_exact_numbers(function: Callable[..., Tensor], *args: Any, **kwargs: A
         return function(*args, **kwargs)
     values = [_exact(value, like) if type(value) in (int, float) else value for value in values]
     result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    return result if any(tensor.ndim for tensor in tensors) else result.squeeze(0)
+    return result if any(tensor.ndim for tensor in tensors) else result.reshape(())
 
 
 def _log1p(x: Tensor) -> Tensor:

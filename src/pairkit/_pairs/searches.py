@@ -125,7 +125,7 @@ class Farthest(Reduction, name="farthest"):
             is_left = places >= 0
         dtype, sets = torch.promote_types(x.dtype, torch.float32), widen(sets)
         # Rows that hold NaN wait at -1, and those that are taken or missing at -2.
-        nearest = torch.where(is_left, torch.where(sets.isnan().any(-1), -1, torch.inf), -2).to(dtype)
+        nearest = torch.where(is_left, torch.where(sets.isnan().any(-1), -1.0, torch.inf), -2).to(dtype)
         nearest, choice = torch.broadcast_tensors(nearest, self.starts.clamp(0, places.shape[0] - 1))
         sets, choice, choices = sets.expand(*nearest.shape, -1), choice[..., :1], []
         for _ in range(self.k):

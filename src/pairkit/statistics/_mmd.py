@@ -188,7 +188,7 @@ def _members(given: _Weights, sample: int, unbiased: bool) -> Tensor:
     if given.valid is None:
         return members
     # Added last, as dividing by NaN would turn a gradient of 0 into NaN.
-    return members + torch.nn.functional.pad(torch.where(given.valid, 0, torch.nan).unsqueeze(-1), (0, 2))
+    return members + torch.nn.functional.pad(torch.where(given.valid, 0.0, torch.nan).unsqueeze(-1), (0, 2))
 
 
 def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata: ArrayLike | None = None) -> Tensor:
