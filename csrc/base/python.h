@@ -1,5 +1,4 @@
-// The boundary with Python. Tensors are read through their Python attributes, so the module needs no
-// libtorch.
+// The boundary with Python. Tensors are read through DLPack, so the module needs no libtorch.
 #pragma once
 
 #include <nanobind/nanobind.h>

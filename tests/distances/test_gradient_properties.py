@@ -164,3 +164,24 @@ def test_a_weight_times_the_incoming_gradient_may_overflow(isa, shape):
     distances = pk.cdist(x.requires_grad_(), y, metric="sqeuclidean", w=torch.full((d,), 1e4))
     terms = 2e4 * oracle.wide(upstream)[..., None] * oracle.differences(x, y)
     oracle.assert_row_gradient(torch.autograd.grad(distances, x, upstream)[0], terms, -2)
+
+
+@pytest.mark.parametrize(
+    ("x_size", "y_size", "floor", "pull"),
+    [(1e300, 1e-300, 0, 1), (1e-300, 1e-300, 0, 1e-290), (1e200, 1e307, 1e-8, 1e290), (1e-120, 1e150, 1e-100, 1e-50)],
+)
+@pytest.mark.parametrize("d", [3, 5000])
+def test_cosine_similarity_at_the_ends_of_float64(isa, x_size, y_size, floor, pull, d):
+    """No wider type holds these squares, and equal features make every addition round the same way."""
+    x, y = torch.full((2, 1, d), 0.1, dtype=torch.float64)
+    x, y = (x * x_size).requires_grad_(), y * y_size
+    y[0, ::2] *= -0.3
+    similarity = pk.cosine_similarity(x, y, eps=floor)
+    (gradient,) = torch.autograd.grad(similarity, x, torch.tensor([pull], dtype=torch.float64))
+
+    length, direction = oracle.norm(wide(x))[0], oracle.unit_rows(y)
+    floored = max(length, floor)
+    cosine = (wide(x) * direction).sum(-1) / floored
+    turn = direction - cosine * oracle.unit_rows(x) if length > floor else direction
+    assert_relative(similarity, cosine)
+    assert oracle.norm(wide(gradient) - turn * pull / floored) <= 64 * eps(x.dtype) * pull / floored

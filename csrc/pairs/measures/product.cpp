@@ -46,25 +46,35 @@ class CosineSimilarity : public Measure<T> {
   // Norms within this factor of 1, and pulls within its square, keep every product below in range.
   static constexpr T kOrdinary = std::is_same_v<T, float> ? T(0x1p30) : T(0x1p250);
 
-  // Its exponent is wide enough for any product of three numbers.
-  using Wide = std::conditional_t<std::is_same_v<T, float>, double, long double>;
+  template <class S>
+  struct Length {
+    S norm, floor;
 
-  // The sums of a vector of pairs, or as Wide those of one pair that is out of range.
+    S floored() const { return norm < floor ? floor : norm; }
+  };
+
+  // The sums of a vector of pairs, or of one pair.
   template <class S>
   struct Angle {
-    S dot, x_norm, y_norm, floor;
+    S dot;
+    Length<S> x, y;
 
-    S floored(S norm) const { return norm < floor ? floor : norm; }
-    S divisor() const { return floored(x_norm) * floored(y_norm); }
+    S divisor() const { return x.floored() * y.floored(); }
     S cosine() const {
       const S one = S{} + 1, quotient = dot / divisor();
       return quotient > one ? one : quotient < -one ? -one : quotient;
     }
     // A point's gradient is towards * the other - away * itself.
     S towards(S pull) const { return pull / divisor(); }
-    S away(S pull, S own_norm) const {
-      return own_norm > floor ? pull * (dot / divisor()) / (own_norm * own_norm) : S{};
+    S away(S pull, Length<S> own) const {
+      return own.norm > own.floor ? pull * (dot / divisor()) / (own.norm * own.norm) : S{};
     }
+  };
+
+  // A pair that is out of range, with each point and its floor multiplied by a power of two that brings it near 1.
+  struct Rescaled {
+    Angle<double> angle;
+    double x_scale, y_scale;
   };
 
  public:
@@ -83,7 +93,7 @@ class CosineSimilarity : public Measure<T> {
     for (int c = 0; c < tile.columns; c += kLanes<T>) {
       const Angle<V> angle = angle_at(c);
       store(value + c, angle.cosine());
-      for_each_lane(tile, c, ~is_ordinary(angle), [&](int at) { value[at] = T(wide_angle(tile, at).cosine()); });
+      for_each_lane(tile, c, ~is_ordinary(angle), [&](int at) { value[at] = T(rescaled(tile, at).angle.cosine()); });
     }
   }
 
@@ -91,14 +101,13 @@ class CosineSimilarity : public Measure<T> {
     for (int c = 0; c < tile.columns; c += kLanes<T>) {
       const Angle<V> angle = angle_at(c);
       const V weight = load(pull + c), towards = angle.towards(weight);
-      if (to.rows) combine(tile, c, true, weight, towards, angle.away(weight, angle.x_norm), to.rows);
-      if (to.columns) combine(tile, c, false, weight, towards, angle.away(weight, angle.y_norm), to.columns);
+      if (to.rows) combine(tile, c, true, weight, towards, angle.away(weight, angle.x), to.rows);
+      if (to.columns) combine(tile, c, false, weight, towards, angle.away(weight, angle.y), to.columns);
       const auto fits = is_ordinary(angle) & is_within(magnitude(weight), kOrdinary * kOrdinary);
       for_each_lane(tile, c, ~fits & (weight != T(0)), [&](int at) {
-        const Angle<Wide> wide = wide_angle(tile, at);
-        if (to.rows) combine_wide(tile, at, true, wide.towards(pull[at]), wide.away(pull[at], wide.x_norm), to.rows);
-        if (to.columns)
-          combine_wide(tile, at, false, wide.towards(pull[at]), wide.away(pull[at], wide.y_norm), to.columns);
+        const Rescaled pair = rescaled(tile, at);
+        if (to.rows) combine_rescaled(tile, at, true, pair, pull[at], to.rows);
+        if (to.columns) combine_rescaled(tile, at, false, pair, pull[at], to.columns);
       });
     }
   }
@@ -113,7 +122,7 @@ class CosineSimilarity : public Measure<T> {
 
   static Bits<V> is_within(V size, T factor) { return (size > 1 / factor) & (size < factor); }
   static Bits<V> is_ordinary(const Angle<V>& angle) {
-    return is_within(angle.floored(angle.x_norm), kOrdinary) & is_within(angle.floored(angle.y_norm), kOrdinary);
+    return is_within(angle.x.floored(), kOrdinary) & is_within(angle.y.floored(), kOrdinary);
   }
   template <class Visit>
   PK_INLINE static void for_each_lane(const Tile<T>& tile, int first, Bits<V> mask, Visit visit) {
@@ -123,15 +132,26 @@ class CosineSimilarity : public Measure<T> {
   }
 
   Angle<V> angle_at(int c) const {
-    return {load(dots_.data() + c), load(x_norms_.data() + c), load(y_norms_.data() + c), splat(T(floor_))};
+    const V floor = splat(T(floor_));
+    return {load(dots_.data() + c), {load(x_norms_.data() + c), floor}, {load(y_norms_.data() + c), floor}};
   }
-  Angle<Wide> wide_angle(const Tile<T>& tile, int c) const {
-    Wide xy = 0, xx = 0, yy = 0;
-    for (int64_t k = 0; k < tile.d; ++k) {
-      const Wide x = point(tile, c, true)[k * step(tile)], y = point(tile, c, false)[k * step(tile)];
-      xy += x * y, xx += x * x, yy += y * y;
+
+  double scale_of(const Tile<T>& tile, const T* own) const {
+    double largest = floor_;
+    for (int64_t k = 0; k < tile.d; ++k) largest = std::max<double>(largest, std::abs(own[k * step(tile)]));
+    return std::ldexp(1.0, -std::clamp(std::ilogb(largest), -1022, 1022));
+  }
+  Rescaled rescaled(const Tile<T>& tile, int c) const {
+    const T *xs = point(tile, c, true), *ys = point(tile, c, false);
+    const double x_scale = scale_of(tile, xs), y_scale = scale_of(tile, ys);
+    Vec<double> products{}, squares{}, carries[2] = {};
+    for (int64_t at = 0; at < tile.d * step(tile); at += step(tile)) {
+      const Vec<double> both{xs[at] * x_scale, ys[at] * y_scale};
+      add_compensated(products, carries[0], both * both[1]);
+      add_compensated(squares, carries[1], both * both);
     }
-    return {xy, std::sqrt(xx), std::sqrt(yy), floor_};
+    const Length<double> x{std::sqrt(squares[0]), floor_ * x_scale}, y{std::sqrt(squares[1]), floor_ * y_scale};
+    return {{products[0], x, y}, x_scale, y_scale};
   }
 
   // One side's gradients, for the vector of pairs from `first` on.
@@ -155,10 +175,18 @@ class CosineSimilarity : public Measure<T> {
       for (int64_t k = 0; k < d; ++k) sums[k] = a * other[k] - b * own[k];
     }
   }
-  static void combine_wide(const Tile<T>& tile, int c, bool of_x, Wide towards, Wide away, T* to) {
+  static void combine_rescaled(const Tile<T>& tile, int c, bool of_x, const Rescaled& pair, double pull, T* to) {
     const T *own = point(tile, c, of_x), *other = point(tile, c, !of_x);
+    const double own_scale = of_x ? pair.x_scale : pair.y_scale, other_scale = of_x ? pair.y_scale : pair.x_scale;
+    // The exponents are applied last, so that only a gradient that is itself out of range overflows or underflows.
+    int exponent = 0;
+    const double fraction = std::isfinite(pull) ? std::frexp(pull, &exponent) : pull;
+    exponent += std::ilogb(own_scale);
+    const double towards = pair.angle.towards(fraction),
+                 away = pair.angle.away(fraction, of_x ? pair.angle.x : pair.angle.y);
     to += is_stacked(tile) ? c : c * tile.d;
-    for (int64_t at = 0; at < tile.d * step(tile); at += step(tile)) to[at] = T(towards * other[at] - away * own[at]);
+    for (int64_t at = 0; at < tile.d * step(tile); at += step(tile))
+      to[at] = T(std::ldexp(towards * (other[at] * other_scale) - away * (own[at] * own_scale), exponent));
   }
 
   double floor_;

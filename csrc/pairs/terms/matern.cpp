@@ -18,14 +18,16 @@ struct MaternSeries {
   T reach;
 
   explicit MaternSeries(int order) : reach(T(std::sqrt(0.6 * std::max(2 * order - 1, 1)))) {
-    // ratio is coefficient k of the factor, times k!.
-    long double ratio = 1, inverse_factorial = 1, power = 1;
-    for (int k = 0; k <= order + 1 || inverse_factorial * power > std::numeric_limits<T>::epsilon() / 16; ++k) {
-      if (k <= order) factor.push_back(T(ratio * inverse_factorial));
-      if (k >= 1 && k <= order) slope.push_back(T(-ratio * inverse_factorial * k / (2 * (2 * order - k))));
-      if (k >= 2) excess.push_back(T((1 - ratio) * inverse_factorial));
-      ratio = k < order ? ratio * 2 * (order - k) / (2 * order - k) : 0;
-      inverse_factorial /= k + 1;
+    // Coefficient k of the factor is above / (below k!). These are whole numbers, and exact in the leading terms.
+    double above = 1, below = 1, factorial = 1, power = 1;
+    for (int k = 0; k <= order + 1 || power / factorial > std::numeric_limits<T>::epsilon() / 16; ++k) {
+      const double divisor = below * factorial;
+      if (k <= order) factor.push_back(T(above / divisor));
+      if (k >= 1 && k <= order) slope.push_back(T(-above * k / (divisor * 2 * (2 * order - k))));
+      if (k >= 2) excess.push_back(T((below - above) / divisor));
+      above *= 2 * std::max(order - k, 0);
+      if (k < order) below *= 2 * order - k;
+      factorial *= k + 1;
       power *= reach;
     }
   }
