@@ -79,7 +79,7 @@ sanitize:
 		$(MAKE) VENV=build/sanitize build/sanitize/.dev build/sanitize/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
-		build/sanitize/bin/pytest -q -s -k "not torch" $(or $(ARGS),$(NATIVE_TESTS))
+		build/sanitize/bin/pytest -q -s -k "not ([torch] or [torch- or -torch- or -torch])" $(or $(ARGS),$(NATIVE_TESTS))
 
 arm: $(VENV)/.base
 	. $(BIN)/activate && .ci/aarch64 $(or $(ARGS),$(ARM_TESTS))

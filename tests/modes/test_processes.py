@@ -89,7 +89,7 @@ LONG_CALLS = {
     "cdist": lambda: lambda: pk.cdist(repeated(4000, 10**6), repeated(4000, 10**6), 3),
     "pdist": lambda: lambda: pk.pdist(repeated(10**5, 20, 10**6), 1),
     "pairwise_distance": lambda: lambda: pk.pairwise_distance(repeated(10**7, 10**6), repeated(10**6)),
-    "knn": lambda: lambda: pk.knn(repeated(10**5, 3), repeated(10**9, 3)),
+    "knn": lambda: lambda: pk.knn(torch.rand(10**6).unfold(0, 1000, 1), p=3),
     "mmd2": lambda: lambda: pk.mmd2(repeated(10**6, 1), repeated(10**6, 1), pk.Matern()),
     "backward": long_backward,
     "torch back end": lambda: on_the_torch_back_end,
