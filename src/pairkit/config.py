@@ -6,7 +6,7 @@ import torch
 
 from pairkit import _backends, _native
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def show_config() -> None:
