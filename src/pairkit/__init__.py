@@ -21,9 +21,9 @@ from pairkit.rowwise import cosine_similarity, pairwise_distance
 from pairkit.sampling import AliasTable, DistributedWeightedSampler, WeightedRandomSampler, choice, multinomial
 from pairkit.statistics._hsic import hsic
 from pairkit.statistics._hsic_test import hsic_test
+from pairkit.statistics._median import median_distance
 from pairkit.statistics._mmd import grouped_mmd2, mmd2
 from pairkit.statistics._permutation import mmd_test
-from pairkit.statistics._samples import median_distance
 from pairkit.statistics._verdict import MMDTestResult
 from pairkit.switch import accelerate
 

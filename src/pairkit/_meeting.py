@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.layout import Layout, even_layout
-from pairkit._inputs.points import check_storage
 from pairkit._pairs.operation import PairSet
 from pairkit._pairs.pairsets import ALL, Sets
 from pairkit._pairs.shapes import broadcast

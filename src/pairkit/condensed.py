@@ -10,7 +10,7 @@ from pairkit import _native
 from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.sizes import for_device
 from pairkit._inputs.arguments import ArrayLike, as_tensor, warn
-from pairkit._inputs.points import check_storage
+from pairkit._inputs.extents import check_storage
 from pairkit._pairs.shapes import condensed_start
 
 # Elements copied at a time. Indices for all of them would outweigh the result.
@@ -58,6 +58,9 @@ def squareform(condensed: ArrayLike) -> Tensor:
     if flat.ndim == 0 or n * (n - 1) // 2 != length:
         hint = ". To turn a square matrix into that form, call condense" if _is_square(flat) else ""
         raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n{hint}")
+    if modes.is_jit_tracing():
+        # The trace keeps this n, so it must fail for any other length.
+        flat = flat.unflatten(-1, (n * (n - 1) // 2,))
     if length == 0:
         return torch.nn.functional.pad(flat, (0, 1)).unsqueeze(-1)
     if flat.ndim > 1 and modes.is_readable(flat) and _holds_distance_matrices(flat):

@@ -9,7 +9,8 @@ from pairkit._engine.several import tensors_in
 from pairkit._gp.implicit import Limits, solve
 from pairkit._gp.system import System
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tensor, device_of
-from pairkit._inputs.points import as_points, check_storage
+from pairkit._inputs.extents import check_storage
+from pairkit._inputs.points import as_points
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.operation import Operation
 from pairkit._pairs.pairsets import ALL

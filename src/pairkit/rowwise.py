@@ -8,7 +8,9 @@ from torch import Tensor
 from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._engine.request import run
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number
-from pairkit._inputs.points import as_floats, check_extent, with_a_feature
+from pairkit._inputs.dtypes import as_floats
+from pairkit._inputs.extents import check_extent
+from pairkit._inputs.points import with_a_feature
 from pairkit._metrics.catalogue import find_norm
 from pairkit._pairs.measures import Cityblock, Measure, Similarity
 from pairkit._pairs.operation import Operation, Points

@@ -91,6 +91,12 @@ WITHOUT_VALUES = {
 }
 
 
+def test_functionalize_is_named_around_forward_mode():
+    points = torch.rand(4, 2), torch.rand(3, 2)
+    with pytest.raises(RuntimeError, match=r"sinkhorn_divergence cannot run .*functionalize"):
+        func.functionalize(lambda *sides: func.jvp(_Loss(), sides, sides))(*points)
+
+
 @pytest.mark.parametrize("mode", WITHOUT_VALUES)
 def test_a_mode_without_values_is_named(mode):
     with pytest.raises(RuntimeError, match=f"sinkhorn_divergence cannot run .*{mode}"):

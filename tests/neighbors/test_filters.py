@@ -165,7 +165,7 @@ def test_a_label_of_nan_equals_nothing():
             ValueError,
             r"exclude has shape \(3,\); it must be \(2,\), one for each query",
         ),
-        ({"exclude": ([0, 1], list("abc"))}, TypeError, "exclude is a list with strings"),
+        ({"exclude": ([0, 1], list("abc"))}, TypeError, "exclude has strings on one side only"),
         ({"mask": [True] * 3, "k": 0}, ValueError, "k is 0"),
     ],
 )

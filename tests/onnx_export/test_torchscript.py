@@ -35,3 +35,11 @@ def test_a_trace_holds_the_operator_and_takes_other_rows(function):
     assert "pairkit::operation" in str(loaded.graph)
     x, y = torch.randn(9, 3), torch.randn(2, 3)
     assert torch.equal(loaded(x, y), function(x, y))
+
+
+def test_a_traced_squareform_refuses_another_length():
+    traced = torch.jit.trace(lambda flat: pk.squareform(flat), torch.rand(6))
+    flat = torch.rand(6)
+    assert torch.equal(traced(flat), pk.squareform(flat))
+    with pytest.raises(RuntimeError, match="unflatten"):
+        traced(torch.rand(10))

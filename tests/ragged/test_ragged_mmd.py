@@ -29,7 +29,7 @@ from ragged_sides import (
 
 import pairkit as pk
 from pairkit._backends import progress
-from pairkit.statistics import _samples
+from pairkit.statistics import _median
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 estimates = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
@@ -263,7 +263,7 @@ def test_the_default_kernel_of_one_huge_and_many_tiny_sets(monkeypatch):
     weights, measured = (torch.rand(len(x)) > 0.02).float(), []
     for options in ({}, {"x_weights": weights}):
         with monkeypatch.context() as patch:
-            patch.setattr(_samples, "pdist", lambda rows: measured.append(pk.pdist(rows)) or measured[-1])
+            patch.setattr(_median, "pdist", lambda rows: measured.append(pk.pdist(rows)) or measured[-1])
             values = pk.mmd2(first.given(x), second.given(y), **options)
         sets = list(zip(first.split(x), second.split(y), first.split(options.get("x_weights")), strict=True))
         expected = torch.stack([pk.mmd2(u, v, x_weights=a) for u, v, a in sets[-20:]])

@@ -52,6 +52,13 @@ def transforms_take_rules() -> bool:
     return all(level.key() in (kinds.Vmap, kinds.Grad) for level in torch._C._functorch.get_interpreter_stack())
 
 
+def is_functionalizing() -> bool:
+    if not in_transform():
+        return False
+    kind = torch._C._functorch.TransformType.Functionalize
+    return any(level.key() == kind for level in torch._C._functorch.get_interpreter_stack())
+
+
 def is_observed() -> bool:
     """Whether a compiler, tracer or dispatch mode must see each operation."""
     return is_compiling() or _dispatch_modes() > 0 or is_jit_tracing()

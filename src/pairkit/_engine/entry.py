@@ -16,7 +16,7 @@ from pairkit._backends import admits_entry, cpu
 from pairkit._dispatch import modes
 from pairkit._dispatch.modes import allocate_on_cpu
 from pairkit._engine.request import pull_back
-from pairkit._inputs.points import check_storage
+from pairkit._inputs.extents import check_storage
 from pairkit._pairs.measures import Measure
 from pairkit._pairs.operation import Operation, PairSet, Points, Reduction
 from pairkit._pairs.terms import Profile

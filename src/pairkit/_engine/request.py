@@ -15,7 +15,7 @@ from pairkit._dispatch.operators import define_task
 from pairkit._dispatch.router import Outputs
 from pairkit._engine import losses
 from pairkit._engine.flattening import flattened, unflattened
-from pairkit._inputs.points import check_extent
+from pairkit._inputs.extents import check_extent
 from pairkit._pairs.derivatives import Masks, mask_of, picked
 from pairkit._pairs.operation import Gradients, Operation
 from pairkit._pairs.shapes import batch_of

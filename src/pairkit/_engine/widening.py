@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pairkit._backends.queries import of_queries
 from pairkit._engine.request import Request
-from pairkit._inputs.points import computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._pairs.operation import Operation, Points
 from pairkit._pairs.pairsets import Listed
 from pairkit._pairs.reductions import DENSE

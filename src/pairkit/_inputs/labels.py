@@ -90,8 +90,8 @@ def _missing(name: str, label: str) -> ValueError:
 
 def label_codes(name: str, first: ArrayLike, second: ArrayLike, device: torch.device) -> tuple[Tensor, Tensor]:
     """int64 tensors that are equal where the labels are."""
-    if not (isinstance(first, Tensor) or isinstance(second, Tensor) or torch.compiler.is_compiling()):
-        first, second = _text_codes(first, second) or (first, second)
+    if not torch.compiler.is_compiling():
+        first, second = _text_codes(name, first, second) or (first, second)
     left, right = [as_tensor(name, labels, device, exact=True).detach() for labels in (first, second)]
     if not (left.is_floating_point() or right.is_floating_point()):
         return left.long(), right.long()
@@ -99,19 +99,26 @@ def label_codes(name: str, first: ArrayLike, second: ArrayLike, device: torch.de
     return _float_codes(left, -1), _float_codes(right, -2)
 
 
-def _text_codes(first: ArrayLike, second: ArrayLike) -> tuple[np.ndarray, np.ndarray] | None:
-    """None unless both have text among their labels. A missing label equals nothing, and bytes equal their text."""
+def _text_codes(name: str, first: ArrayLike, second: ArrayLike) -> tuple[np.ndarray, np.ndarray] | None:
+    """None if neither has text among their labels. A missing label equals nothing, and bytes equal their text."""
+    left, right = _with_text(first), _with_text(second)
+    if left is None and right is None:
+        return None
+    if left is None or right is None:
+        raise TypeError(f"{name} has strings on one side only; give both sides strings, or both numbers")
     codes: dict[Hashable, int] = {}
-    sides = []
-    for labels in (first, second):
-        objects = _as_objects(labels) if np.asarray(labels).dtype.kind in "OSUT" else None
-        if objects is None or not any(isinstance(label, (str, bytes)) for label in objects.flat):
-            return None
-        sides.append(_numbered(objects, codes))
+    sides = _numbered(left, codes), _numbered(right, codes)
     texts = [label.decode(errors="surrogateescape") if isinstance(label, bytes) else label for label in codes]
     merged: dict[Hashable, int] = {}
     table = np.array([-1 if _is_missing(label) else merged.setdefault(label, len(merged)) for label in texts])
     return table[sides[0]], np.where(table < 0, -2, table)[sides[1]]
+
+
+def _with_text(labels: ArrayLike) -> np.ndarray | None:
+    if isinstance(labels, Tensor) or np.asarray(labels).dtype.kind not in "OSUT":
+        return None
+    objects = _as_objects(labels)
+    return objects if objects is not None and any(isinstance(label, (str, bytes)) for label in objects.flat) else None
 
 
 def _float_codes(labels: Tensor, of_nan: int) -> Tensor:

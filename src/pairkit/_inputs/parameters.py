@@ -12,8 +12,8 @@ from pairkit._dispatch.constants import constant
 from pairkit._dispatch.floats import HOST, check_number, widest
 from pairkit._inputs.arguments import ArrayLike, as_number, as_tensor
 from pairkit._inputs.conversion import has_subclass, item_types
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.narrowing import narrowed
-from pairkit._inputs.points import check_storage
 from pairkit._pairs.arithmetic import widen
 
 # A float, the user's own tensor or a stack of them, or nested tuples of floats for any other array.

@@ -1,70 +1,13 @@
-"""Checks the points of a call, and settles the result's dtype."""
+"""Checks that the points of a call are sets of rows whose shapes fit each other."""
 
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
-from pairkit._dispatch.floats import widest
-from pairkit._inputs.arguments import ArrayLike, as_tensor, check_size, device_of
+from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.dtypes import BYTES, are_usual, converted_points
+from pairkit._inputs.extents import check_extent, check_storage
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.shapes import broadcast
-
-_HALVES = (torch.float16, torch.bfloat16)
-_NATIVE = (torch.float32, torch.float64)
-_FLOATS = (*_NATIVE, *_HALVES)
-_BYTES = (torch.bool, torch.uint8)
-_STRIDED = torch.strided
-# Each float holds every integer of so many bits.
-_INTEGER_BITS = {torch.float32: 24, torch.float64: 53}
-# The back ends multiply a width by their tiles' sizes, in 64 bits.
-_WIDEST = 2**32
-
-
-def as_floats(
-    x1: ArrayLike,
-    x2: ArrayLike | None,
-    names: tuple[str, str] = ("x1", "x2"),
-    device: torch.device | None = None,
-) -> tuple[Tensor, Tensor | None, torch.dtype]:
-    """Both as floating-point tensors with no value changed, and the result's dtype."""
-    return (x1, x2, x1.dtype) if _are_usual(x1, x2) else _converted(x1, x2, names, device)
-
-
-def _converted(
-    x1: ArrayLike, x2: ArrayLike | None, names: tuple[str, str], device: torch.device | None, keeps_bytes: bool = False
-) -> tuple[Tensor, Tensor | None, torch.dtype]:
-    device = device_of(x1, x2) or device
-    first = as_tensor(names[0], x1, None if isinstance(x1, Tensor) else device, exact=True)
-    second = None if x2 is None else as_tensor(names[1], x2, first.device, exact=True)
-    dtype = first.dtype
-    if dtype in _FLOATS and (second is None or second.dtype is dtype):
-        return first, second, _under_autocast(dtype, first) if dtype in _HALVES else dtype
-    given = [(name, t) for name, t in zip(names, (first, second), strict=True) if t is not None]
-    for name, tensor in given:
-        if tensor.is_floating_point() and tensor.dtype not in _FLOATS:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; the floats accepted have 16, 32 or 64 bits")
-    floats = [tensor for _, tensor in given if tensor.is_floating_point()]
-    dtype = torch.get_default_dtype() if not floats else floats[0].dtype
-    if len(floats) == 2:
-        # As in torch, a 0-d tensor does not widen the other.
-        sized = [tensor for tensor in floats if tensor.ndim] or floats
-        dtype = torch.promote_types(sized[0].dtype, sized[-1].dtype)
-    kept = (*_FLOATS, *_BYTES) if keeps_bytes else _FLOATS
-    converted = [t if t.dtype in kept else _from_integers(name, t, dtype) for name, t in given]
-    return converted[0], None if second is None else converted[1], _under_autocast(dtype, first)
-
-
-def _are_usual(x1: ArrayLike, x2: ArrayLike | None) -> bool:
-    """A quick test for points that need no conversion and raise no error."""
-    if type(x1) is not Tensor or (dtype := x1.dtype) not in _NATIVE or x1.layout is not _STRIDED or x1.is_nested:
-        return False
-    return x2 is None or (
-        type(x2) is Tensor
-        and x2.dtype is dtype
-        and x2.layout is _STRIDED
-        and not x2.is_nested
-        and ((x2.is_cpu and x1.is_cpu) or x2.device == x1.device)
-    )
 
 
 def as_points(
@@ -77,10 +20,10 @@ def as_points(
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     """Like `as_floats`, for sets of rows. The second is None if it is the first."""
     distinct = None if x2 is x1 else x2
-    if _are_usual(x1, distinct):
+    if are_usual(x1, distinct):
         first, second, dtype = x1, distinct, x1.dtype
     else:
-        first, second, dtype = _converted(x1, distinct, names, device, keeps_bytes)
+        first, second, dtype = converted_points(x1, distinct, names, device, keeps_bytes)
     shape = first.shape
     other = shape if second is None else second.shape
     if len(shape) < 2 or len(other) < 2:
@@ -104,7 +47,8 @@ def as_sample(name: str, sample: ArrayLike, device: torch.device | None) -> Tens
     """Ready for `as_points`, with (n,) as n points of one feature."""
     if not isinstance(sample, Tensor):
         sample = as_tensor(name, _as_rows(sample), device, exact=True)
-    return sample.unsqueeze(-1) if not sample.is_nested and sample.ndim == 1 and sample.layout is _STRIDED else sample
+    is_vector = not sample.is_nested and sample.ndim == 1 and sample.layout is torch.strided
+    return sample.unsqueeze(-1) if is_vector else sample
 
 
 def as_bit_rows(
@@ -133,7 +77,7 @@ def as_bit_rows(
 
 
 def _bytes_of(integers: Tensor) -> Tensor:
-    if integers.dtype in _BYTES:
+    if integers.dtype in BYTES:
         return integers
     if integers.itemsize > 1 and integers.stride(-1) != 1:
         integers = integers.clone(memory_format=torch.contiguous_format)
@@ -146,35 +90,6 @@ def _as_rows(points: ArrayLike) -> ArrayLike:
         return points
     are_single = all([isinstance(row, Tensor) and row.shape == (1,) * points[0].ndim for row in points])  # noqa: C419
     return torch.stack(list(points)) if are_single else points
-
-
-def check_extent(x1: Tensor, x2: Tensor | None, names: tuple[str, str] = ("x1", "x2")) -> None:
-    """Refuses sets of rows that are too large to work on. A graph is checked as it runs: its sizes may be symbols."""
-    if modes.is_compiling():
-        return
-    count = x1.numel() if x2 is None else x1.numel() + x2.numel()
-    if type(count) is not int or count < _WIDEST or x1.is_meta:
-        return
-    if x1.shape[-1] > _WIDEST:
-        raise ValueError(f"{names[0]} has {x1.shape[-1]} features; at most 2**32 are accepted, so pass them in parts")
-    check_size(names[0], x1)
-    if x2 is not None:
-        check_size(names[1], x2)
-    n, m = x1.shape[-2], (x1 if x2 is None else x2).shape[-2]
-    if n * m >= 2**64:
-        raise ValueError(f"the points make {n} × {m} pairs; at most 2**64 - 1 are accepted, so pass them in parts")
-
-
-def check_storage(*tensors: Tensor | None) -> None:
-    """Refuses a tensor whose storage was freed or shrunk. The native module checks that too, but torch would crash."""
-    for tensor in () if modes.is_observed() else tensors:
-        if tensor is None or not modes.is_plain(tensor) or not (span := tensor.nbytes):
-            continue
-        if not tensor.is_contiguous():
-            steps = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-            span = (sum(steps) + 1) * tensor.itemsize
-        if tensor.storage_offset() * tensor.itemsize + span > tensor.untyped_storage().nbytes():
-            raise ValueError("a tensor is larger than its storage, which was freed or resized")
 
 
 def with_a_feature(points: Tensor) -> Tensor:
@@ -204,41 +119,3 @@ def common_batch(matrices: dict[str, Tensor | None]) -> tuple[int, ...]:
         listed = ", ".join([f"{name} has {tuple(shape)}" for name, shape in shapes.items() if shape])
         raise ValueError(f"batch dimensions must broadcast, but {listed}")
     return batch
-
-
-def computing_dtype(x1: Tensor, x2: Tensor | None) -> torch.dtype:
-    wide = x1.dtype is torch.float64 or (x2 is not None and x2.dtype is torch.float64)
-    return torch.float64 if wide else torch.float32
-
-
-def _under_autocast(dtype: torch.dtype, points: Tensor) -> torch.dtype:
-    if dtype in _HALVES and not points.is_meta and torch.is_autocast_enabled(points.device.type):
-        return torch.float32
-    return dtype
-
-
-def _from_integers(name: str, points: Tensor, result_dtype: torch.dtype) -> Tensor:
-    wide = widest(points)
-    bits = _INTEGER_BITS[wide]
-    may_round = 8 * points.itemsize > bits
-    if modes.is_observed() or not modes.is_plain(points):
-        floats = points.to(wide)
-        return torch.where(_is_inexact(points, floats), torch.nan, floats) if may_round else floats
-    check_storage(points)
-    # A broadcast is converted once, not per copy.
-    distinct = points[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in points.stride())]
-    if may_round and points.numel():
-        least, most = distinct.view(torch.int64 if points.itemsize == 8 else torch.int32).aminmax()
-        if least.item() < (-(2**bits) if points.is_signed() else 0) or most.item() > 2**bits:
-            kind = "float64" if wide is torch.float64 else f"float32, the widest float of {points.device},"
-            raise ValueError(
-                f"{name} holds integers above 2**{bits} in magnitude, which {kind} cannot tell apart; subtract an "
-                "offset"
-            )
-    floats = distinct.to(torch.float32 if points.itemsize <= 2 and result_dtype is not torch.float64 else wide)
-    return floats.expand(points.shape)
-
-
-def _is_inexact(integers: Tensor, floats: Tensor) -> Tensor:
-    # The first integer past the limit rounds down to it.
-    return (floats.abs() > 2 ** _INTEGER_BITS[floats.dtype]) | (floats.to(torch.int64) != integers.to(torch.int64))

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.layout import Layout
 from pairkit._inputs.parameters import extremes
-from pairkit._inputs.points import check_storage
 from pairkit._pairs.arithmetic import widen
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import float64_device, widest
-from pairkit._inputs.points import computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._pairs.masking import finite_part, nan_unless
 
 # Over more periods than this, float32 would leave the period's gradient fewer than four digits.

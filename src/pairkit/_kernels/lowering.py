@@ -10,8 +10,10 @@ from torch import Tensor
 from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.constants import constant
 from pairkit._dispatch.floats import widest
+from pairkit._inputs.dtypes import computing_dtype
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.parameters import Parameter, current_value, extremes
-from pairkit._inputs.points import check_storage, common_batch, computing_dtype
+from pairkit._inputs.points import common_batch
 from pairkit._kernels.columns import chosen
 from pairkit._kernels.passes import Pass
 from pairkit._kernels.products import Chain, expanded, joined

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from pairkit._dispatch import modes, onnx
+from pairkit._inputs.dtypes import computing_dtype
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.parameters import current_value, extremes
-from pairkit._inputs.points import check_storage, common_batch, computing_dtype
+from pairkit._inputs.points import common_batch
 from pairkit._kernels.columns import chosen, take
 from pairkit._kernels.summands import Product, Summand, Summands, leaves
 

@@ -10,8 +10,8 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
 from pairkit._engine.entry import Outline, Setting
 from pairkit._engine.request import run
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.parameters import Parameter, extremes
-from pairkit._inputs.points import check_storage
 from pairkit._kernels.lowering import check_batches, lower
 from pairkit._kernels.passes import Pass, add_passes
 from pairkit._kernels.summands import Product, Summand, Summands, leaves

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pairkit._inputs.points import check_storage
+from pairkit._inputs.extents import check_storage
 from pairkit._kernels.passes import Pass
 from pairkit._pairs.measures import Factor, Factors
 from pairkit._pairs.operation import Points

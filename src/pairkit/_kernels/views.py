@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pairkit._dispatch.constants import constant
 from pairkit._dispatch.floats import HOST
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.parameters import Parameter
-from pairkit._inputs.points import check_storage
 from pairkit._kernels.circles import lifted
 from pairkit._kernels.columns import take
 

@@ -11,9 +11,11 @@ from pairkit import _backends
 from pairkit._dispatch import modes
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
+from pairkit._inputs.dtypes import computing_dtype
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.narrowing import split
 from pairkit._inputs.parameters import checked, extremes
-from pairkit._inputs.points import as_bit_rows, as_points, check_storage, computing_dtype, with_a_feature
+from pairkit._inputs.points import as_bit_rows, as_points, with_a_feature
 from pairkit._metrics import whitening
 from pairkit._metrics.catalogue import Metric
 from pairkit._pairs.arithmetic import widen

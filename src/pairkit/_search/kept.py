@@ -6,7 +6,7 @@ from torch import Tensor
 from pairkit._backends import cpu
 from pairkit._dispatch import modes
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
-from pairkit._inputs.points import check_storage
+from pairkit._inputs.extents import check_storage
 from pairkit._metrics.catalogue import Metric
 from pairkit._metrics.comparison import Compared, compared
 from pairkit._pairs.operation import Points

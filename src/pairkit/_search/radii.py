@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pairkit._dispatch import modes
 from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._inputs.parameters import extremes
-from pairkit._inputs.points import computing_dtype
 from pairkit._pairs.arithmetic import widen
 from pairkit._search.scope import Scope
 

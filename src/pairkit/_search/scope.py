@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike, as_tensor
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.labels import is_label, label_codes
-from pairkit._inputs.points import check_storage
 from pairkit._meeting import Meeting, is_ragged, meet
 from pairkit._metrics.catalogue import Metric
 from pairkit._metrics.comparison import Compared, compared

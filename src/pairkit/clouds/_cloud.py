@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from pairkit._inputs.arguments import ArrayLike
+from pairkit._inputs.dtypes import computing_dtype
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.layout import Layout
-from pairkit._inputs.points import as_points, check_storage, computing_dtype
+from pairkit._inputs.points import as_points
 from pairkit._meeting import Meeting, is_ragged, meet
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import PairSet

@@ -131,9 +131,7 @@ def _divergence(
 
 
 def _check_has_values(points: Tensor) -> None:
-    # Forward mode is the only other transform that takes no rules.
-    is_functionalized = modes.in_transform() and not (modes.transforms_take_rules() or modes.in_forward_mode())
-    if points.is_meta or torch.compiler.is_exporting() or is_functionalized:
+    if points.is_meta or torch.compiler.is_exporting() or modes.is_functionalizing():
         raise RuntimeError(
             "sinkhorn_divergence cannot run under torch.export or functionalize, or on meta tensors, as its steps "
             "depend on the points' values. Call it outside them, or use mmd2 or chamfer_distance"

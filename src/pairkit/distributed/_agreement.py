@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pairkit._backends.progress import each
 from pairkit._dispatch.floats import float64_device
-from pairkit._inputs.points import check_storage
+from pairkit._inputs.extents import check_storage
 from pairkit.distributed._ring import Ring
 
 # Every rank raises the same kind of error, so that all take the same `except` clause. The rest become RuntimeError.

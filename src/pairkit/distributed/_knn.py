@@ -6,7 +6,8 @@ from torch.distributed import ProcessGroup
 
 from pairkit._dispatch.floats import HOST
 from pairkit._inputs.arguments import ArrayLike, as_integer, as_number, as_tensor, device_of
-from pairkit._inputs.points import as_bit_rows, as_points, computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
+from pairkit._inputs.points import as_bit_rows, as_points
 from pairkit._metrics.catalogue import find_metric
 from pairkit._metrics.comparison import compared
 from pairkit._search.nearest import nearest

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pairkit._inputs.arguments import ArrayLike
-from pairkit._inputs.points import as_product, computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
+from pairkit._inputs.points import as_product
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import Matmul
 from pairkit.distributed._agreement import agreeing

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
-from pairkit._inputs.points import computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._kernels.padding import detached_at, find_padding
 from pairkit._kernels.summands import Summands
 from pairkit._pairs.arithmetic import widen

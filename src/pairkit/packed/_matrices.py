@@ -8,7 +8,8 @@ from torch import Tensor
 from pairkit._dispatch import modes
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.conversion import is_read_only
-from pairkit._inputs.points import as_floats, as_points, computing_dtype
+from pairkit._inputs.dtypes import as_floats, computing_dtype
+from pairkit._inputs.points import as_points
 from pairkit._pairs.shapes import broadcast
 from pairkit.kernels import KernelLike
 from pairkit.packed import _layout, _operations

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pairkit._engine.request import run
-from pairkit._inputs.points import computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._kernels.passes import Pass, add_passes
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.measures import Dot
@@ -16,7 +16,7 @@ from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import DENSE, Dense
 from pairkit.distances import pdist
 from pairkit.kernels import RBF, prepared
-from pairkit.statistics._samples import kernel_or_default
+from pairkit.statistics._median import kernel_or_default
 
 _BANDWIDTHS, _ROWS = 10, 256
 # The bandwidths run from half the first of these quantiles of the distances to twice the second.

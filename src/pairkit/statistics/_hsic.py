@@ -9,13 +9,14 @@ from pairkit import _backends
 from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.floats import widest
 from pairkit._inputs.arguments import ArrayLike, device_of
-from pairkit._inputs.points import as_points, as_sample, check_storage, common_batch
+from pairkit._inputs.extents import check_storage
+from pairkit._inputs.points import as_points, as_sample, common_batch
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.arithmetic import corrected
 from pairkit.kernels import RBF, KernelLike, prepared
 from pairkit.statistics._alignment import Settings, inner_products
 from pairkit.statistics._centred import Centred, centred
-from pairkit.statistics._samples import median_kernel
+from pairkit.statistics._median import median_kernel
 
 # Roundings of its offsets that can be left in a matrix which is 0 once it is centred.
 _NOISE = 4

@@ -13,7 +13,7 @@ from pairkit._backends import progress as bars
 from pairkit._dispatch.floats import float64_device
 from pairkit._dispatch.sizes import for_device
 from pairkit._engine.products import dot_products
-from pairkit._inputs.points import computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._pairs.pairsets import ALL
 from pairkit._pairs.reductions import Dense

@@ -10,8 +10,9 @@ from pairkit._dispatch import modes
 from pairkit._dispatch.constants import Place, place_of
 from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._inputs.arguments import ArrayLike, device_of
+from pairkit._inputs.extents import check_storage
 from pairkit._inputs.parameters import extremes
-from pairkit._inputs.points import as_points, check_storage, common_batch
+from pairkit._inputs.points import as_points, common_batch
 from pairkit._inputs.weights import checked_least, in_range, row_weights
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit._meeting import is_ragged
@@ -19,9 +20,10 @@ from pairkit._pairs.pairsets import ABOVE_DIAGONAL, WITH_DIAGONAL, Segments
 from pairkit._pairs.reductions import Contrast
 from pairkit.kernels import KernelLike, prepared
 from pairkit.statistics._groups import arranged, combined, label_columns
+from pairkit.statistics._median import kernel_or_default
 from pairkit.statistics._members import uniform_members, weighted_members
 from pairkit.statistics._ragged import contrasts_by_set
-from pairkit.statistics._samples import joined, kernel_or_default, pool
+from pairkit.statistics._samples import joined, pool
 from pairkit.statistics._weights import unpadded
 
 # Up to this many rows, building the table of members would be a fair share of the call.

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from pairkit._dispatch.precision import full_precision
 from pairkit._inputs.arguments import ArrayLike
-from pairkit._inputs.points import computing_dtype
+from pairkit._inputs.dtypes import computing_dtype
 from pairkit._kernels.prepared import PreparedKernel
 from pairkit.kernels import KernelLike, prepared
 from pairkit.statistics._fusion import adaptive_kernels, fused
 from pairkit.statistics._labellings import Labellings, statistics_of
-from pairkit.statistics._samples import kernel_or_default, pool
+from pairkit.statistics._median import kernel_or_default
+from pairkit.statistics._samples import pool
 from pairkit.statistics._verdict import MMDTestResult, checked_permutations, random_order, verdict
 
 # Pickles look for the result's class here.

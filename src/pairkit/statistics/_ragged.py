@@ -14,8 +14,9 @@ from pairkit._meeting import meet
 from pairkit._pairs.pairsets import SetTriangles, Triangle
 from pairkit._pairs.reductions import Contrast, Contrasts
 from pairkit.kernels import RBF, prepared
+from pairkit.statistics._median import kernel_or_default
 from pairkit.statistics._members import uniform_members_by_set, weighted_members_by_set
-from pairkit.statistics._samples import joined, kernel_or_default, pool
+from pairkit.statistics._samples import joined, pool
 from pairkit.statistics._weights import unpadded
 
 # Sets of up to this many pooled rows are one class, as their padding costs less than more calls would.
