@@ -58,7 +58,7 @@ def squareform(condensed: ArrayLike) -> Tensor:
     if flat.ndim == 0 or n * (n - 1) // 2 != length:
         hint = ". To turn a square matrix into that form, call condense" if _is_square(flat) else ""
         raise ValueError(f"condensed has shape {tuple(flat.shape)}; it must be (..., n(n-1)/2) for some n{hint}")
-    if modes.is_jit_tracing():
+    if not modes.is_compiling() and modes.is_jit_tracing():
         # The trace keeps this n, so it must fail for any other length.
         flat = flat.unflatten(-1, (n * (n - 1) // 2,))
     if length == 0:

@@ -43,3 +43,8 @@ def test_a_traced_squareform_refuses_another_length():
     assert torch.equal(traced(flat), pk.squareform(flat))
     with pytest.raises(RuntimeError, match="unflatten"):
         traced(torch.rand(10))
+
+
+def test_the_check_for_a_trace_breaks_no_compiled_graph():
+    compiled, flat = torch.compile(lambda flat: pk.squareform(flat), backend="eager", fullgraph=True), torch.rand(6)
+    assert torch.equal(compiled(flat), pk.squareform(flat))
