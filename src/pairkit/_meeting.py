@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pairkit._dispatch import onnx
 from pairkit._inputs.arguments import ArrayLike, as_tensor
 from pairkit._inputs.extents import check_storage
 from pairkit._inputs.layout import Layout, even_layout
@@ -50,6 +51,7 @@ def meet(
 
     If it `may_share`, one plain set as x2 is not copied, and what goes with its rows must be the same for all sets.
     """
+    onnx.refuse_if_exporting("a call with a Ragged", "pass sets of one size")
     ragged = x1 if isinstance(x1, Ragged) else x2
     assert isinstance(ragged, Ragged)
     first, packed = _side(names[0], x1, ragged, names[1])

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from pairkit._dispatch import onnx
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.layout import flat_layout, padded_layout
 
@@ -45,6 +46,7 @@ class Ragged:
     """
 
     def __init__(self, points: ArrayLike, *, lengths: ArrayLike | None = None, batch: ArrayLike | None = None) -> None:
+        onnx.refuse_if_exporting("a Ragged", "pass sets of one size")
         if (lengths is None) == (batch is None):
             raise TypeError("give either lengths, for padded points, or batch, for flat ones")
         self._points = as_tensor("points", points, device_of(points, lengths, batch), exact=True)

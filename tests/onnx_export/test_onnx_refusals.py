@@ -2,6 +2,7 @@
 
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,12 +20,16 @@ X = torch.arange(21.0).view(7, 3).sin()
 
 def test_each_refusal_names_its_cause():
     posterior, messages = pk.gp_posterior(X, X[:, 0], pk.RBF(), 0.1), []
+    padded = pk.Ragged(X[None], lengths=[4])
     cases = [
         ("no Cholesky", lambda x: pk.cdist(x, metric="mahalanobis", VI=torch.eye(3))),
         ("no Cholesky", posterior.predict),
         ("radius or random sampling", lambda x: pk.radius(x, r=1.0)),
         ("radius or random sampling", lambda x: pk.choice(5, 2)),
-        ("a call with a Ragged", lambda x: pk.knn(pk.Ragged(x[None], lengths=[4]), k=1)),
+        ("a Ragged", lambda x: pk.Ragged(x, batch=x[:, 0].long())),
+        ("a call with a Ragged", lambda x: pk.knn(padded, x)),
+        ("grouped_mmd2", lambda x: pk.grouped_mmd2(x, x[:, 0] > 0, pk.RBF())),
+        ("other than uint8", lambda x: pk.cdist(x.int(), metric="bit_hamming")),
         ("a permutation test", lambda x: pk.hsic_test(x, x)),
         ("dynamic number of rows", lambda x: pk.mmd2(x, x + 1)),
     ]
@@ -42,6 +47,22 @@ def test_each_refusal_names_its_cause():
         exported(refused, X, rows="n")
     for (cause, _), message in zip(cases, [*messages, str(raised.value)], strict=True):
         assert re.search(f"pairkit cannot export .*{cause}", message)
+
+
+def test_another_thread_computes_as_usual_during_an_export():
+    def calls():
+        x = X.clone().requires_grad_()
+        gradient = torch.autograd.grad(pk.mmd2(x, X + 1, pk.RBF()), x)
+        return gradient, pk.radius(X, r=1.0).indices, pk.cdist(X, metric="mahalanobis", VI=torch.eye(3))
+
+    def meanwhile(x):
+        with ThreadPoolExecutor(1) as pool:
+            found.append(pool.submit(calls).result())
+        return x + 1
+
+    found = []
+    torch.onnx.export(Calls(meanwhile), ([X],), verbose=False)
+    torch.testing.assert_close(found[0], calls())
 
 
 def test_torch_export_keeps_the_operator_and_its_program_is_refused():

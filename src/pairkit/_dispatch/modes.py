@@ -16,6 +16,7 @@ outside_transforms = torch._C._DisableFuncTorch
 has_function_mode = torch._C._is_torch_function_mode_enabled
 # Takes sizes, strides and a dtype. It passes by the dispatcher, and so takes half as long as `torch.empty`.
 allocate_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -66,7 +67,8 @@ def is_observed() -> bool:
 
 def is_exporting_onnx() -> bool:
     """Whether ``torch.onnx.export`` is recording this call."""
-    return is_observed() and _is_in_onnx_export()
+    # Torch's flags for compiling and for exporting hold for all threads. These three hold for one thread.
+    return (_is_dynamo_tracing() or _dispatch_modes() > 0 or is_jit_tracing()) and _is_in_onnx_export()
 
 
 @asked_while_compiling

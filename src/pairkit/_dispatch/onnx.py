@@ -26,6 +26,11 @@ def refuse(what: str, reason: str) -> NoReturn:
     raise NotImplementedError(f"pairkit cannot export {what} to ONNX: {reason}")
 
 
+def refuse_if_exporting(what: str, reason: str) -> None:
+    if modes.is_exporting_onnx():
+        refuse(what, reason)
+
+
 def translated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """The same function, whose calls of torch are replaced as needed while it is exported to ONNX."""
 
@@ -102,6 +107,11 @@ def _asin(x: Tensor) -> Tensor:
     return torch.where(is_large, _exact(math.pi / 2, x) - 2 * angle, angle)
 
 
+def _nan_to_num(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
+    """The exporter's own looks for infinities in float32."""
+    return torch.where(x.isnan(), nan, torch.where(x == torch.inf, posinf, torch.where(x == -torch.inf, neginf, x)))
+
+
 def _extreme(function: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     return torch.where(x.isnan().any(dim, keepdim), torch.nan, function(x, dim, keepdim))
 
@@ -153,6 +163,7 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "atanh": lambda x: _log1p(2 * x / (1 - x)) / 2,
     "asin": _asin,
     "isfinite": lambda x: x.abs() < torch.inf,
+    "nan_to_num": _nan_to_num,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "fmin": lambda x, y: torch.where(y.isnan() | (x < y), x, y),
     "rshift": lambda x, count: (x.long() // 2**count).to(x.dtype),

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pairkit._dispatch import onnx
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.dtypes import BYTES, are_usual, converted_points
 from pairkit._inputs.extents import check_extent, check_storage
@@ -79,6 +80,7 @@ def as_bit_rows(
 def _bytes_of(integers: Tensor) -> Tensor:
     if integers.dtype in BYTES:
         return integers
+    onnx.refuse_if_exporting("metric='bit_hamming' on integers other than uint8", "pass the bits as uint8")
     if integers.itemsize > 1 and integers.stride(-1) != 1:
         integers = integers.clone(memory_format=torch.contiguous_format)
     return integers.view(torch.uint8)

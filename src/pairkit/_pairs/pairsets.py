@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes, onnx
+from pairkit._dispatch import modes
 from pairkit._dispatch.floats import float64_device, widest
 from pairkit._pairs.arithmetic import widen
 from pairkit._pairs.operation import Operation, PairSet, Partners
@@ -53,8 +53,6 @@ class Sets(PairSet, name="sets"):
 
     @classmethod
     def of(cls, cuts: Tensor, longest_first: int, longest_second: int, **others: Any) -> Self:
-        if modes.is_exporting_onnx():
-            onnx.refuse("a call with a Ragged", "pass sets of one size")
         return cls(cuts, cuts.new_empty(longest_first, 0), cuts.new_empty(longest_second, 0), **others)
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 from pairkit._dispatch.constants import Place, place_of
 from pairkit._engine.entry import Outline, enter, recipe
 from pairkit._inputs.arguments import ArrayLike, device_of
@@ -227,6 +227,7 @@ def grouped_mmd2(z: ArrayLike, groups: ArrayLike, kernel: KernelLike, *, strata:
         >>> pk.grouped_mmd2(torch.tensor([[0.0], [1.0], [5.0]]), ["a", "b", "b"], pk.Energy(), strata=[7, 7, 8])
         tensor(2.)
     """
+    onnx.refuse_if_exporting("grouped_mmd2", "its sizes depend on the groups; export mmd2")
     ready = prepared(kernel)
     points, _, dtype = as_points(z, None, ("z", ""), device_of(groups, strata))
     if points.ndim != 2 or points.shape[0] == 0:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes, onnx
+from pairkit._dispatch import onnx
 from pairkit._inputs.arguments import as_integer
 from pairkit.sampling._checks import check_generator
 
@@ -45,8 +45,7 @@ class MMDTestResult(_Pair):
 
 
 def checked_permutations(permutations: int, generator: torch.Generator | None) -> int:
-    if modes.is_exporting_onnx():
-        onnx.refuse("a permutation test", "it draws random numbers; export mmd2 or hsic")
+    onnx.refuse_if_exporting("a permutation test", "it draws random numbers; export mmd2 or hsic")
     permutations = as_integer("permutations", permutations)
     if permutations < 1:
         raise ValueError(f"permutations is {permutations}; it must be at least 1")
