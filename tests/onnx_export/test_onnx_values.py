@@ -88,6 +88,7 @@ def kernels(x, y):
         "periodic": pk.Periodic(lengthscale=1.3, period=0.7)(x, y),
         "polynomial": pk.Polynomial(degree=3, gamma=0.1, coef0=0.3)(x, y),
         "algebra": product(x, y),
+        "per feature": pk.RBF([0.7, 1.1, 2.3])(x, y),
         "mmd2": pk.mmd2(x, y, pk.RBF(1e4)),
         "median": pk.median_distance(x, y),
         "hsic": pk.hsic(x[: len(y)], y, pk.RBF(0.7), pk.Laplacian(1.3)),
@@ -105,6 +106,7 @@ def test_kernels(graph_of_kernels, kind):
     found = graph_of_kernels(x, y)
     for name in FAMILIES:
         assert_within(found[name], exact(name, x, y, 0.7).value, 16 * EPS)
+    assert_within(found["per feature"], exact("RBF", x, y, [0.7, 1.1, 2.3]).value, 16 * EPS)
     sines = np.sin(PI * oracle.differences(x, y) / 0.7) / 1.3
     assert_within(found["periodic"], np.exp(-2 * (sines**2).sum(-1)), 32 * EPS)
     size = 3 * (0.1 * np.outer(oracle.norm(oracle.wide(x)), oracle.norm(oracle.wide(y))) + 0.3) ** 3
@@ -138,6 +140,13 @@ def test_values_that_are_not_finite_spread_as_in_eager(graph_of_distances, graph
     assert_close(graph_of_kernels(x, y), kernels(x, y), equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:a latitude")
+def test_coordinates_beyond_the_range_of_float32(graph_of_distances, graph_of_kernels):
+    x, y = [1e50 * side for side in sample("plain")]
+    assert_close(graph_of_distances(x, y)["correlation"], pk.cdist(x, y, metric="correlation"))
+    assert_close(graph_of_kernels(x, y)["periodic"], kernels(x, y)["periodic"])
+
+
 LEARNABLE = pk.Learnable(1.0 * pk.RBF(torch.tensor([0.7, 1.1, 2.3])))
 
 
@@ -153,6 +162,8 @@ def any_rows(x, y):
         "mmd2": pk.mmd2(x, y, pk.RBF(0.7), unbiased=True),
         "distances": nearest.distances,
         "indices": nearest.indices,
+        "masked": pk.knn(x, y, k=3, mask=y[:, 0] < INF).indices,
+        "farthest": pk.farthest_points(x, 2),
     }
 
 
@@ -166,7 +177,11 @@ def graph_of_any_rows():
 def test_dynamic_rows_in_float32(graph_of_any_rows, kind, n, m):
     x, y = sample(kind, n, m, torch.float32)
     found, pooled, eps = graph_of_any_rows(x, y), torch.cat([x, y]), oracle.eps(x.dtype)
-    assert {name for name, value in found.items() if value.dtype is not torch.float32} == {"indices"}
+    assert {name for name, value in found.items() if value.dtype is not torch.float32} == {
+        "indices",
+        "masked",
+        "farthest",
+    }
     assert_relative(found["itself"], oracle.distances(x, x), 1)
     assert torch.equal(found["itself"], found["itself"].T) and not found["itself"].diagonal().any()
     assert_relative(found["squareform"], oracle.distances(x, x, 1), 1)
@@ -183,6 +198,14 @@ def test_dynamic_rows_in_float32(graph_of_any_rows, kind, n, m):
     order = apart.astype(np.float32).argsort(-1, kind="stable")[:, :2]
     assert found["indices"].tolist() == order.tolist()
     assert_relative(found["distances"], np.take_along_axis(apart, order, -1), 1)
+
+
+@pytest.mark.parametrize(("n", "m"), [(2, 2), (20, 11)])
+def test_masked_searches_and_farthest_points_take_any_rows(graph_of_any_rows, n, m):
+    x, y = sample("plain", n, m, torch.float32)
+    found, expected = graph_of_any_rows(x, y), any_rows(x, y)
+    for name in ("masked", "farthest"):
+        assert torch.equal(found[name], expected[name])
 
 
 def test_nan_rows_are_found_last(graph_of_any_rows):

@@ -42,7 +42,8 @@ def as_parameter(name: str, value: Any) -> Parameter:
         )
     if tensor is value or (has_tensors and not modes.is_eager(tensor)):
         return tensor
-    return _frozen(widen(tensor).tolist())
+    # The exporter would read the entries back as float32.
+    return tensor if modes.is_exporting_onnx() else _frozen(widen(tensor).tolist())
 
 
 def check_values(name: str, tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import modes
+from pairkit._dispatch import modes, onnx
 
 
 def stand_in(points: Tensor, where: Tensor, harmless: Tensor | float) -> Tensor:
@@ -24,10 +24,10 @@ def spoiler(values: Tensor) -> Tensor:
     return zeros * 0 * huge * huge * huge
 
 
+@onnx.translated
 def finite_part(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The rows with 0 for NaN and inf, and which of them were finite, (..., 1)."""
-    # Exported to ONNX, `isfinite` would test in float32.
-    return rows.nan_to_num(0.0, 0.0, 0.0), (rows.detach().abs() < torch.inf).all(-1, keepdim=True)
+    return rows.nan_to_num(0.0, 0.0, 0.0), rows.detach().isfinite().all(-1, keepdim=True)
 
 
 def nan_unless(valid: Tensor, rows: Tensor) -> Tensor:

@@ -130,7 +130,9 @@ class Farthest(Reduction, name="farthest"):
         sets, choice, choices = sets.expand(*nearest.shape, -1), choice[..., :1], []
         for _ in range(self.k):
             choices.append(torch.where(nearest.gather(-1, choice) > -2, first + choice, -1))
-            distances = pair_values(operation, sets.take_along_dim(choice.unsqueeze(-1), -2), sets).squeeze(-2)
+            # `take_along_dim` would fix a graph's sizes.
+            chosen = sets.gather(-2, choice.unsqueeze(-1).expand(*choice.shape, sets.shape[-1]))
+            distances = pair_values(operation, chosen, sets).squeeze(-2)
             nearest = torch.where(places == choice, -2, torch.fmin(nearest, distances.to(dtype)))
             choice = nearest.argmax(-1, keepdim=True)
         return torch.cat(choices, -1)

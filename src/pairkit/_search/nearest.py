@@ -36,9 +36,11 @@ def nearest_packed(scope: Scope, k: int, progress: bool = False, limits: Tensor 
         return _measured(scope, indices), indices
     if not 1 <= k <= LONGEST:
         raise ValueError(f"k is {k}; it must be between 1 and 2**40")
-    distances, indices = _of_those_admitted(scope, min(k, most), progress, limits)
-    if k > most:
-        distances, indices = pad(distances, (0, k - most), value=torch.inf), pad(indices, (0, k - most), value=-1)
+    found = min(k, most)
+    distances, indices = _of_those_admitted(scope, found, progress, limits)
+    # An ONNX graph would keep the example's answer to this comparison for any number of rows.
+    if modes.is_exporting_onnx() or k > most:
+        distances, indices = pad(distances, (0, k - found), value=torch.inf), pad(indices, (0, k - found), value=-1)
     return distances, indices
 
 
