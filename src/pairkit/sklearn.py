@@ -78,7 +78,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         p = parameters.pop("p", self.p)
         if name != "minkowski":
             p = 2.0  # scikit-learn ignores it there
-        self._metric = find_metric(p, name)
+        self._metric_arguments = p, name
         missing = parameters.pop("missing_values", math.nan) if name == "nan_euclidean" else math.nan
         self._missing = as_number("missing_values", missing)
         arrays = _arrays(self._metric, parameters)
@@ -97,6 +97,11 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 self.effective_metric_, self.effective_metric_params_ = _NORM_NAMES[p], {}
             else:
                 self.effective_metric_params_ = {"p": p, "w": parameters.get("w")}
+
+    @property
+    def _metric(self) -> Metric:
+        # Not kept, so that a pickle names no private class.
+        return find_metric(*self._metric_arguments)
 
     def _check_neighborhood(self) -> None:
         """Checks `n_neighbors` or `radius`."""

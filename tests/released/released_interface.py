@@ -7,7 +7,7 @@ import torch
 
 import pairkit as pk
 
-MODULES = ["pairkit", "pairkit.distributed", "pairkit.gpytorch"]
+MODULES = ["pairkit", "pairkit.distributed", "pairkit.gpytorch", "pairkit.sklearn", "pairkit.dowhy"]
 _OPERATORS = {
     "__call__",
     "__add__",
@@ -44,7 +44,8 @@ def _results(module):
     """The types that calls return, which need not have a public name."""
     x = torch.eye(3)
     found = {"knn()": type(pk.knn(x)), "mmd_test()": type(pk.mmd_test(x, x))} if module is pk else {}
-    if "accelerate" in module.__all__:
+    # DoWhy's takes a model, and returns it.
+    if module.__name__ in ("pairkit", "pairkit.gpytorch"):
         with module.accelerate() as handle:
             found["accelerate()"] = type(handle)
     return found

@@ -6,6 +6,7 @@ Stored values answer `behaviour`, so its calls must stay as they are. Objects ma
 import torch
 
 import pairkit as pk
+import pairkit.sklearn
 
 X = torch.arange(12, dtype=torch.float64).sin().view(4, 3)
 Y = torch.arange(9, dtype=torch.float64).square().cos().view(3, 3)
@@ -29,6 +30,8 @@ def _kernels():
         yield f"RationalQuadratic, {form}", pk.RationalQuadratic(lengthscale, alpha=scalar)
         yield f"Laplacian, {form}", pk.Laplacian(lengthscale)
         yield f"Polynomial, {form}", pk.Polynomial(2, gamma=scalar, coef0=scalar)
+        yield f"Periodic, {form}", pk.Periodic(lengthscale, period=scalar)
+        yield f"product, {form}", (pk.RBF(lengthscale) + scalar) * pk.Periodic(period=scalar).on([0, 2])
         yield f"scaled, {form}", pk.Matern(lengthscale) * scalar
         yield f"sum, {form}", (pk.RBF(lengthscale) + 2 * pk.Laplacian()) * scalar + pk.Matern(lengthscale, nu=0.5)
     for kind in (pk.RBF, pk.Matern, pk.RationalQuadratic, pk.Laplacian, pk.Polynomial, pk.Energy):
@@ -51,6 +54,17 @@ def objects():
         "WeightedRandomSampler, no replacement": pk.WeightedRandomSampler([1, 0, 2, 7], 3, False),
         "knn": pk.knn(X, Y, 2),
         "mmd_test": pk.mmd_test(X, Y, permutations=99),
+        "radius": pk.radius(X, Y, r=2.5),
+        "radius, batched": pk.radius(torch.stack([X, 2 * X]), Y, r=2.5),
+        "Index": pk.Index(X, w=[0.5, 1.0, 2.0]),
+        "Index, cosine": pk.Index(X, metric="cosine"),
+        "Ragged, padded": pk.Ragged(torch.stack([X, 2 * X]), lengths=[4, 2]),
+        "Ragged, flat": pk.Ragged(X, batch=[0, 0, 1, 1]),
+        "Learnable": pk.Learnable(2 * pk.Matern([0.5, 1.0, 2.0]) * pk.Periodic(period=3.0) + 0.5).double(),
+        "GPPosterior": pk.gp_posterior(X, X[:, 0], pk.Matern(0.7), 0.5),
+        "DistributedWeightedSampler": pk.DistributedWeightedSampler([1, 0, 2, 7], 40_000, num_replicas=2, rank=1),
+        "KNeighborsTransformer": pk.sklearn.KNeighborsTransformer(n_neighbors=2).fit(X.numpy()),
+        "RadiusNeighborsTransformer": pk.sklearn.RadiusNeighborsTransformer(radius=2.5).fit(X.numpy()),
     }
 
 
@@ -87,4 +101,19 @@ def behaviour(thing):
     if isinstance(thing, pk.WeightedRandomSampler):
         settings = {name: getattr(thing, name) for name in ("weights", "num_samples", "replacement")}
         return {**settings, "length": len(thing), "shares": shares(torch.tensor(list(thing)))}
-    return {**thing._asdict(), "unpacked": torch.stack([part.double() for part in thing])}
+    if isinstance(thing, pk.DistributedWeightedSampler):
+        return {"length": len(thing), "shares": shares(torch.tensor(list(thing)))}
+    if isinstance(thing, pk.Learnable):
+        return {"values": thing(X, Y), **thing.state_dict()}
+    if isinstance(thing, pk.GPPosterior):
+        return {"predict": torch.stack(thing.predict(Y)), "leave_one_out": torch.stack(thing.leave_one_out())}
+    if isinstance(thing, pk.Index):
+        return thing.knn(Y, 2)._asdict()
+    if isinstance(thing, pk.Ragged):
+        return pk.knn(thing)._asdict()
+    if isinstance(thing, pk.RadiusNeighbors):
+        return thing._asdict()
+    if isinstance(thing, (pk.sklearn.KNeighborsTransformer, pk.sklearn.RadiusNeighborsTransformer)):
+        return {"graph": torch.from_numpy(thing.transform(Y.numpy()).toarray())}
+    unpacked = torch.stack([part.double() for part in thing])
+    return {**thing._asdict(), "unpacked": unpacked, "null_distribution": getattr(thing, "null_distribution", None)}

@@ -41,6 +41,23 @@ def _kernels(x, y, w):
         "Energy": pk.Energy()(x, y),
         "biased mmd2": pk.mmd2(x, y),
         "gp_log_likelihood": pk.gp_log_likelihood(x, x[:, 0], pk.RBF(), w[0]),
+        "product of kernels": ((pk.RBF(w) + 1) * pk.Periodic(period=w[2]).on([0, 2]))(x, y),
+        "predict": torch.stack(pk.gp_posterior(x, x[:, 0], pk.RBF(), w[0]).predict(y)),
+        "kernel_solve": pk.kernel_solve(x, x[:, 0], pk.RBF(), w[0], tol=1e-13),
+        "hsic": pk.hsic(x, x.square(), pk.RBF(), pk.Matern()),
+    }
+
+
+def _searches_and_sets(x, y):
+    labels = torch.arange(4) % 2
+    padded = pk.Ragged(torch.stack([x, 2 * x]), lengths=4 - labels[:2])
+    return {
+        "filtered knn": pk.knn(y, x, mask=x[:, 0] > -0.1, exclude=(labels[:3], labels)).distances,
+        "radius": pk.radius(x, y, r=2.5).distances,
+        "farthest_points": pk.farthest_points(x, 3),
+        "chamfer_distance": pk.chamfer_distance(padded, y),
+        "ragged mmd2": pk.mmd2(padded, y, pk.RBF()),
+        "ragged kernel_logsumexp": pk.kernel_logsumexp(y, padded, pk.RBF()),
     }
 
 
@@ -77,6 +94,7 @@ def _draws(w):
         "choice": pk.choice(4, 4, replace=False).sort().values,
         "multinomial": tenths(pk.multinomial(weights, 20_000, True)),
         "multinomial, no replacement": pk.multinomial(weights * (items != 1), 3).sort().values,
+        "logits": tenths(pk.multinomial(weights.log(), 20_000, True, from_logits=True)),
         "AliasTable": tenths(pk.AliasTable(weights).sample(20_000)),
     }
 
@@ -100,7 +118,8 @@ def _backward(*inputs):
 
 class _Forward(torch.nn.Module):
     def forward(self, x, y, w):
-        return _distances(x, y, w) | _kernels(x, y, w) | _reductions_and_routines(x, y, w) | _draws(w)
+        results = _distances(x, y, w) | _kernels(x, y, w) | _reductions_and_routines(x, y, w)
+        return results | _searches_and_sets(x, y) | _draws(w)
 
 
 class _AnyRows(torch.nn.Module):

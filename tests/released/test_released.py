@@ -9,6 +9,7 @@ import pickle
 from pathlib import Path
 
 import pytest
+import released_objects
 import released_programs
 import torch
 from released_interface import MODULES, breaks, interface, parameters
@@ -101,9 +102,17 @@ def test_classes_keep_the_names_by_which_torch_load_trusts_them(release):
     assert set(named) <= {f"{value.__module__}.{name}" for name, value in public.items()}
 
 
+def test_pickles_name_no_private_class(tmp_path):
+    """Each class that a file names must keep its name and its fields for good."""
+    torch.save(released_objects.objects(), tmp_path / "objects.pt")
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "objects.pt")
+    ours = {name.rpartition(".")[2] for name in names if name.startswith("pairkit.")}
+    assert "Kernel" in ours and ours <= {*pk.__all__, *pk.sklearn.__all__}
+
+
 @pytest.mark.parametrize("module", MODULES)
 def test_interface(release, module):
-    old, new = stored(release, "interface")[module], interface(module)
+    old, new = stored(release, "interface").get(module, {}), interface(module)
     assert not old.keys() - new.keys()
     assert not {name: faults for name in old if (faults := breaks(old[name], new[name]))}
 
