@@ -56,8 +56,9 @@ def test_packed_rows_as_users_have_them(backend, dtype):
     assert pk.knn(x[:0], y, 2, metric="bit_hamming").indices.shape == (0, 2)
 
 
-def test_packed_rows_in_batches_and_modes():
-    x, y = (torch.from_numpy(packed(rows, 3, np.int64)) for rows in (12, 20))
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int64, np.uint64])
+def test_packed_rows_in_batches_and_modes(dtype):
+    x, y = (torch.from_numpy(packed(rows, 3, dtype)) for rows in (12, 20))
     expected = differing_bits(x.numpy(), y.numpy()).view(3, 4, 20).sort(stable=True)
 
     def search(x):

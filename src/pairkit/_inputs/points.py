@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pairkit._dispatch import onnx
+from pairkit._dispatch import modes, onnx
 from pairkit._inputs.arguments import ArrayLike, as_tensor, device_of
 from pairkit._inputs.dtypes import BYTES, are_usual, converted_points
 from pairkit._inputs.extents import check_extent, check_storage
@@ -81,6 +81,10 @@ def _bytes_of(integers: Tensor) -> Tensor:
     if integers.dtype in BYTES:
         return integers
     onnx.refuse_if_exporting("metric='bit_hamming' on integers other than uint8", "pass the bits as uint8")
+    if modes.in_transform():
+        # Torch 2.11 has no vmap rule for a view as another dtype.
+        words = integers.long()
+        return torch.stack([(words >> 8 * byte).to(torch.uint8) for byte in range(integers.itemsize)], -1).flatten(-2)
     if integers.itemsize > 1 and integers.stride(-1) != 1:
         integers = integers.clone(memory_format=torch.contiguous_format)
     return integers.view(torch.uint8)
