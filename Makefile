@@ -9,9 +9,10 @@ NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
-# Tests run their own threads, which must not spin while another worker needs the core.
+# Tests run their own threads, which must not spin while another worker needs the core. Files go in their own order,
+# as sorting them by their number of tests leaves the slowest for last.
 test: lint docs $(VENV)/.built
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
